@@ -1,0 +1,119 @@
+"""Frees the space of arcs that this node no longer owns, once their owners have all that it held."""
+
+import asyncio
+from collections import defaultdict
+from functools import partial
+
+from cluster.errors import CallFailed, Reason
+from cluster.membership import Membership
+from cluster.peers import Method, Peers
+from cluster.ports import Entry, Environment, RecordStore, StateStore, synced
+from cluster.reconcile import Reconciler, Spans
+from cluster.ring import NodeId, Span, cell_start, joined, spans_of
+from cluster.tasks import outcomes
+from cluster.throttle import Throttle
+from cluster.topology import Topology
+from cluster.transfers import foreign_spans
+
+ABSORB = Method("absorb", tuple[NodeId, Spans, int], fenced=True, bulk=True, timeout_s=20)
+
+BYTES_PER_STEP = 32 << 20
+DISCARD_RECORDS = 300
+DISCARD_BYTES = 1 << 20
+
+
+class Handover:
+    def __init__(
+        self,
+        membership: Membership,
+        peers: Peers,
+        reconciler: Reconciler,
+        records: RecordStore,
+        state: StateStore,
+        throttle: Throttle,
+        env: Environment,
+    ) -> None:
+        self._membership = membership
+        self._peers = peers
+        self._reconciler = reconciler
+        self._records = records
+        self._state = state
+        self._throttle = throttle
+        self._env = env
+        self._clean_at = (0, 0)  # The epoch and the count of disk failures when last found clean.
+        self._absorbing: set[NodeId] = set()
+        peers.serve(ABSORB, self._on_absorb)
+
+    @property
+    def clean(self) -> bool:
+        """Whether this node is known to hold only what it owns."""
+        return self._clean_at == (self._membership.topology.epoch, self._state.failures)
+
+    async def run(self) -> None:
+        topology, failures = self._membership.topology, self._state.failures
+        if self.clean or topology.move or not self._membership.belongs:
+            return
+        foreign = await self._env.offload(partial(foreign_spans, topology, self._membership.me.id))
+        if self._records.tree.size(foreign):
+            arcs = await self._env.offload(partial(self._foreign_arcs, topology))
+            step: list[Span] = []
+            step_bytes = 0
+            for span in arcs:
+                if size := self._records.tree.sizes.over(span):
+                    step.append(span)
+                    step_bytes += size
+                if step and (step_bytes > BYTES_PER_STEP or span == arcs[-1]):
+                    await self._hand_over(topology, step)
+                    step, step_bytes = [], 0
+        if not self._records.tree.size(foreign):
+            self._clean_at = (topology.epoch, failures)
+
+    def _foreign_arcs(self, topology: Topology) -> list[Span]:
+        me = self._membership.me.id
+        return [span for span in spans_of(topology.ring) if me not in topology.ring.owners(span[0])]
+
+    async def _hand_over(self, topology: Topology, spans: list[Span]) -> None:
+        by_owner: dict[NodeId, list[Span]] = defaultdict(list)
+        for span in spans:
+            for owner in topology.ring.owners(span[0]):
+                by_owner[owner].append(span)
+        me, epoch = self._membership.me.id, topology.epoch
+        answers = await outcomes(
+            *(
+                self._peers.ask(owner, ABSORB, me, joined(its), epoch, epoch=epoch)
+                for owner, its in by_owner.items()
+            )
+        )
+        failed = {owner for owner, answer in zip(by_owner, answers, strict=True) if answer is not True}
+        for span in spans:
+            if failed.isdisjoint(topology.ring.owners(span[0])):
+                await self._discard(topology, span)
+
+    async def _discard(self, topology: Topology, span: Span) -> None:
+        start, end = cell_start(span[0]), cell_start(span[1])
+        while self._membership.topology is topology:
+            entries: list[Entry] = []
+            size = 0
+            for entry in self._records.scan(start, end):
+                entries.append(entry)
+                size += len(entry[1])
+                if len(entries) >= DISCARD_RECORDS or size >= DISCARD_BYTES:
+                    break
+            if not entries:
+                return
+            self._records.discard(entries)
+            start = entries[-1][0]
+            await asyncio.sleep(0.002)
+        raise CallFailed(Reason.OTHER_EPOCH)
+
+    async def _on_absorb(self, holder: NodeId, spans: list[Span], epoch: int) -> bool:
+        if holder in self._absorbing:
+            raise CallFailed(Reason.BUSY, "still absorbing the last spans")
+        self._absorbing.add(holder)
+        try:
+            failures = self._state.failures
+            await self._reconciler.pull(holder, spans, epoch, self._throttle, polite=True)
+            await synced(self._state, since=failures)
+        finally:
+            self._absorbing.remove(holder)
+        return True

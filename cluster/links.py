@@ -1,0 +1,210 @@
+"""The real network: one outgoing WebSocket per peer and lane, on the port that also serves clients.
+
+With a cluster secret, both ends prove that they know it before any frame is read, without sending it.
+"""
+
+import asyncio
+import hmac
+import logging
+import secrets
+import ssl
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import aiohttp
+from aiohttp import web
+
+from cluster.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+PATH = "/internal/peer"
+PROTOCOL = "kvstore.1"  # A release offers its own version and the one before.
+CHALLENGE = "KV-Peer-Challenge"
+PROOF = "KV-Peer-Proof"
+
+BACKLOG_BYTES = 32 << 20
+CONNECT_TIMEOUT_S = 2.0
+RECONNECT_PAUSE_S = 0.05
+HEARTBEAT_S = 4.0  # Replaces a connection that a partition has silently broken.
+LINKS_MAX = 4096
+CHALLENGES_MAX = 4096
+
+
+class _Link:
+    def __init__(self) -> None:
+        self.frames: deque[bytes] = deque()
+        self.backlog_bytes = 0
+        self.has_frames = asyncio.Event()
+
+
+class WebSocketNetwork:
+    def __init__(
+        self, *, cluster_secrets: Sequence[str], tls: ssl.SSLContext | None, frame_bytes_max: int
+    ) -> None:
+        self._secrets = [secret.encode() for secret in cluster_secrets]
+        self._tls = tls
+        self._frame_bytes_max = frame_bytes_max
+        self._tasks = Tasks()
+        self._closed = False
+        self._links: dict[tuple[str, bool], _Link] = {}
+        self._incoming: dict[int, web.BaseRequest] = {}
+        self._challenges: dict[str, None] = {}
+        self._refusals: dict[str, str] = {}
+        # Without a DNS cache, a name is resolved at each connection.
+        connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False, force_close=True)
+        self._session = aiohttp.ClientSession(connector=connector)
+
+    def attach(self, receive: Callable[[bytes], None], lost: Callable[[str, str], None]) -> None:
+        self._receive, self._lost = receive, lost
+
+    def send(self, address: str, bulk: bool, frame: bytes) -> bool:
+        link = self._links.get((address, bulk))
+        if link is None:
+            if self._closed or len(self._links) >= LINKS_MAX:
+                return False
+            link = self._links[address, bulk] = _Link()
+            self._tasks.spawn(self._run_link(address, bulk, link))
+        if link.backlog_bytes > BACKLOG_BYTES:
+            return False
+        link.frames.append(frame)
+        link.backlog_bytes += len(frame)
+        link.has_frames.set()
+        return True
+
+    def hang_up(self) -> None:
+        """End the incoming links, which an HTTP server that shuts down would wait for."""
+        for request in self._incoming.values():
+            if request.transport:
+                request.transport.abort()
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._tasks.close()
+        await self._session.close()
+
+    async def accept(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Serve a peer's connection until it closes."""
+        if request.headers.get("Upgrade", "").lower() != "websocket":
+            return web.Response(status=204, headers={CHALLENGE: self._new_challenge()})
+        proof = self._answer(request) if self._secrets else ""
+        if proof is None:
+            return web.Response(status=401, text="wrong cluster secret")
+        socket = web.WebSocketResponse(
+            protocols=[PROTOCOL],
+            compress=False,
+            max_msg_size=self._frame_bytes_max,
+            receive_timeout=3 * HEARTBEAT_S,
+            timeout=0.1,
+        )
+        if socket.can_prepare(request).protocol != PROTOCOL:
+            return web.Response(status=400, text=f"this node speaks the peer protocol {PROTOCOL}")
+        self._incoming[id(request)] = request
+        try:
+            await socket.prepare(request)
+            await socket.send_str(proof)
+            while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                self._receive(message.data)
+        except (ValueError, OSError) as error:
+            log.debug("closed a peer link from %s: %r", request.remote, error)
+        finally:
+            del self._incoming[id(request)]
+        return socket
+
+    def _new_challenge(self) -> str:
+        if len(self._challenges) >= CHALLENGES_MAX:
+            del self._challenges[next(iter(self._challenges))]
+        challenge = secrets.token_hex(16)
+        self._challenges[challenge] = None
+        return challenge
+
+    def _answer(self, request: web.BaseRequest) -> str | None:
+        """This node's proof, if the caller's is good. Each challenge is good once."""
+        both = request.headers.get(CHALLENGE, "")
+        challenge = both.partition(".")[0]
+        if challenge not in self._challenges:
+            return None
+        del self._challenges[challenge]
+        return (
+            self._prove("server", both)
+            if self._proven("client", both, request.headers.get(PROOF, ""))
+            else None
+        )
+
+    def _prove(self, role: str, challenge: str, secret: bytes | None = None) -> str:
+        return hmac.digest(secret or self._secrets[0], ascii((role, challenge)).encode(), "sha256").hex()
+
+    def _proven(self, role: str, challenge: str, proof: object) -> bool:
+        return (
+            isinstance(proof, str)
+            and proof.isascii()
+            and any(
+                hmac.compare_digest(proof, self._prove(role, challenge, secret)) for secret in self._secrets
+            )
+        )
+
+    async def _run_link(self, address: str, bulk: bool, link: _Link) -> None:
+        cause = "the connection closed"
+        try:
+            await self._connect_and_send(address, link)
+        except aiohttp.WSServerHandshakeError as error:
+            cause = "it has another cluster secret" if error.status == 401 else "it refused the peer protocol"
+            self._warn_once(address, cause)
+        except (aiohttp.ClientSSLError, PermissionError) as error:
+            cause = str(error)
+            self._warn_once(address, cause)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause = "no connection" if isinstance(error, OSError) else type(error).__name__
+        link.frames.clear()
+        link.backlog_bytes = 0
+        self._lost(address, cause)
+        await asyncio.sleep(RECONNECT_PAUSE_S)
+        del self._links[address, bulk]
+        for frame in link.frames:
+            self.send(address, bulk, frame)
+
+    async def _connect_and_send(self, address: str, link: _Link) -> None:
+        url = f"{'https' if self._tls else 'http'}://{address}{PATH}"
+        headers = {}
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            if self._secrets:
+                async with self._session.get(url, ssl=self._tls or True, allow_redirects=False) as response:
+                    both = f"{response.headers.get(CHALLENGE)}.{secrets.token_hex(16)}"
+                headers = {CHALLENGE: both, PROOF: self._prove("client", both)}
+            socket = await self._session.ws_connect(
+                url,
+                protocols=[PROTOCOL],
+                headers=headers,
+                ssl=self._tls or True,
+                heartbeat=HEARTBEAT_S,
+                timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
+            )
+        try:
+            proof = (await socket.receive(CONNECT_TIMEOUT_S)).data
+            if self._secrets and not self._proven("server", headers[CHALLENGE], proof):
+                raise PermissionError("it did not prove the cluster secret")
+            self._refusals.pop(address, None)
+            sender = self._tasks.spawn(self._send_frames(socket, link))
+            try:
+                await socket.receive()  # Nothing else comes back on a link, so this waits for its end.
+            finally:
+                sender.cancel()
+        finally:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.2):  # A frozen peer would never take the closing frame.
+                    await socket.close()
+
+    async def _send_frames(self, socket: aiohttp.ClientWebSocketResponse, link: _Link) -> None:
+        with suppress(aiohttp.ClientError, OSError):
+            while await link.has_frames.wait():
+                while link.frames:
+                    frame = link.frames.popleft()
+                    await socket.send_bytes(frame)
+                    link.backlog_bytes -= len(frame)
+                link.has_frames.clear()
+
+    def _warn_once(self, address: str, cause: str) -> None:
+        if self._refusals.get(address) != cause and len(self._refusals) < LINKS_MAX:
+            self._refusals[address] = cause
+            log.warning("cannot link to %s: %s", address, cause)

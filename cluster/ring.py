@@ -1,0 +1,148 @@
+"""The consistent-hash ring: from a key to its token, and from a token to its owners.
+
+The 64-bit token space is cut into `CELLS` equal cells. A member's tokens are cell numbers, and each
+one closes an arc: the cells after the previous token, up to and including its own. Hash trees use the
+same cells as leaves, so no leaf straddles an arc and a tree survives any ring change.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import mmh3
+from msgspec import Struct
+
+CELL_BITS = 20
+CELLS = 1 << CELL_BITS
+CELL_SHIFT = 64 - CELL_BITS
+
+NodeId = int
+Span = tuple[int, int]  # Cells from the first number up to, but not including, the second.
+
+
+def token_of(key: bytes) -> int:
+    return mmh3.mmh3_x64_128_utupledigest(key)[0]
+
+
+def position_of(key: bytes) -> bytes:
+    """The token followed by the key. Positions sort in ring order, so an arc is one range scan."""
+    return mmh3.mmh3_x64_128_utupledigest(key)[0].to_bytes(8) + key
+
+
+def key_at(position: bytes) -> bytes:
+    return position[8:]
+
+
+def cell_at(position: bytes) -> int:
+    return position[0] << 12 | position[1] << 4 | position[2] >> 4
+
+
+def cell_start(cell: int) -> bytes:
+    """A bound below every position of this cell and above those of all earlier cells."""
+    # Keys are UTF-8, which has no byte 0xFF.
+    return (cell << CELL_SHIFT).to_bytes(8) if cell < CELLS else b"\xff" * 9
+
+
+def last_token_of(cell: int) -> int:
+    return ((cell + 1) << CELL_SHIFT) - 1
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """Sorted spans, with those that touch made one."""
+    result: list[Span] = []
+    for start, end in spans:
+        if result and result[-1][1] == start:
+            result[-1] = (result[-1][0], end)
+        else:
+            result.append((start, end))
+    return result
+
+
+class Member(Struct, frozen=True, kw_only=True):
+    id: NodeId
+    name: str
+    zone: str
+    address: str  # Where it was when it joined; gossip carries later moves.
+    weight: float = 1.0
+    vnodes: int = 128
+    tokens: tuple[int, ...] = ()
+
+    @property
+    def tokens_wanted(self) -> int:
+        return max(1, round(self.vnodes * self.weight))
+
+
+def zone_quota(members: Sequence[Member], copies: int) -> tuple[int, int]:
+    """How many copies every zone holds (if it has the nodes), and how many zones hold one more."""
+    sizes = Counter(member.zone for member in members).values()
+    level = 0
+    while level < copies and sum(min(size, level + 1) for size in sizes) <= copies:
+        level += 1
+    return level, copies - sum(min(size, level) for size in sizes)
+
+
+class Ring:
+    """An immutable ring. An arc's owners are worked out on first use, so building one is only a sort."""
+
+    def __init__(self, members: Sequence[Member], replicas: int) -> None:
+        self.members = tuple(members)
+        self.copies = min(replicas, len(members))
+        self._member_at = {cell: member for member in members for cell in member.tokens}
+        self.cells = sorted(self._member_at)
+        self._quota = zone_quota(members, self.copies)
+        self._owners: list[tuple[NodeId, ...] | None] = [None] * len(self.cells)
+
+    def owners(self, cell: int) -> tuple[NodeId, ...]:
+        """The first nodes clockwise, spread over the zones as evenly as the zones allow."""
+        arc = bisect_left(self.cells, cell)
+        if arc == len(self.cells):
+            arc = 0
+        owners = self._owners[arc]
+        if owners is None:
+            owners = self._owners[arc] = self._choose_owners(cell)
+        return owners
+
+    def walk(self, cell: int) -> Iterator[Member]:
+        """Every member once, in the order met going clockwise from a cell."""
+        first = bisect_left(self.cells, cell)
+        met: set[NodeId] = set()
+        for arc in chain(range(first, len(self.cells)), range(first)):
+            member = self._member_at[self.cells[arc]]
+            if member.id not in met:
+                met.add(member.id)
+                yield member
+                if len(met) == len(self.members):
+                    return
+
+    def shares(self) -> dict[NodeId, float]:
+        """The fraction of all keys that each member holds a copy of."""
+        cells = dict.fromkeys((member.id for member in self.members), 0)
+        for start, end in spans_of(self):
+            for owner in self.owners(start):
+                cells[owner] += end - start
+        return {node: count / CELLS for node, count in cells.items()}
+
+    def _choose_owners(self, cell: int) -> tuple[NodeId, ...]:
+        level, extra = self._quota
+        taken: dict[str, int] = {}
+        owners = []
+        for member in self.walk(cell):
+            in_zone = taken.get(member.zone, 0)
+            if in_zone > level or (in_zone == level and not extra):
+                continue
+            if in_zone == level:
+                extra -= 1
+            taken[member.zone] = in_zone + 1
+            owners.append(member.id)
+            if len(owners) == self.copies:
+                break
+        return tuple(owners)
+
+
+def spans_of(*rings: Ring, start: int = 0) -> Iterator[Span]:
+    """Cut the circle, from `start` to its end, into spans within which no ring's owners change."""
+    for cell in sorted(chain(*(ring.cells[bisect_left(ring.cells, start) :] for ring in rings), [CELLS - 1])):
+        if cell >= start:
+            yield start, cell + 1
+            start = cell + 1
