@@ -1,0 +1,1 @@
+"""One node, without its HTTP server. The simulator runs exactly this code."""

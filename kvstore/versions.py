@@ -1,0 +1,115 @@
+"""What is stored for a key: its live versions, and a clock of all the writes that it has seen.
+
+Records form a join-semilattice: `merge` is commutative, associative and idempotent, and equal states
+are equal values. A version that a clock covers but its record lacks has been replaced or deleted, so a
+tombstone is simply a record with no versions.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+Dot = tuple[int, int]  # A stamp and the actor that made it. Stamps follow microseconds since 1970.
+
+NO_DOT: Dot = (0, 0)
+NEWEST_KEPT = 8
+
+
+class Version(NamedTuple):
+    dot: Dot
+    attempt: int  # Names the try that minted it, so that a later try can cancel it; 0 for an overwrite.
+    value: bytes
+    content_type: str
+    content_encoding: str
+    written_ms: int
+    expires_ms: int  # 0 for never.
+
+    def expired(self, now_ms: int) -> bool:
+        return 0 < self.expires_ms <= now_ms
+
+
+class Clock(NamedTuple):
+    """A set of dots."""
+
+    floor: Dot = NO_DOT  # The last overwrite. It covers itself and every lower dot.
+    vector: tuple[Dot, ...] = ()  # Each covers its actor's dots up to its stamp.
+    dots: tuple[Dot, ...] = ()  # Each covers only itself.
+
+    @staticmethod
+    def of(floor: Dot, vector: Iterable[Dot], dots: Iterable[Dot]) -> "Clock":
+        """The one form of this set: sorted, with no entry that another implies."""
+        latest = {actor: stamp for stamp, actor in sorted(vector) if (stamp, actor) > floor}
+        return Clock(
+            floor,
+            tuple(sorted((stamp, actor) for actor, stamp in latest.items())),
+            tuple(sorted({dot for dot in dots if dot > floor and dot[0] > latest.get(dot[1], 0)})),
+        )
+
+    @property
+    def highest(self) -> int:
+        return max((self.floor, *self.vector[-1:], *self.dots[-1:]))[0]
+
+    def covers(self, dot: Dot) -> bool:
+        return (
+            dot <= self.floor
+            or dot in self.dots
+            or any(actor == dot[1] and stamp >= dot[0] for stamp, actor in self.vector)
+        )
+
+    def join(self, other: "Clock") -> "Clock":
+        return Clock.of(max(self.floor, other.floor), self.vector + other.vector, self.dots + other.dots)
+
+    def trimmed(
+        self, live: Collection[Dot], *, newest: int = NEWEST_KEPT, most: int | None = None
+    ) -> "Clock":
+        """Keep the entries that cover `live` dots and the newest others. Covering less loses no write."""
+        entries = sorted(self.vector + self.dots, reverse=True)
+        if len(entries) <= newest:
+            return self
+        actors = {actor for _, actor in live}
+        needed = [e for e in entries if (e[1] in actors if e in self.vector else e in live)]
+        kept = set([*dict.fromkeys([*needed, *entries[:newest]])][:most])
+        return Clock(self.floor, *(tuple(e for e in part if e in kept) for part in (self.vector, self.dots)))
+
+
+class Record(NamedTuple):
+    clock: Clock = Clock()
+    cancelled: tuple[int, ...] = ()  # Attempts whose versions must never show.
+    versions: tuple[Version, ...] = ()
+
+    def visible(self, now_ms: int) -> list[Version]:
+        return [version for version in self.versions if not 0 < version.expires_ms <= now_ms]
+
+
+EMPTY = Record()
+
+
+def merge(a: Record, b: Record) -> Record:
+    cancelled = {*a.cancelled, *b.cancelled}
+    in_b = {version.dot for version in b.versions}
+    versions = [v for v in a.versions if v.dot in in_b or not b.clock.covers(v.dot)]
+    versions += [v for v in b.versions if not a.clock.covers(v.dot)]
+    return Record(
+        a.clock.join(b.clock),
+        tuple(sorted(cancelled)),
+        tuple(sorted(version for version in versions if version.attempt not in cancelled)),
+    )
+
+
+def overwritten(dot: Dot, version: Version | None) -> Record:
+    """A write without a context. With no version, it is a delete."""
+    return Record(Clock(dot), (), (Version(dot, *version[1:]),) if version else ())
+
+
+def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[int] = ()) -> Record:
+    """Replace what `seen` covers with `version`.
+
+    Its dot must be above both clocks, and `record` must have seen all its actor's earlier dots for the key.
+    """
+    base = merge(record, Record(seen, tuple(cancelled)))
+    return Record(base.clock.join(Clock(vector=(version.dot,))), base.cancelled, (*base.versions, version))
+
+
+def tidied(record: Record, expired_by_ms: int) -> Record | None:
+    """The record without its past, or None if nothing is left. Safe only once no older copy exists."""
+    live = tuple(record.visible(expired_by_ms))
+    return Record(record.clock.trimmed([v.dot for v in live], newest=0), (), live) if live else None
