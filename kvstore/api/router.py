@@ -1,0 +1,141 @@
+"""Takes each request to its route, past the checks of access and load.
+
+It routes on the raw path, because a general router would normalise or decode keys.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from typing import NamedTuple
+
+from aiohttp import web
+
+from cluster import links
+from cluster.ports import Offload
+from kvstore.api.access import Access, Role
+from kvstore.api.admin import AdminRoute
+from kvstore.api.batch import BatchRoute
+from kvstore.api.bulk import BulkRoutes
+from kvstore.api.exchange import CLIENT_PATIENCE_S, REQUESTS_MAX, Exchange, Load, answer, problem_answer
+from kvstore.api.kv import KeyRoutes
+from kvstore.api.metrics import Metrics
+from kvstore.api.values import Values
+from kvstore.api.views import ViewRoutes
+from kvstore.node.assembly import Node
+from kvstore.problems import MethodNotAllowed, NoRoute, NotReady, Overloaded, Problem
+
+SMALL_ANSWER_BYTES = 32 << 10  # The socket takes this much at once, however slow the client is.
+
+Handler = Callable[[Exchange], Awaitable[web.Response]]
+
+
+class Endpoint(NamedTuple):
+    handler: Handler
+    role: Role
+
+
+class Router:
+    def __init__(
+        self, node: Node, access: Access, metrics: Metrics, network: links.WebSocketNetwork, offload: Offload
+    ) -> None:
+        self._stats = node.stats
+        self._access = access
+        self._network = network
+        self._values = values = Values(node)
+        self.load = Load()
+        self.stopping = False
+        keys, bulk, views = (
+            KeyRoutes(node, values),
+            BulkRoutes(node, values),
+            ViewRoutes(node, values, offload),
+        )
+        write = Endpoint(keys.write, Role.WRITE)
+        # A path that ends in a slash takes all that follows it.
+        self._routes: dict[str, dict[str, Endpoint]] = {
+            "/v1/kv/": {**_readable(keys.get), "PUT": write, "DELETE": write},
+            "/v1/local/": _readable(keys.get_local),
+            "/v1/locate/": _readable(views.locate),
+            "/v1/admin/": {"POST": Endpoint(AdminRoute(node, values).post, Role.ADMIN)},
+            "/v1/batch": {"POST": Endpoint(BatchRoute(node, values).post, Role.READ)},
+            "/v1/keys": _readable(bulk.keys),
+            "/v1/export": _readable(bulk.export),
+            "/v1/import": {"POST": Endpoint(bulk.import_, Role.WRITE)},
+            "/v1/status": _readable(views.status),
+            "/v1/ring": _readable(views.ring),
+            "/metrics": _readable(metrics.get),
+            "/openapi.json": _readable(views.openapi),
+            "/healthz": _readable(self._healthz, Role.NONE),
+            "/readyz": _readable(self._readyz, Role.NONE),
+            "/ui": _readable(views.ui, Role.NONE),
+            "/ui/": _readable(views.ui, Role.NONE),
+        }
+        self._open_ended = [route for route in self._routes if route.endswith("/")]
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        started, load, method = perf_counter(), self.load, request.method
+        path, _, raw_query = request.raw_path.partition("?")
+        for route in self._open_ended:
+            if path.startswith(route):
+                break
+        else:
+            if path == links.PATH and "Origin" not in request.headers:
+                return await self._network.accept(request)
+            route = path if path in self._routes else ""
+        endpoint = self._routes[route].get(method) if route else None
+        if endpoint is None:
+            method = "other"  # A client must not be able to invent labels.
+        exchange = None
+        load.requests += 1
+        try:
+            if endpoint is None:
+                response = self._refuse(request, route)
+            else:
+                grant = self._access.grant(request, endpoint.role)
+                if load.requests > REQUESTS_MAX and endpoint.role:
+                    raise Overloaded("the node is serving as many requests as it can; try again shortly")
+                exchange = Exchange(request, path[len(route) :], raw_query, grant, load)
+                response = await endpoint.handler(exchange)
+                if isinstance(response.body, bytes) and len(response.body) > SMALL_ANSWER_BYTES:
+                    exchange.hold(len(response.body))
+                    await _send_within_patience(request, response)
+        except Problem as problem:
+            response = problem_answer(problem)
+        finally:
+            load.requests -= 1
+            if exchange:
+                load.held_bytes -= exchange.held_bytes
+        if self.stopping:
+            response.force_close()
+        self._stats.requests[route, method, response.status] += 1
+        self._stats.request_seconds[route].observe(perf_counter() - started)
+        return response
+
+    def _refuse(self, request: web.BaseRequest, route: str) -> web.Response:
+        self._access.grant(request, Role.NONE)
+        if not route:
+            raise NoRoute("there is no such route; keys are under /v1/kv/, and /openapi.json lists the rest")
+        allowed = ", ".join(self._routes[route])
+        return problem_answer(MethodNotAllowed(f"this route takes {allowed}"), {"Allow": allowed})
+
+    async def _healthz(self, exchange: Exchange) -> web.Response:
+        return answer({"status": "ok"})
+
+    async def _readyz(self, exchange: Exchange) -> web.Response:
+        if self.stopping:
+            raise NotReady("the node is stopping; use another")
+        self._values.check_ready()
+        return answer({"status": "ready"})
+
+
+def _readable(handler: Handler, role: Role = Role.READ) -> dict[str, Endpoint]:
+    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role))
+
+
+async def _send_within_patience(request: web.BaseRequest, response: web.Response) -> None:
+    try:
+        async with asyncio.timeout(CLIENT_PATIENCE_S):
+            await response.prepare(request)
+            await response.write_eof()
+    except OSError:
+        if request.transport:
+            request.transport.abort()

@@ -1,0 +1,105 @@
+"""`kvstore dev`: a local cluster of real node processes."""
+
+import asyncio
+import os
+import signal
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+import typer
+
+from kvstore.cli.parsing import fail
+
+ZONES = "abc"
+STOP_S = 10.0
+
+
+def dev(
+    nodes: Annotated[int, typer.Option(help="How many nodes.", min=1, max=64)] = 3,
+    port: Annotated[int, typer.Option(help="The first of the consecutive ports.", min=1, max=65000)] = 7001,
+    data_dir: Annotated[Path, typer.Option(help="Gets one folder for each node.")] = Path(".kvstore"),
+) -> None:
+    """Run a local cluster in three zones. Ctrl-C stops it; the data stays."""
+    if not asyncio.run(_supervise(nodes, port, data_dir)):
+        fail("the cluster stopped by itself; the lines above say why")
+
+
+async def _supervise(count: int, port: int, data_dir: Path) -> bool:
+    """False if the nodes ended without being asked to."""
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    addresses = [f"127.0.0.1:{port + index}" for index in range(count)]
+    processes: list[Process] = []
+    relays: list[asyncio.Task[None]] = []
+    stopped = asyncio.create_task(stop.wait())
+    ready = asyncio.create_task(_announce_when_ready(addresses))
+    try:
+        for index, address in enumerate(addresses):
+            name, zone = f"n{index + 1}", ZONES[index % len(ZONES)]
+            processes.append(await _start(name, zone, address, addresses, data_dir / name))
+            relays.append(asyncio.create_task(_relay(name, processes[-1], stop, data_dir / name)))
+            print(f"{name}  zone {zone}  http://{address}  pid {processes[-1].pid}", flush=True)
+        await asyncio.wait([ready, stopped, *relays], return_when=asyncio.FIRST_COMPLETED)
+        if ready.done():
+            await asyncio.wait(
+                [stopped, asyncio.create_task(asyncio.wait(relays))], return_when=asyncio.FIRST_COMPLETED
+            )
+        return stop.is_set()
+    finally:
+        stop.set()
+        ready.cancel()
+        await _stop_all(processes)
+        await asyncio.gather(*relays)
+
+
+async def _start(name: str, zone: str, address: str, founders: list[str], directory: Path) -> Process:
+    flags = {"name": name, "zone": zone, "listen": address, "data-dir": directory, "join": ",".join(founders)}
+    arguments = [part for flag, value in flags.items() for part in (f"--{flag}", str(value))]
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "kvstore", "node", *arguments, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
+    )
+
+
+async def _relay(name: str, process: Process, stop: asyncio.Event, directory: Path) -> None:
+    assert process.stdout
+    async for line in process.stdout:
+        print(f"{name} | {line.decode(errors='replace')}", end="", file=sys.stderr, flush=True)
+    status = await process.wait()
+    if not stop.is_set():
+        print(
+            f"{name} ended with status {status}; `kvstore node --data-dir {directory}` restarts it",
+            flush=True,
+        )
+
+
+async def _announce_when_ready(addresses: list[str]) -> None:
+    async with httpx.AsyncClient(
+        trust_env=False, verify=False
+    ) as client:  # Plain HTTP: skips loading certificates.
+        for address in addresses:
+            while not await _is_ready(client, address):  # noqa: ASYNC110 (another process has no event to wait on)
+                await asyncio.sleep(0.05)
+    url = f"http://{addresses[0]}"
+    print(f"ready: curl -X PUT -d hello {url}/v1/kv/greeting   dashboard: {url}/ui", flush=True)
+
+
+async def _is_ready(client: httpx.AsyncClient, address: str) -> bool:
+    try:
+        return (await client.get(f"http://{address}/readyz")).is_success
+    except httpx.HTTPError:
+        return False
+
+
+async def _stop_all(processes: list[Process]) -> None:
+    for signal_number in (signal.SIGTERM, signal.SIGKILL):
+        for process in processes:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, signal_number)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(process.wait() for process in processes)), STOP_S)

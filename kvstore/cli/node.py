@@ -1,0 +1,194 @@
+"""`kvstore node`: flags in, one running node out. Server code is imported only when it runs."""
+
+import ssl
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from kvstore.addresses import split_address
+from kvstore.cli.parsing import Exit, credentials, duration, fail, read_text, size
+from kvstore.logs import LogFormat, LogLevel, configure
+
+if TYPE_CHECKING:
+    from kvstore.api.access import Token
+
+DEFAULT_ADDRESS = "127.0.0.1:7001"
+NAME_LENGTH_MAX = 64
+
+
+def _flag(name: str, help_text: str, panel: str, **settings: Any) -> Any:
+    variable = f"KVSTORE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", help=help_text, envvar=variable, rich_help_panel=panel, **settings)
+
+
+def _label(text: str) -> str:
+    if not (0 < len(text) <= NAME_LENGTH_MAX and text.isprintable()):
+        raise typer.BadParameter(f"it must be 1 to {NAME_LENGTH_MAX} printable characters")
+    return text
+
+
+def _address(text: str) -> str:
+    try:
+        split_address(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    return text
+
+
+def _addresses(text: str) -> str:
+    return ",".join(dict.fromkeys(_address(part.strip()) for part in text.split(",") if part.strip()))
+
+
+_NODE, _CLUSTER, _LIMITS, _ACCESS, _LOGS = "Node", "Cluster", "Limits", "Access", "Logs"
+_LABEL: dict[str, Any] = {"parser": _label, "metavar": "TEXT"}
+_ADDRESS: dict[str, Any] = {"parser": _address, "metavar": "HOST:PORT"}
+_SIZE: dict[str, Any] = {"parser": size, "metavar": "SIZE"}
+_DURATION: dict[str, Any] = {"parser": duration, "metavar": "DURATION"}
+
+
+def node(
+    data_dir: Annotated[Path, _flag("data-dir", "Where the data is. A restart needs nothing else.", _NODE)],
+    name: Annotated[str | None, _flag("name", "Unique in the cluster.", _NODE, **_LABEL)] = None,
+    zone: Annotated[
+        str | None, _flag("zone", "Copies of a key go to distinct zones.", _NODE, **_LABEL)
+    ] = None,
+    listen: Annotated[
+        str | None,
+        _flag(
+            "listen",
+            f"For clients and peers. Default: as last time, or {DEFAULT_ADDRESS}.",
+            _NODE,
+            **_ADDRESS,
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None, _flag("advertise", "Where peers reach this node, if not at --listen.", _NODE, **_ADDRESS)
+    ] = None,
+    join: Annotated[
+        str | None,
+        _flag(
+            "join",
+            "Members to join, or all the founders.",
+            _CLUSTER,
+            parser=_addresses,
+            metavar="HOST:PORT,...",
+        ),
+    ] = None,
+    replace: Annotated[
+        str | None, _flag("replace", "Take over the tokens of this dead member.", _CLUSTER, **_LABEL)
+    ] = None,
+    weight: Annotated[
+        float | None,
+        _flag("weight", "Its share, relative to others. Default: 1.", _CLUSTER, min=0.01, max=100),
+    ] = None,
+    vnodes: Annotated[
+        int | None, _flag("vnodes", "Tokens per unit of weight. Default: 128.", _CLUSTER, min=1, max=2048)
+    ] = None,
+    replicas: Annotated[
+        int | None,
+        _flag("replicas", "Copies of each key, fixed at founding. Default: 3.", _CLUSTER, min=1, max=9),
+    ] = None,
+    rebalance_rate: Annotated[
+        int,
+        _flag(
+            "rebalance-rate", "Bytes a second received in a move, until `throttle` is used.", _LIMITS, **_SIZE
+        ),
+    ] = "32MiB",  # type: ignore[assignment]  # Defaults pass through their parser too.
+    tombstone_grace: Annotated[
+        float, _flag("tombstone-grace", "How long deleted and expired keys are kept.", _LIMITS, **_DURATION)
+    ] = "24h",  # type: ignore[assignment]
+    request_timeout: Annotated[
+        float, _flag("request-timeout", "How long a request waits for its quorum.", _LIMITS, **_DURATION)
+    ] = "2s",  # type: ignore[assignment]
+    max_value: Annotated[
+        int, _flag("max-value", "The largest value; the same on every node.", _LIMITS, **_SIZE)
+    ] = "4MiB",  # type: ignore[assignment]
+    max_hints: Annotated[
+        int, _flag("max-hints", "Disk space for writes that other nodes missed.", _LIMITS, **_SIZE)
+    ] = "1GiB",  # type: ignore[assignment]
+    secret: Annotated[
+        str | None, _flag("secret", "The cluster secret; a file keeps it out of `ps`.", _ACCESS)
+    ] = None,
+    secret_file: Annotated[
+        Path | None, _flag("secret-file", "Secrets, one a line: the first is used, any is accepted.", _ACCESS)
+    ] = None,
+    tokens_file: Annotated[Path | None, _flag("tokens-file", "Client tokens, in TOML.", _ACCESS)] = None,
+    allow_anonymous: Annotated[bool, _flag("allow-anonymous", "Let anyone read and write.", _ACCESS)] = False,
+    tls_cert: Annotated[Path | None, _flag("tls-cert", "This node's certificate, in PEM.", _ACCESS)] = None,
+    tls_key: Annotated[Path | None, _flag("tls-key", "Its private key.", _ACCESS)] = None,
+    tls_ca: Annotated[
+        Path | None, _flag("tls-ca", "The authority of the peers' certificates.", _ACCESS)
+    ] = None,
+    log_format: Annotated[LogFormat, _flag("log-format", "How to log.", _LOGS)] = LogFormat.TEXT,
+    log_level: Annotated[LogLevel, _flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
+) -> None:
+    """Run one node."""
+    from kvstore import server
+    from kvstore.node.settings import Settings
+
+    if tokens_file and allow_anonymous:
+        fail("pass --tokens-file or --allow-anonymous, not both", Exit.USAGE)
+    if not 0 < request_timeout <= 30:
+        fail("--request-timeout must be above 0 and at most 30s", Exit.USAGE)
+    if max_value > 32 << 20:
+        fail("--max-value must be at most 32MiB", Exit.USAGE)
+    server_tls, peer_tls = _tls(tls_cert, tls_key, tls_ca)
+    server_settings = server.ServerSettings(
+        data_dir=data_dir,
+        listen=listen,
+        advertise=advertise,
+        secrets=credentials("secret", secret, secret_file),
+        tokens=_tokens(tokens_file) if tokens_file else (),
+        allow_anonymous=allow_anonymous,
+        server_tls=server_tls,
+        peer_tls=peer_tls,
+    )
+    settings = Settings(
+        address=DEFAULT_ADDRESS,
+        name=name,
+        zone=zone,
+        weight=weight,
+        vnodes=vnodes,
+        replicas=replicas,
+        join=tuple(join.split(",")) if join else (),
+        replace=replace,
+        rebalance_rate=rebalance_rate,
+        tombstone_grace_s=tombstone_grace,
+        request_timeout_s=request_timeout,
+        value_bytes_max=max_value,
+        hint_bytes_max=max_hints,
+    )
+    configure(log_format, log_level)
+    try:
+        server.run(server_settings, settings)
+    except server.StartupError as error:
+        fail(str(error))
+
+
+def _tokens(path: Path) -> "tuple[Token, ...]":
+    from kvstore.api.access import TokensFile
+
+    try:
+        tokens = msgspec.toml.decode(read_text(path), type=TokensFile).token
+    except msgspec.DecodeError as error:
+        fail(f"{path} is not a valid tokens file: {error}", Exit.USAGE)
+    if len({token.value for token in tokens}) < len(tokens):
+        fail(f"{path} has two tokens with the same value", Exit.USAGE)
+    return tuple(tokens)
+
+
+def _tls(
+    cert: Path | None, key: Path | None, ca: Path | None
+) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
+    if not cert:
+        if key or ca:
+            fail("--tls-key and --tls-ca need --tls-cert", Exit.USAGE)
+        return None, None
+    try:
+        serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        serving.load_cert_chain(cert, key)
+        return serving, ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        fail(f"cannot load --tls-cert, --tls-key or --tls-ca: {error}", Exit.USAGE)

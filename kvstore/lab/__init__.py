@@ -1,0 +1,1 @@
+"""Placement schemes side by side."""
