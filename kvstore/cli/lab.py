@@ -120,7 +120,6 @@ def _print_table(comparison: "Comparison") -> None:
             f"{result.moved_on_leave:.1%}",
             f"{result.lookup_ns:,} ns",
         )
-    typer.echo(
-        f"{comparison.keys:,} keys on {len(comparison.nodes)} nodes; {join.node} joins, or {leave.node} leaves\n"
-    )
+    typer.echo(f"{comparison.keys:,} keys on {len(comparison.nodes)} nodes.", nl=False)
+    typer.echo(f" Either {join.node} joins or {leave.node} leaves.\n")
     Console().print(table)

@@ -1,0 +1,101 @@
+// Polls the node, and connects the page's forms to it.
+
+import * as api from "/ui/api.js";
+import { byId, html, show } from "/ui/dom.js";
+import { coloursOf } from "/ui/format.js";
+import { drawNeedle, drawRing, markRing } from "/ui/ring.js";
+import { showStatus, showVerdict } from "/ui/status.js";
+import { showWalk } from "/ui/walk.js";
+
+const POLL_MS = 1000;
+const main = document.querySelector("main");
+
+let members = [];
+let colours = new Map();
+let ring = { nodes: [], tokens: [] };
+let ringDrawnFor; // A cluster and an epoch.
+let key; // The last one asked for.
+let located;
+let pointedAt;
+
+async function poll() {
+  // Each status asks every member for a report, so a tab that nobody sees asks for none.
+  if (!document.hidden && byId("sign-in").hidden) await refresh().catch(showFailure);
+  setTimeout(poll, POLL_MS);
+}
+
+async function refresh() {
+  const status = await api.getStatus();
+  members = status.members;
+  colours = coloursOf(members);
+  showStatus(status, colours);
+  byId("trouble").hidden = true;
+  main.hidden = false;
+  main.classList.remove("stale");
+  const version = `${status.cluster_id} ${status.epoch}`;
+  if (status.ready && version !== ringDrawnFor) {
+    ring = await api.getRing();
+    ringDrawnFor = version;
+    drawRing(ring, colours);
+    if (key !== undefined) await locate(key);
+  }
+  markRing(members, pointedAt);
+  if (located) showWalk(located, ring, members, colours);
+}
+
+function showFailure(error) {
+  const unauthorized = error.status === 401;
+  byId("sign-in").hidden = !unauthorized;
+  byId("trouble").hidden = unauthorized;
+  if (unauthorized) {
+    main.hidden = true;
+    showVerdict("suspect", "signed out");
+    byId("sign-in-reason").textContent = api.hasToken()
+      ? "The node refused that token. Try another."
+      : "This cluster needs a token of any role. It is kept until this tab closes.";
+    byId("token").focus();
+  } else {
+    main.classList.add("stale");
+    showVerdict("down", "out of date");
+    byId("trouble").textContent = `${reasonFor(error)}. Trying again.`;
+  }
+}
+
+const reasonFor = (error) =>
+  error instanceof api.Refused ? error.message : `No answer from ${location.host} (${error.message})`;
+
+async function locate(wanted) {
+  key = wanted;
+  const answer = await api.locate(wanted).catch((error) => error);
+  if (key !== wanted) return; // A later question has overtaken this one.
+  located = answer instanceof Error ? undefined : { ...answer, key };
+  drawNeedle(located?.token);
+  if (located) showWalk(located, ring, members, colours);
+  else show(byId("located"), [html("p", { class: "notice bad" }, reasonFor(answer))]);
+}
+
+byId("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  api.useToken(byId("token").value.trim());
+  event.target.reset();
+  event.target.hidden = true;
+  refresh().catch(showFailure);
+});
+
+byId("locate").addEventListener("submit", (event) => {
+  event.preventDefault();
+  locate(byId("key").value);
+});
+
+byId("hot-keys").addEventListener("click", ({ target }) => {
+  if (target.dataset.key === undefined) return;
+  byId("key").value = target.dataset.key;
+  locate(target.dataset.key);
+});
+
+document.addEventListener("pointerover", ({ target }) => {
+  pointedAt = target.closest("[data-node]")?.dataset.node;
+  markRing(members, pointedAt);
+});
+
+poll();

@@ -1,0 +1,122 @@
+// Shows an answer of /v1/status.
+
+import { byId, html, show } from "/ui/dom.js";
+import { bytes, count, duration, naturally, percent, plural } from "/ui/format.js";
+
+export function showStatus(status, colours) {
+  const cluster = status.cluster_id ? `cluster ${status.cluster_id} · epoch ${status.epoch} · ` : "";
+  show(byId("identity"), [`${cluster}seen from ${status.node}`]);
+  showVerdict(...verdictOf(status));
+  showNotices(status);
+  showTotals(status);
+  showMove(status);
+  showNodes(status.members, colours);
+  showHotKeys(status.hot_keys);
+}
+
+export function showVerdict(tone, text) {
+  show(byId("verdict"), [html("span", { class: `pill ${tone}` }, text)]);
+}
+
+function verdictOf({ ready, members, move, settled }) {
+  const having = (health) => members.filter((member) => member.health === health).length;
+  if (!ready) return ["down", "not ready"];
+  if (having("down")) return ["down", `${plural(having("down"), "node")} down`];
+  if (having("suspect")) return ["suspect", `${plural(having("suspect"), "node")} suspect`];
+  if (members.some((member) => member.problem)) return ["suspect", "needs attention"];
+  if (move) return ["busy", "moving data"];
+  return settled ? ["up", "healthy"] : ["busy", "settling"];
+}
+
+function showNotices({ problem, members, warnings, last_abort }) {
+  const notice = (tone, text) => html("p", { class: `notice ${tone}` }, text);
+  show(byId("notices"), [
+    problem && notice("bad", problem),
+    ...members.map((member) => member.problem && notice("bad", `${member.name}: ${member.problem}`)),
+    ...warnings.map((warning) => notice("", warning)),
+    last_abort && notice("", `The last ring change was aborted: ${last_abort}`),
+  ]);
+}
+
+function showTotals({ members, replicas }) {
+  const sum = (field) => members.reduce((total, member) => total + member[field], 0);
+  const totals = {
+    "Nodes up": `${members.filter((member) => member.health === "up").length} of ${members.length}`,
+    "Copies of a key": count(Math.min(replicas, Math.round(sum("share")))),
+    "Copies stored": count(sum("keys")),
+    "Size": bytes(sum("bytes")),
+    "Requests/s": count(sum("requests_per_s")),
+    "Hints waiting": count(sum("hints")),
+  };
+  show(
+    byId("totals"),
+    Object.entries(totals).map(([name, value]) =>
+      html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, value)),
+    ),
+  );
+}
+
+function showMove({ move, members, rebalance_rate }) {
+  byId("move").hidden = !move;
+  if (!move) return;
+  const changing = members.filter((member) => member.state !== "normal");
+  const facts = [
+    `${bytes(move.bytes_done)} of ${bytes(move.bytes_total)}`,
+    `${bytes(move.bytes_per_s)}/s (limit ${bytes(rebalance_rate)}/s a node)`,
+    move.eta_s === null ? "time left unknown" : `${duration(move.eta_s)} left`,
+  ];
+  show(byId("move"), [
+    html("h2", {}, "Ring change ", html("small", {}, changing.map((m) => `${m.name} ${m.state}`).join(", "))),
+    html("progress", { max: move.bytes_total || 1, value: move.bytes_done, "aria-label": "Bytes moved" }),
+    html("p", { class: "muted" }, facts.join(" · ")),
+    move.last_error && html("p", { class: "notice" }, `Last error: ${move.last_error}`),
+  ]);
+}
+
+function showNodes(members, colours) {
+  const number = (text) => html("td", { class: "number" }, text);
+  const gauge = (member, field, format) => {
+    const most = Math.max(...members.map((other) => other[field]));
+    return html("td", { class: "number gauge", "--filled": percent(member[field] / (most || 1)) }, format(member[field]));
+  };
+  const sorted = members.toSorted((a, b) => naturally(a.zone, b.zone) || naturally(a.name, b.name));
+  const rows = sorted.map((member) =>
+    html(
+      "tr",
+      { "data-node": member.name, "--colour": colours.get(member.name) },
+      html("th", { scope: "row", title: `${member.name}, version ${member.version ?? "unknown"}` }, member.name),
+      html("td", { title: member.zone }, member.zone),
+      html(
+        "td",
+        {},
+        html("span", { class: `health pill ${member.health}` }, member.health),
+        member.state !== "normal" && html("span", { class: "pill busy" }, member.state),
+      ),
+      html("td", { class: "muted", title: member.address }, member.address),
+      number(count(member.weight)),
+      gauge(member, "share", percent),
+      number(count(member.keys)),
+      number(bytes(member.bytes)),
+      number(count(member.hints)),
+      gauge(member, "requests_per_s", count),
+      gauge(member, "replica_operations_per_s", count),
+    ),
+  );
+  show(byId("nodes"), rows);
+}
+
+function showHotKeys(hotKeys) {
+  const rows = hotKeys.map(({ key, requests_per_s }) =>
+    html(
+      "li",
+      {},
+      html("button", { "data-key": key, title: `Locate ${key}` }, key),
+      html(
+        "span",
+        { class: "number gauge", "--filled": percent(requests_per_s / (hotKeys[0].requests_per_s || 1)) },
+        count(requests_per_s),
+      ),
+    ),
+  );
+  show(byId("hot-keys"), rows.length ? rows : [html("li", { class: "muted" }, "No key stands out just now.")]);
+}
