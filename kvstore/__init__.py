@@ -1,0 +1,55 @@
+"""A Dynamo-style key-value store. Applications need only the names here; `kvstore.Client` is the start."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kvstore.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from kvstore.client import (
+        NO_CONTEXT,
+        AccessDenied,
+        AsyncClient,
+        BatchError,
+        Client,
+        Entry,
+        Error,
+        Reading,
+        Record,
+        Rejected,
+        Sibling,
+        Siblings,
+        TooManySiblings,
+        Unavailable,
+        Written,
+    )
+else:
+
+    def __getattr__(name):
+        # On first use, because a node imports this package too and has no need of an HTTP client.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("kvstore.client"), name)
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "NO_CONTEXT",
+    "AccessDenied",
+    "AsyncClient",
+    "BatchError",
+    "Client",
+    "Entry",
+    "Error",
+    "Reading",
+    "Record",
+    "Rejected",
+    "Sibling",
+    "Siblings",
+    "TooManySiblings",
+    "Unavailable",
+    "Written",
+    "__version__",
+]

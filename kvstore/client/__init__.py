@@ -1,1 +1,31 @@
-"""The Python client."""
+"""The Python client. `operations` decides what to send; `clients` sends it, with or without asyncio."""
+
+from kvstore.client.clients import AsyncClient, Client
+from kvstore.client.errors import (
+    AccessDenied,
+    BatchError,
+    Error,
+    Rejected,
+    Siblings,
+    TooManySiblings,
+    Unavailable,
+)
+from kvstore.client.models import NO_CONTEXT, Entry, Reading, Record, Sibling, Written
+
+__all__ = [
+    "NO_CONTEXT",
+    "AccessDenied",
+    "AsyncClient",
+    "BatchError",
+    "Client",
+    "Entry",
+    "Error",
+    "Reading",
+    "Record",
+    "Rejected",
+    "Sibling",
+    "Siblings",
+    "TooManySiblings",
+    "Unavailable",
+    "Written",
+]

@@ -1,0 +1,85 @@
+"""Any number of operations, sent as batches that a node accepts. Those that fail for now are sent again."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from kvstore.client.errors import Error, Unavailable, error_of
+from kvstore.client.routing import Patience, Router
+from kvstore.client.steps import Request, Steps
+
+OPERATIONS_MAX = 1000
+BYTES_MAX = 8 << 20
+
+Op = dict[str, Any]
+Result = dict[str, Any]
+
+
+class _Answer(msgspec.Struct):
+    results: list[Result]
+
+
+def run(
+    router: Router, target: str, ops: Iterable[Op], retry_for_s: float
+) -> Steps[dict[str, Result | Error]]:
+    """Each operation must have a key of its own."""
+    outcomes: dict[str, Result | Error] = {}
+    outage: Unavailable | None = None
+    for batch in _split(ops):
+        # After an outage the rest is not sent, or each batch would wait it out in turn.
+        outcomes.update(dict.fromkeys(batch, outage or Unavailable("not sent")))
+        if not outage:
+            try:
+                yield from _settle(router, target, batch, Patience(retry_for_s), outcomes)
+            except Unavailable as error:
+                outage = error
+                outcomes.update(dict.fromkeys(batch, error))
+            except Error as error:
+                outcomes.update(dict.fromkeys(batch, error))
+    return outcomes
+
+
+def _settle(
+    router: Router,
+    target: str,
+    batch: dict[str, msgspec.Raw],
+    patience: Patience,
+    outcomes: dict[str, Result | Error],
+) -> Steps[None]:
+    """Moves each operation from `batch` to `outcomes` once its result is final."""
+    while batch:
+        body = msgspec.msgpack.encode({"ops": list(batch.values())})
+        request = Request("POST", target, {"Content-Type": "application/msgpack"}, body)
+        reply = yield from router.send(request, patience)
+        if error := reply.error():
+            raise error
+        sent = list(batch)
+        for key, result in zip(sent, reply.parsed(_Answer).results, strict=True):
+            # Only a result that tells a key's state has a context.
+            outcome = outcomes[key] = result if "context" in result else error_of(result)
+            if not (isinstance(outcome, Unavailable) or _crowded_out(batch[key], result)):
+                del batch[key]
+        if len(batch) == len(sent):
+            if patience.spent:
+                return
+            yield patience.pause()
+
+
+def _crowded_out(op: msgspec.Raw, result: Result) -> bool:
+    """A node stops reading values once its answer is full."""
+    return result["status"] == 413 and msgspec.msgpack.decode(op)["op"] == "get"
+
+
+def _split(ops: Iterable[Op]) -> Iterator[dict[str, msgspec.Raw]]:
+    batch: dict[str, msgspec.Raw] = {}
+    size = 0
+    for op in ops:
+        encoded = msgspec.msgpack.encode({name: field for name, field in op.items() if field is not None})
+        if batch and (len(batch) == OPERATIONS_MAX or size + len(encoded) > BYTES_MAX):
+            yield batch
+            batch, size = {}, 0
+        batch[op["key"]] = msgspec.Raw(encoded)
+        size += len(encoded)
+    if batch:
+        yield batch

@@ -1,0 +1,251 @@
+"""`Client` and `AsyncClient`: the same operations, carried out over httpx."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import aclosing, closing, contextmanager
+from functools import wraps
+from os import PathLike
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import httpx
+
+from kvstore.client.errors import Unavailable
+from kvstore.client.models import Quorums, QuorumSize
+from kvstore.client.operations import Operations
+from kvstore.client.routing import Router
+from kvstore.client.steps import Pause, Reply, Send, Steps
+from kvstore.version import VERSION
+
+DEFAULT_URL = "http://127.0.0.1:7001"
+CONNECT_TIMEOUT_S = 2.0
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
+
+
+class _Base(Generic[Http]):
+    _http_class: type[Http]
+
+    def __init__(
+        self,
+        urls: str | Sequence[str] = DEFAULT_URL,
+        *,
+        token: str | None = None,
+        tls_ca: str | PathLike[str] | None = None,
+        timeout: float = 5.0,
+        retry_for: float = 15.0,
+        route: bool = True,
+        r: QuorumSize | None = None,
+        w: QuorumSize | None = None,
+        strict: bool = False,
+    ) -> None:
+        """Nothing is sent before the first call.
+
+        urls: one node or several, as a sequence or separated by commas.
+        token: a client token, or the cluster secret.
+        tls_ca: a PEM file with the authority of the nodes' certificates, if the system does not trust it.
+        timeout: the seconds that one node may stay silent. Keep it above the nodes' `--request-timeout`.
+        retry_for: the seconds after which a call starts no further attempt; each of `urls` gets one.
+        route: whether to learn the ring, and so reach owners directly and fail over to any member.
+        r, w, strict: the quorums of calls that name none.
+        """
+        given = [_checked_url(url) for url in (urls.split(",") if isinstance(urls, str) else urls)]
+        if not given:
+            raise ValueError("at least one URL is needed")
+        headers = {b"User-Agent": f"kvstore/{VERSION}".encode(), b"Accept-Encoding": b"identity"}
+        if token is not None:
+            if not (token.strip() and token.strip().isprintable()):
+                raise ValueError("the token must be one line of printable text")
+            headers[b"Authorization"] = f"Bearer {token.strip()}".encode()
+        # Loading the authorities is slow, so plain HTTP gets a context that trusts nobody.
+        uses_tls = tls_ca or any(url.startswith("https:") for url in given)
+        tls = (
+            ssl.create_default_context(cafile=tls_ca) if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        )
+        self._timeout_s = timeout
+        self._operations = Operations(
+            Router(given, follow_ring=route), retry_for, Quorums(r=r, w=w, strict=strict)
+        )
+        self._http: Http = self._http_class(headers=headers, verify=tls, trust_env=False)
+
+    def _request(self, send: Send) -> httpx.Request:
+        url, request = send
+        timeout_s = request.timeout_s or self._timeout_s
+        return self._http.build_request(
+            request.method,
+            url + request.target,
+            headers=request.headers,
+            content=request.body,
+            # Waiting for one of this client's own connections says nothing about the node.
+            timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, CONNECT_TIMEOUT_S), pool=60),
+        )
+
+
+def _checked_url(text: str) -> str:
+    try:
+        url = httpx.URL(text.strip())
+        if (
+            url.scheme in ("http", "https")
+            and url.host
+            and (url.port or 0) < 65536
+            and not (url.query or url.fragment or url.userinfo)
+        ):
+            return str(url).rstrip("/")
+    except httpx.InvalidURL:
+        pass
+    raise ValueError(f"{text!r} is not a node's URL, such as {DEFAULT_URL}")
+
+
+@contextmanager
+def _failures_translated(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout) as error:
+        raise Unavailable(f"cannot reach {url}: {str(error) or 'timed out'}", "unreachable") from error
+    except httpx.TransportError as error:
+        raise Unavailable(
+            f"no answer from {url}: {str(error) or type(error).__name__}", "no_answer"
+        ) from error
+
+
+def _blocking(
+    operation: Callable[Concatenate[Operations, P], Steps[T]],
+) -> "Callable[Concatenate[Client, P], T]":
+    @wraps(operation)
+    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(operation(self._operations, *args, **kwargs))
+
+    return method
+
+
+def _awaitable(
+    operation: Callable[Concatenate[Operations, P], Steps[T]],
+) -> "Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]":
+    @wraps(operation)
+    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._run(operation(self._operations, *args, **kwargs))
+
+    return method
+
+
+class Client(_Base[httpx.Client]):
+    """A connection to a cluster. Threads may share one. Close it, or use it in a `with` block."""
+
+    _http_class = httpx.Client
+
+    get = _blocking(Operations.get)
+    read = _blocking(Operations.read)
+    put = _blocking(Operations.put)
+    delete = _blocking(Operations.delete)
+    update = _blocking(Operations.update)
+    get_many = _blocking(Operations.get_many)
+    put_many = _blocking(Operations.put_many)
+    delete_many = _blocking(Operations.delete_many)
+    keys_page = _blocking(Operations.keys_page)
+    export_page = _blocking(Operations.export_page)
+    import_page = _blocking(Operations.import_page)
+    status = _blocking(Operations.status)
+    locate = _blocking(Operations.locate)
+    check_ready = _blocking(Operations.check_ready)
+    admin = _blocking(Operations.admin)
+
+    def keys(self, prefix: str = "") -> Iterator[str]:
+        """Every key that starts with `prefix`, in ring order, fetched a page at a time."""
+        page = self.keys_page(prefix)
+        yield from page.keys
+        while page.cursor:
+            page = self.keys_page(prefix, cursor=page.cursor)
+            yield from page.keys
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, steps: Steps[T]) -> T:
+        outcome: Reply | Unavailable | None = None
+        while True:
+            try:
+                step = steps.throw(outcome) if isinstance(outcome, Unavailable) else steps.send(outcome)
+                outcome = None
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]  # It is the generator's T.
+            if isinstance(step, Pause):
+                time.sleep(step.seconds)
+                continue
+            try:
+                with (
+                    _failures_translated(step.url),
+                    closing(self._http.send(self._request(step), stream=True)) as answer,
+                ):
+                    # Raw, because a value that was stored compressed must come back as it is.
+                    outcome = Reply(step.url, answer.status_code, answer.headers, b"".join(answer.iter_raw()))
+            except Unavailable as error:
+                outcome = error
+
+
+class AsyncClient(_Base[httpx.AsyncClient]):
+    """As `Client`, for asyncio. Tasks may share one. Close it, or use it in an `async with` block."""
+
+    _http_class = httpx.AsyncClient
+
+    get = _awaitable(Operations.get)
+    read = _awaitable(Operations.read)
+    put = _awaitable(Operations.put)
+    delete = _awaitable(Operations.delete)
+    update = _awaitable(Operations.update)
+    get_many = _awaitable(Operations.get_many)
+    put_many = _awaitable(Operations.put_many)
+    delete_many = _awaitable(Operations.delete_many)
+    keys_page = _awaitable(Operations.keys_page)
+    export_page = _awaitable(Operations.export_page)
+    import_page = _awaitable(Operations.import_page)
+    status = _awaitable(Operations.status)
+    locate = _awaitable(Operations.locate)
+    check_ready = _awaitable(Operations.check_ready)
+    admin = _awaitable(Operations.admin)
+
+    async def keys(self, prefix: str = "") -> AsyncIterator[str]:
+        """Every key that starts with `prefix`, in ring order, fetched a page at a time."""
+        cursor = None
+        while True:
+            page = await self.keys_page(prefix, cursor=cursor)
+            for key in page.keys:
+                yield key
+            if not (cursor := page.cursor):
+                return
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _run(self, steps: Steps[T]) -> T:
+        outcome: Reply | Unavailable | None = None
+        while True:
+            try:
+                step = steps.throw(outcome) if isinstance(outcome, Unavailable) else steps.send(outcome)
+                outcome = None
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]  # It is the generator's T.
+            if isinstance(step, Pause):
+                await asyncio.sleep(step.seconds)
+                continue
+            try:
+                with _failures_translated(step.url):
+                    async with aclosing(await self._http.send(self._request(step), stream=True)) as answer:
+                        body = b"".join([chunk async for chunk in answer.aiter_raw()])
+                outcome = Reply(step.url, answer.status_code, answer.headers, body)
+            except Unavailable as error:
+                outcome = error

@@ -1,0 +1,64 @@
+"""Every way in which a call can fail."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvstore.client.models import Reading
+
+
+class Error(Exception):
+    """`code` is the node's stable name for the failure, and `facts` holds the rest of its answer."""
+
+    def __init__(self, detail: str, code: str = "", facts: Mapping[str, Any] | None = None) -> None:
+        super().__init__(detail)
+        self.code = code
+        self.facts = dict(facts or {})
+
+
+class Unavailable(Error):
+    """No node could serve the call in time. A write may still take effect."""
+
+
+class Rejected(Error):
+    """The request was refused as it stands, and sending it again would not help."""
+
+
+class AccessDenied(Rejected):
+    """The token is missing or wrong, or does not cover this role or key."""
+
+
+class TooManySiblings(Rejected):
+    """The key takes no further sibling until they are merged."""
+
+
+class Siblings(Error):
+    """Concurrent writes left several values. Write their merge with `context`, or use `update`."""
+
+    def __init__(self, key: str, reading: Reading) -> None:
+        super().__init__(f"concurrent writes left {len(reading.siblings)} values in {key!r}", "siblings")
+        self.key = key
+        self.siblings = reading.siblings
+        self.context = reading.context
+
+
+class BatchError(Error):
+    """Part of a batch failed: `errors` has those keys, and `results` has what the others returned."""
+
+    def __init__(self, results: Mapping[str, Any], errors: Mapping[str, Error]) -> None:
+        key, first = next(iter(errors.items()))
+        super().__init__(f"{len(errors)} key(s) of the batch failed; the first is {key!r}: {first}")
+        self.results = dict(results)
+        self.errors = dict(errors)
+
+
+def error_of(problem: Mapping[str, Any]) -> Error:
+    """From a node's description of a problem, in an answer of its own or in a batch."""
+    status, code = problem["status"], problem["code"]
+    kind: type[Error] = Rejected
+    if status in (401, 403):
+        kind = AccessDenied
+    elif status in (408, 503):
+        kind = Unavailable
+    elif code == "too_many_siblings":
+        kind = TooManySiblings
+    return kind(problem["detail"], code, problem)

@@ -1,0 +1,62 @@
+"""The client's logic is written once, as generators that yield the I/O they need and are sent its result."""
+
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from kvstore.client.errors import Error, Unavailable, error_of
+
+T = TypeVar("T")
+
+
+class Request(NamedTuple):
+    method: str
+    target: str  # The path and the query, already encoded.
+    headers: Mapping[str, str] = {}
+    body: bytes | None = None
+    timeout_s: float | None = None  # Instead of the client's own.
+
+
+class Send(NamedTuple):
+    url: str
+    request: Request
+
+
+class Pause(NamedTuple):
+    seconds: float
+
+
+class Reply(NamedTuple):
+    url: str
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def parsed(self, shape: type[T]) -> T:
+        is_msgpack = "msgpack" in self.headers.get("content-type", "")
+        try:
+            return (msgspec.msgpack if is_msgpack else msgspec.json).decode(self.body, type=shape)  # type: ignore[no-any-return]  # Both modules return `shape`.
+        except ValueError as error:
+            raise self.foreign() from error
+
+    def header(self, name: str) -> str:
+        if name not in self.headers:
+            raise self.foreign()
+        return self.headers[name]
+
+    def error(self) -> Error | None:
+        if 200 <= self.status < 300:
+            return None
+        try:
+            return error_of(self.parsed(dict[str, Any]))
+        except (Error, KeyError):
+            return self.foreign()
+
+    def foreign(self) -> Error:
+        kind = Unavailable if self.status >= 500 else Error  # Such as a proxy whose node is down.
+        return kind(f"{self.url} answered {self.status}, but not as a kvstore node does", "bad_answer")
+
+
+# A `Send` is answered with a `Reply`, or by throwing `Unavailable` into the generator.
+Steps = Generator[Send | Pause, Any, T]
