@@ -1,0 +1,229 @@
+"""`leave`, `remove`, `reweight`, `abort`, `throttle` and `ring plan`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from kvstore.cli.connection import Connection, connected
+from kvstore.cli.health import Timeout
+from kvstore.cli.output import AsJson, Meter, print_json, print_table, printable, say, size_text, time_text
+from kvstore.cli.parsing import Exit, fail, size
+from kvstore.cli.watching import Status, member_named, show_move, statuses
+from kvstore.client import Unavailable
+
+Name = Annotated[str, typer.Argument(help="A member, as `status` names it.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")]
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Return as soon as the change is agreed.")]
+Force = Annotated[
+    bool,
+    typer.Option(
+        "--force", help="Allow fewer members than copies, a lost zone, or removal without a majority."
+    ),
+]
+
+
+@dataclass(frozen=True)
+class _Manner:
+    yes: bool
+    dry_run: bool
+    no_wait: bool
+    timeout_s: float
+    as_json: bool
+
+
+@connected
+def leave(
+    connection: Connection,
+    name: Name,
+    force: Force = False,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    no_wait: NoWait = False,
+    timeout: Timeout = "24h",  # type: ignore[assignment]  # Defaults pass through their parser too.
+    as_json: AsJson = False,
+) -> None:
+    """Drain a live node: hand its data to the others, then take it out of the ring."""
+
+    def undone(status: Status) -> bool:
+        member = member_named(status, name)
+        return member is not None and member["state"] == "normal"
+
+    manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
+    _change(connection, "leave", {"name": name, "force": force}, f"drain {name}", undone, manner)
+
+
+@connected
+def remove(
+    connection: Connection,
+    names: Annotated[list[str], typer.Argument(help="Members that are gone for good.")],
+    force: Force = False,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    no_wait: NoWait = False,
+    timeout: Timeout = "24h",  # type: ignore[assignment]
+    as_json: AsJson = False,
+) -> None:
+    """Drop dead nodes, and restore their copies from the others. This cannot be undone."""
+    manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
+    title = f"remove {', '.join(names)}"
+    _change(connection, "remove", {"names": names, "force": force}, title, lambda _: False, manner)
+
+
+@connected
+def reweight(
+    connection: Connection,
+    name: Name,
+    weight: Annotated[float, typer.Argument(help="Its share, relative to others.", min=0.01, max=100)],
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    no_wait: NoWait = False,
+    timeout: Timeout = "24h",  # type: ignore[assignment]
+    as_json: AsJson = False,
+) -> None:
+    """Change a node's share of the keys."""
+
+    def undone(status: Status) -> bool:
+        member = member_named(status, name)
+        return member is None or member["weight"] != weight
+
+    manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
+    title = f"reweight {name} to {weight:g}"
+    _change(connection, "reweight", {"name": name, "weight": weight}, title, undone, manner)
+
+
+@connected
+def abort(connection: Connection, as_json: AsJson = False) -> None:
+    """Undo the ring changes that run or wait. A removal cannot be undone."""
+    with connection.client() as client:
+        epoch = client.admin("abort")["epoch"]
+    _report({"epoch": epoch}, "aborted: the ring stays as it was", as_json)
+
+
+@connected
+def throttle(
+    connection: Connection,
+    rate: Annotated[int, typer.Argument(help="Bytes a second, such as 8MiB.", parser=size, metavar="RATE")],
+    as_json: AsJson = False,
+) -> None:
+    """Set the rate at which each node receives data in a move, at once and for good."""
+    with connection.client() as client:
+        epoch = client.admin("throttle", rate=rate)["epoch"]
+    _report({"epoch": epoch, "rate": rate}, f"each node now receives at most {size_text(rate)}/s", as_json)
+
+
+@connected
+def plan(
+    connection: Connection,
+    add: Annotated[
+        list[str] | None, typer.Option(help="A node to add; may be repeated.", metavar="NAME:ZONE[:WEIGHT]")
+    ] = None,
+    remove: Annotated[
+        list[str] | None, typer.Option(help="A member to drain; may be repeated.", metavar="NAME")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what adding or removing nodes would move."""
+    if not add and not remove:
+        fail("name a change with --add NAME:ZONE or --remove NAME", Exit.USAGE)
+    with connection.client() as client:
+        planned = client.admin("plan", add=list(map(_newcomer, add or ())), remove=remove or [])["plan"]
+    if as_json:
+        print_json(planned)
+    else:
+        _print_plan(planned)
+
+
+def _newcomer(text: str) -> dict[str, object]:
+    try:
+        name, zone, weight = text.split(":") if text.count(":") == 2 else (*text.split(":"), "1")
+        if name and zone:
+            return {"name": name, "zone": zone, "weight": float(weight)}
+    except ValueError:
+        pass
+    fail(f"--add takes NAME:ZONE or NAME:ZONE:WEIGHT, not {text!r}", Exit.USAGE)
+
+
+def _change(
+    connection: Connection,
+    command: str,
+    arguments: dict[str, Any],
+    title: str,
+    undone: Callable[[Status], bool],
+    manner: _Manner,
+) -> None:
+    with connection.client() as client:
+        planned = client.admin(command, **arguments, dry_run=True)["plan"]
+        if manner.dry_run and manner.as_json:
+            print_json(planned)
+            return
+        _print_plan(planned, err=manner.as_json, show_risk=command == "remove")
+        if manner.dry_run:
+            return
+        if planned["needs_force"] and not arguments.get("force"):
+            fail(printable(f"{' and '.join(planned['warnings'])}; add a node first, or pass --force"))
+        if not manner.yes:
+            _confirm(title)
+        before = client.status()
+        agreed = client.admin(command, **arguments)
+    if not manner.no_wait:
+        _follow(connection, before, agreed["epoch"], title, arguments.get("name"), undone, manner.timeout_s)
+    _report(agreed, f"{'agreed' if manner.no_wait else 'done'}: {title}", manner.as_json)
+
+
+def _confirm(title: str) -> None:
+    try:
+        agreed = typer.confirm(printable(f"Go ahead and {title}?"), err=True)
+    except typer.Abort:
+        fail("nothing was changed; pass --yes to go ahead without the question", Exit.USAGE)
+    if not agreed:
+        fail("nothing was changed")
+
+
+def _follow(
+    connection: Connection,
+    before: Status,
+    epoch: int,
+    title: str,
+    subject: str | None,
+    undone: Callable[[Status], bool],
+    timeout_s: float,
+) -> None:
+    with Meter(title) as meter:
+        for status in statuses(connection, before, timeout_s):
+            if status["epoch"] < epoch:
+                continue
+            # Not `last_abort` alone: it may be an earlier change's, and the next move clears it.
+            if undone(status):
+                fail(printable(f"the change was aborted: {status['last_abort'] or 'another replaced it'}"))
+            # A node is let go only when it has handed everything over, and it hears no more after that.
+            asked_node_left = status["node"] == subject and not member_named(status, status["node"])
+            if status["settled"] or asked_node_left:
+                return
+            show_move(meter, status)
+    raise Unavailable(f"gave up waiting after {time_text(timeout_s)}; the change goes on, as `status` shows")
+
+
+def _print_plan(planned: dict[str, Any], *, err: bool = False, show_risk: bool = False) -> None:
+    rows = [(n["name"], n["zone"], f"{n['before']:.1%}", f"{n['after']:.1%}") for n in planned["nodes"]]
+    print_table(["NAME", "ZONE", "SHARE NOW", "SHARE AFTER"], sorted(rows), err=err)
+    moved, least = size_text(planned["bytes_to_move"]), size_text(planned["bytes_least"])
+    say(
+        f"to move: {moved} (least possible: {least}), about {time_text(planned['eta_s'])} at the current rate",
+        err=err,
+    )
+    for warning in planned["warnings"]:
+        say(f"warning: {warning}{' (needs --force)' if planned['needs_force'] else ''}", err=err)
+    if show_risk:
+        say(
+            f"share of keys that may lose acknowledged writes: {100 * planned['share_at_risk']:.4g}%", err=err
+        )
+
+
+def _report(content: object, text: str, as_json: bool) -> None:
+    if as_json:
+        print_json(content)
+    else:
+        say(text)

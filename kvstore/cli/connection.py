@@ -1,0 +1,84 @@
+"""The connection flags that client commands share, and the exit status for each of the client's errors."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvstore.cli.output import printable
+from kvstore.cli.parsing import Exit, credentials, fail
+from kvstore.client import Client, Error, Unavailable
+from kvstore.client.clients import DEFAULT_URL
+
+TIMEOUT_S = 35.0  # Longer than any node's --request-timeout, so that its own explanation arrives.
+
+
+@dataclass(frozen=True)
+class Connection:
+    urls: Sequence[str]
+    token: str | None = field(repr=False)
+    tls_ca: Path | None
+
+    def client(
+        self, url: str | None = None, *, timeout_s: float = TIMEOUT_S, retry_for_s: float = 0
+    ) -> Client:
+        """Only a command that retries runs long enough to gain from learning the ring."""
+        try:
+            return Client(
+                url or self.urls,
+                token=self.token,
+                tls_ca=self.tls_ca,
+                timeout=timeout_s,
+                retry_for=retry_for_s,
+                route=retry_for_s > 0,
+            )
+        except OSError as error:
+            fail(f"cannot load --tls-ca {self.tls_ca}: {error}", Exit.USAGE)
+        except ValueError as error:
+            fail(str(error), Exit.USAGE)
+
+
+def _flag(name: str, help_text: str) -> Any:
+    variable = f"KVSTORE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", help=help_text, envvar=variable, rich_help_panel="Connection")
+
+
+def _connection(
+    *,
+    url: Annotated[str, _flag("url", "A node, or several separated by commas.")] = DEFAULT_URL,
+    token: Annotated[str | None, _flag("token", "A client token; a file keeps it out of `ps`.")] = None,
+    token_file: Annotated[Path | None, _flag("token-file", "A file that holds the token.")] = None,
+    secret: Annotated[str | None, _flag("secret", "The cluster secret, used if there is no token.")] = None,
+    secret_file: Annotated[
+        Path | None, _flag("secret-file", "A file whose first line is the secret.")
+    ] = None,
+    tls_ca: Annotated[Path | None, _flag("tls-ca", "The authority of the nodes' certificates.")] = None,
+) -> Connection:
+    known = credentials("token", token, token_file) or credentials("secret", secret, secret_file)
+    return Connection([part.strip() for part in url.split(",")], known[0] if known else None, tls_ca)
+
+
+def connected(command: Callable[..., None]) -> Callable[..., None]:
+    """Offers the connection flags in place of the command's first parameter, which is a `Connection`."""
+    flags = inspect.signature(_connection).parameters
+    parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags.values()]
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        connection = _connection(**{name: arguments.pop(name) for name in flags})
+        try:
+            command(connection, **arguments)
+        except Error as error:
+            hint = "; pass it with --token or --secret" if error.code == "unauthorized" else ""
+            fail(
+                printable(f"{error}{hint}"),
+                Exit.UNAVAILABLE if isinstance(error, Unavailable) else Exit.FAILED,
+            )
+
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,156 @@
+"""`status`, `locate`, `wait` and `repair`."""
+
+from typing import Annotated
+
+import typer
+
+from kvstore.cli.connection import Connection, connected
+from kvstore.cli.output import AsJson, Meter, print_json, print_table, say, size_text, time_text
+from kvstore.cli.parsing import duration
+from kvstore.cli.watching import ANSWER_TIMEOUT_S, Status, move_text, polls, statuses
+from kvstore.client import Unavailable
+
+Timeout = Annotated[
+    float, typer.Option(help="Give up waiting after this long.", parser=duration, metavar="DURATION")
+]
+
+
+@connected
+def status(connection: Connection, as_json: AsJson = False) -> None:
+    """Show the members, their health and any running move."""
+    with connection.client() as client:
+        now = client.status()
+    if as_json:
+        print_json(now)
+    elif not now["cluster_id"]:
+        say(f"{now['node']} is not ready: {now['problem']}")
+    else:
+        _print_status(now)
+
+
+def _print_status(now: Status) -> None:
+    state = "settled" if now["settled"] else "not settled"
+    say(
+        f"cluster {now['cluster_id']}, epoch {now['epoch']}, {now['replicas']} copies, {state} (asked {now['node']})"
+    )
+    print_table(
+        ["NAME", "ZONE", "ADDRESS", "STATE", "HEALTH", "WEIGHT", "SHARE", "KEYS", "SIZE", "HINTS", "VERSION"],
+        [
+            [
+                *(member[field] for field in ("name", "zone", "address", "state", "health")),
+                f"{member['weight']:g}",
+                f"{member['share']:.1%}",
+                member["keys"],
+                size_text(member["bytes"]),
+                member["hints"],
+                member["version"] or "?",
+            ]
+            for member in now["members"]
+        ],
+    )
+    notes = [
+        ("not ready", now["problem"]),
+        ("moving", now["move"] and move_text(now["move"])),
+        ("last error", now["move"] and now["move"]["last_error"]),
+        ("the last change was aborted", now["last_abort"]),
+        *(("warning", warning) for warning in now["warnings"]),
+        *((member["name"], member["problem"]) for member in now["members"]),
+    ]
+    for label, note in notes:
+        if note:
+            say(f"{label}: {note}")
+
+
+@connected
+def locate(
+    connection: Connection,
+    key: Annotated[str, typer.Argument(help="It need not exist.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show a key's token, and its owners in clockwise order."""
+    with connection.client() as client:
+        place = client.locate(key)
+    if as_json:
+        print_json(place)
+    else:
+        say(f"token {place['token']}")
+        print_table(
+            ["NAME", "ZONE", "ADDRESS"], [(o["name"], o["zone"], o["address"]) for o in place["owners"]]
+        )
+
+
+@connected
+def wait(
+    connection: Connection,
+    nodes: Annotated[
+        int | None, typer.Option(help="Also wait for at least this many members.", min=1)
+    ] = None,
+    ready: Annotated[bool, typer.Option("--ready", help="Ask only whether this node can serve.")] = False,
+    timeout: Timeout = "60s",  # type: ignore[assignment]  # Defaults pass through their parser too.
+    as_json: AsJson = False,
+) -> None:
+    """Return when all members are up and settled: the gate of a rolling restart."""
+    if ready and nodes:
+        raise typer.BadParameter("--ready asks one node alone, so it cannot count --nodes")
+    with connection.client(timeout_s=min(ANSWER_TIMEOUT_S, max(timeout, 1))) as client:
+        for _ in polls(timeout):
+            try:
+                if ready:
+                    client.check_ready()
+                    now: Status = {"ready": True}
+                else:
+                    now = client.status()
+                obstacle = None if ready else _obstacle(now, nodes or 1)
+            except Unavailable as error:
+                obstacle = str(error)
+            if not obstacle:
+                if as_json:
+                    print_json(now)
+                return
+    raise Unavailable(f"gave up after {time_text(timeout)}: {obstacle}")
+
+
+def _obstacle(now: Status, nodes: int) -> str | None:
+    if not now["ready"]:
+        return f"{now['node']} is not ready: {now['problem']}"
+    if ailing := [f"{m['name']} is {m['health']}" for m in now["members"] if m["health"] != "up"]:
+        return ", ".join(ailing)
+    if len(now["members"]) < nodes:
+        return f"the cluster has {len(now['members'])} of {nodes} members"
+    if now["move"]:
+        return f"a move is running, {move_text(now['move'])}"
+    return None if now["settled"] else "a ring change or hints are still waiting"
+
+
+@connected
+def repair(
+    connection: Connection,
+    timeout: Timeout = "24h",  # type: ignore[assignment]
+    as_json: AsJson = False,
+) -> None:
+    """Have all members compare their data now and fetch what they lack, and wait for that."""
+    with connection.client() as client:
+        before = client.status()
+        client.admin("repair")
+    most = 1
+    with Meter("repairing") as meter:
+        for now in statuses(connection, before, timeout):
+            left = sum(member["repair"]["peers_left"] for member in now["members"])
+            # A suspect's count is unknown: it will soon either answer or be down.
+            if not left and all(member["health"] != "suspect" for member in now["members"]):
+                break
+            most = max(most, left)
+            meter.show(1 - left / most, f"{left} comparison(s) left")
+        else:
+            raise Unavailable(f"gave up waiting after {time_text(timeout)}; the repair goes on")
+    earlier = {member["name"]: member["repair"]["records_fetched"] for member in before["members"]}
+    fetched = sum(max(0, m["repair"]["records_fetched"] - earlier.get(m["name"], 0)) for m in now["members"])
+    down = [member["name"] for member in now["members"] if member["health"] == "down"]
+    if as_json:
+        print_json({"records_fetched": fetched, "down": down})
+    else:
+        say(f"repaired: {fetched} record(s) fetched")
+    if down:
+        raise Unavailable(
+            f"the repair left out {', '.join(down)}: a member that is down catches up on its return"
+        )
