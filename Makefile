@@ -23,7 +23,7 @@ chaos: $(VENV)/.installed
 simulate: $(VENV)/.installed-test
 	$(BIN)/python -m tests.simulation $(ARGS)
 
-bench: $(VENV)/.installed-test
+bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
