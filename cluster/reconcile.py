@@ -5,8 +5,7 @@ twice, and an interrupted transfer resumes from the data itself with no cursor t
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import Annotated
 
@@ -58,55 +57,59 @@ class Reconciler:
         self, peer: NodeId, spans: list[Span], epoch: int, throttle: Throttle, *, polite: bool = False
     ) -> int:
         """Return how many records were fetched. A polite pull rests as long as it works."""
-        loop, fetched = asyncio.get_running_loop(), 0
-        async with aclosing(self._differences(peer, spans, epoch)) as differences:
-            async for group in differences:
-                held = [
-                    (at, digest_of(at, record))
-                    for at, record in islice(self._scan(group), LISTED_RECORDS_MAX)
-                ]
-                cursor: bytes | None = b""
-                while cursor is not None:
-                    await throttle.wait()
-                    started = loop.time()
-                    digests = [digest for position, digest in held if position >= cursor]
-                    entries, cursor = await self._peers.ask(
-                        peer, FETCH, group, cursor, digests, throttle.chunk_bytes(), epoch=epoch
-                    )
-                    throttle.pay(sum(len(position) + len(record) for position, record in entries))
-                    self._check_epoch(epoch)
-                    self._records.merge(entries)
-                    fetched += len(entries)
-                    if polite:
-                        await asyncio.sleep(loop.time() - started)
-        return fetched
-
-    async def _differences(
-        self, peer: NodeId, spans: list[Span], epoch: int
-    ) -> AsyncGenerator[list[Span], None]:
-        """Sorted groups of spans in which the peer differs, each holding little on this node."""
-        unknown = spans[::-1]
+        fetched, unknown = 0, spans[::-1]
         while unknown:
             batch, unknown = sorted(unknown[-SPANS_PER_CALL:]), unknown[:-SPANS_PER_CALL]
             watermark, sums = await self._peers.ask(peer, SUMS, batch, epoch=epoch)
             self._records.raise_watermark(watermark)
-            group: list[Span] = []
-            group_bytes = 0
-            for span, (digest, size) in zip(batch, sums, strict=True):
-                tree = self._records.tree
-                if not size or digest == tree.digests.over(span):
-                    continue
-                held_bytes = tree.sizes.over(span)
-                if held_bytes > LISTED_BYTES and span[1] - span[0] > 1:
-                    unknown += _split(span)
-                    continue
-                group.append(span)
-                group_bytes += held_bytes
-                if group_bytes > LISTED_BYTES_PER_CALL:
-                    yield group
-                    group, group_bytes = [], 0
-            if group:
-                yield group
+            groups, finer = self._differences(batch, sums)
+            unknown += finer
+            for group in groups:
+                fetched += await self._fetch(peer, group, epoch, throttle, polite)
+        return fetched
+
+    def _differences(
+        self, spans: list[Span], sums: list[tuple[int, int]]
+    ) -> tuple[list[list[Span]], list[Span]]:
+        """Where the peer differs: groups of spans that hold little here, and spans to compare more finely."""
+        tree = self._records.tree
+        groups: list[list[Span]] = []
+        finer: list[Span] = []
+        room = 0
+        for span, (digest, size) in zip(spans, sums, strict=True):
+            if not size or digest == tree.digests.over(span):
+                continue
+            held_bytes = tree.sizes.over(span)
+            if held_bytes > LISTED_BYTES and span[1] - span[0] > 1:
+                finer += _split(span)
+                continue
+            if room <= 0:
+                groups.append([])
+                room = LISTED_BYTES_PER_CALL
+            groups[-1].append(span)
+            room -= held_bytes
+        return groups, finer
+
+    async def _fetch(
+        self, peer: NodeId, spans: list[Span], epoch: int, throttle: Throttle, polite: bool
+    ) -> int:
+        loop, fetched = asyncio.get_running_loop(), 0
+        held = [(at, digest_of(at, record)) for at, record in islice(self._scan(spans), LISTED_RECORDS_MAX)]
+        cursor: bytes | None = b""
+        while cursor is not None:
+            await throttle.wait()
+            started = loop.time()
+            digests = [digest for position, digest in held if position >= cursor]
+            entries, cursor = await self._peers.ask(
+                peer, FETCH, spans, cursor, digests, throttle.chunk_bytes(), epoch=epoch
+            )
+            throttle.pay(sum(len(position) + len(record) for position, record in entries))
+            self._check_epoch(epoch)
+            self._records.merge(entries)
+            fetched += len(entries)
+            if polite:
+                await asyncio.sleep(loop.time() - started)
+        return fetched
 
     def _check_epoch(self, epoch: int) -> None:
         if epoch != self._membership.topology.epoch:

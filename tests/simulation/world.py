@@ -1,0 +1,251 @@
+"""A simulated cluster, and a client's view of it. Scenarios are coroutines that `World.run` drives."""
+
+import asyncio
+from dataclasses import replace
+from random import Random
+
+from cluster.ports import Environment
+from cluster.ring import cell_at, position_of
+from kvstore import contexts
+from kvstore.encoding import decode
+from kvstore.node.assembly import Node
+from kvstore.node.quorum import Quorum
+from kvstore.node.reads import Read
+from kvstore.node.settings import Settings
+from kvstore.node.writes import Write
+from kvstore.problems import NotReady, Problem
+from kvstore.storage.disk import HINTS, RECORDS, end_of
+from kvstore.versions import NO_DOT, Version
+from tests.simulation.disk import SimulatedDisk
+from tests.simulation.network import Port, SimulatedNetwork
+from tests.simulation.scheduler import Loop, Scheduler
+
+WALL_START_S = 1_800_000_000
+SLOPPY, STRICT = Quorum(), Quorum(strict=True)
+
+
+class Answer:
+    def __init__(self, outcome, context):
+        self.context, self.strict = context, outcome.strict
+        self.values = sorted(version.value for version in getattr(outcome, "versions", ()))
+
+
+class Machine:
+    """A disk and a clock, and the node that may be running on them."""
+
+    def __init__(self, world, settings):
+        self._world = world
+        self.settings = settings
+        self.disk = SimulatedDisk(world.rng)
+        self.clock_offset_s = 0.0
+        self.node = self.loop = self.port = None
+        self._calls = {}
+
+    def __repr__(self):
+        return self.name
+
+    name = property(lambda self: self.settings.name)
+    address = property(lambda self: self.settings.address)
+    topology = property(lambda self: self.node.membership.topology)
+    id = property(lambda self: self.node.membership.me.id)
+    ready = property(lambda self: self.node is not None and not self.node.membership.why_not_ready())
+
+    def start(self, **settings):
+        world = self._world
+        self.settings = replace(self.settings, **settings)
+        self.loop = self.disk.loop = Loop(world.scheduler)
+        self.port = Port(world.network, self.address, self.loop)
+        env = Environment(self._wall_clock, Random(world.rng.getrandbits(64)), self.port, _offload)
+        asyncio._set_running_loop(self.loop)
+        try:
+            self.node = Node(self.settings, self.disk, env)
+            self.node.start()
+        finally:
+            asyncio._set_running_loop(world.loop)
+        return self
+
+    def lose_power(self):
+        if self.node is None:
+            return
+        self.loop.dead = True
+        self._world.dead_loops.append(self.loop)
+        del self._world.network.ports[self.address]
+        self.disk.lose_power()
+        self.node = None
+        for call in list(self._calls):
+            _resolve(call, NotReady("the connection was reset"))
+
+    def restart(self, **settings):
+        self.lose_power()
+        return self.start(**settings)
+
+    def empty(self):
+        self.lose_power()
+        self.disk = SimulatedDisk(self._world.rng)
+
+    async def call(self, work):
+        """Run `work(node)` on the node's own loop, and return or raise its outcome."""
+        if self.node is None:
+            raise NotReady("the connection was refused")
+        node, result = self.node, self._world.loop.create_future()
+
+        async def serve():
+            try:
+                _resolve(result, await work(node))
+            except Exception as error:
+                _resolve(result, error)
+
+        self._calls[result] = self.loop.call_soon(lambda: node.tasks.spawn(serve()))
+        try:
+            outcome = await result
+        finally:
+            del self._calls[result]
+        if isinstance(outcome, Problem):
+            raise type(outcome)(outcome.detail, **outcome.facts)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def get(self, key, quorum=SLOPPY):
+        return self.call(lambda node: _answer(node, key, node.reads.submit(Read(key.encode(), quorum))))
+
+    def put(self, key, value, context=None, quorum=SLOPPY, ttl_s=None):
+        """A value of None deletes."""
+
+        def submit(node):
+            if not node.membership.belongs:
+                raise NotReady("not a member")
+            now_ms = node.now_ms()
+            version = Version(NO_DOT, 0, value, "", "", now_ms, now_ms + int(ttl_s * 1000) if ttl_s else 0)
+            seen = context and contexts.parse(context, key.encode(), node.membership.topology.cluster_key)
+            write = Write(key.encode(), quorum, () if value is None else (version,), seen)
+            return _answer(node, key, node.writes.submit(write))
+
+        return self.call(submit)
+
+    def delete(self, key, context=None, quorum=SLOPPY):
+        return self.put(key, None, context, quorum)
+
+    async def keys(self, prefix="", limit=100):
+        keys, cursor = [], b""
+        while cursor is not None:
+            items, cursor = await self.call(
+                lambda node, at=cursor: node.lister.page(at, prefix.encode(), limit)
+            )
+            keys += [key.decode() for key, _ in items]
+        return keys
+
+    def status(self):
+        return self.call(lambda node: node.observer.status())
+
+    def admin(self, command, *args, **options):
+        return self.call(lambda node: getattr(node.admin, command)(*args, **options))
+
+    def record(self, key):
+        return self.disk.get(RECORDS + position_of(key.encode()))
+
+    def values(self, key):
+        return sorted(version.value for version in decode(self.record(key)).versions)
+
+    def stored_keys(self):
+        return [key[9:].decode() for key, _ in self.disk.scan(RECORDS, end_of(RECORDS))]
+
+    def hint_count(self):
+        return sum(1 for _ in self.disk.scan(HINTS, end_of(HINTS)))
+
+    def _wall_clock(self):
+        return WALL_START_S + self._world.now + self.clock_offset_s
+
+
+class World:
+    def __init__(self, seed=0, **settings):
+        self.rng = Random(seed)
+        self.scheduler = Scheduler()
+        self.loop = Loop(self.scheduler)
+        self.network = SimulatedNetwork(self.rng)
+        self.machines = []
+        self.dead_loops = []
+        self._settings = {"vnodes": 4, **settings}
+
+    now = property(lambda self: self.scheduler.now)
+
+    def run(self, scenario):
+        try:
+            return self.scheduler.run_until(self.loop.create_task(scenario))
+        finally:
+            self._dispose()
+
+    async def found(self, size, zones="abc"):
+        founders = [self.machine(zones[index % len(zones)]) for index in range(size)]
+        for machine in founders:
+            machine.start(join=tuple(founder.address for founder in founders))
+        await self.until(lambda: all(machine.ready for machine in founders))
+        return founders
+
+    def machine(self, zone, **settings):
+        """A machine that will join through all the others once it is started."""
+        name = f"n{len(self.machines) + 1}"
+        own = {
+            "name": name,
+            "address": f"{name}:1",
+            "zone": zone,
+            "join": tuple(m.address for m in self.machines),
+        }
+        self.machines.append(Machine(self, Settings(**{**self._settings, **own, **settings})))
+        return self.machines[-1]
+
+    def members(self):
+        return [machine for machine in self.machines if machine.ready]
+
+    def owners(self, key):
+        """In clockwise order, by the newest topology."""
+        topology = max((machine.topology for machine in self.members()), key=lambda topology: topology.epoch)
+        names = [topology.name_of(node) for node in topology.ring.owners(cell_at(position_of(key.encode())))]
+        return [next(m for m in reversed(self.machines) if m.name == name) for name in names]
+
+    async def until(self, condition, timeout_s=60, step_s=0.1):
+        """Return how long it took."""
+        started = self.now
+        while not condition():
+            assert self.now - started < timeout_s, f"still false after {timeout_s} s: {condition}"
+            await asyncio.sleep(step_s)
+        return self.now - started
+
+    async def settle(self, timeout_s=120):
+        """Until every running node is a member that is up or has been removed, and status says settled."""
+        deadline = self.now + timeout_s
+        while True:
+            running = [m for m in self.machines if m.node and not m.node.membership.removed]
+            status = await running[0].status()
+            up = sorted(member["name"] for member in status["members"] if member["health"] == "up")
+            if status["settled"] and up == sorted(machine.name for machine in running):
+                return
+            assert self.now < deadline, f"stuck: {running} never settled: {status}"
+            await asyncio.sleep(0.5)
+
+    def _dispose(self):
+        """Unwind every task now, so that the garbage collector does not do so during a later run."""
+        for loop in (self.loop, *self.dead_loops, *(m.loop for m in self.machines if m.node)):
+            loop.dead = True
+            for task in loop.tasks:
+                task.get_coro().close()
+
+
+async def _answer(node, key, operation):
+    outcome = await operation.outcome
+    if isinstance(outcome, Problem):
+        return outcome
+    return Answer(
+        outcome,
+        contexts.issue(outcome.clock, outcome.dots, key.encode(), node.membership.topology.cluster_key),
+    )
+
+
+async def _offload(work):
+    await asyncio.sleep(0.001)  # As with a thread, the world moves on meanwhile.
+    return work()
+
+
+def _resolve(future, outcome):
+    if not future.done():
+        future.set_result(outcome)
