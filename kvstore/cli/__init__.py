@@ -13,18 +13,24 @@ _COMMANDS = {
     "dev": ("dev", "Run"),
     "node": ("node", "Run"),
     **dict.fromkeys(("get", "put", "delete", "list"), ("keys", "Data")),
+    **dict.fromkeys(("export", "import"), ("backup", "Data")),
     **dict.fromkeys(("status", "locate", "wait", "repair"), ("health", "Cluster")),
     **dict.fromkeys(("leave", "remove", "reweight", "abort", "throttle"), ("changes", "Ring changes")),
 }
 
 
 def main() -> None:
-    _app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="kvstore")
+    arguments = sys.argv[1:] or ["--help"]
+    try:
+        sys.exit(_app(arguments[0])(arguments, prog_name="kvstore", standalone_mode=False))
+    except typer.TyperException as error:  # One line, like any other failure.
+        typer.echo(f"kvstore: {' '.join(error.format_message().splitlines())} (see --help)", err=True)
+        sys.exit(error.exit_code)
 
 
 def _app(asked_for: str) -> typer.Typer:
     """Imports only the command that is asked for, so that a node or a health check loads little."""
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in [asked_for] if asked_for in _COMMANDS else _COMMANDS:
         module, panel = _COMMANDS[name]
@@ -38,7 +44,7 @@ def _app(asked_for: str) -> typer.Typer:
 def _ring_app() -> typer.Typer:
     from kvstore.cli import changes, lab
 
-    ring = typer.Typer(help="Study placement, changing nothing.", no_args_is_help=True)
+    ring = typer.Typer(help="Study placement, changing nothing.")
     ring.command()(changes.plan)
     ring.command()(lab.compare)
     return ring

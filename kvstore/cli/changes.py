@@ -8,7 +8,17 @@ import typer
 
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.health import Timeout
-from kvstore.cli.output import AsJson, Meter, print_json, print_table, printable, say, size_text, time_text
+from kvstore.cli.output import (
+    AsJson,
+    Meter,
+    print_json,
+    print_table,
+    printable,
+    report,
+    say,
+    size_text,
+    time_text,
+)
 from kvstore.cli.parsing import Exit, fail, size
 from kvstore.cli.watching import Status, member_named, show_move, statuses
 from kvstore.client import Unavailable
@@ -99,7 +109,7 @@ def abort(connection: Connection, as_json: AsJson = False) -> None:
     """Undo the ring changes that run or wait. A removal cannot be undone."""
     with connection.client() as client:
         epoch = client.admin("abort")["epoch"]
-    _report({"epoch": epoch}, "aborted: the ring stays as it was", as_json)
+    report({"epoch": epoch}, "aborted: the ring stays as it was", as_json)
 
 
 @connected
@@ -111,7 +121,7 @@ def throttle(
     """Set the rate at which each node receives data in a move, at once and for good."""
     with connection.client() as client:
         epoch = client.admin("throttle", rate=rate)["epoch"]
-    _report({"epoch": epoch, "rate": rate}, f"each node now receives at most {size_text(rate)}/s", as_json)
+    report({"epoch": epoch, "rate": rate}, f"each node now receives at most {size_text(rate)}/s", as_json)
 
 
 @connected
@@ -170,7 +180,7 @@ def _change(
         agreed = client.admin(command, **arguments)
     if not manner.no_wait:
         _follow(connection, before, agreed["epoch"], title, arguments.get("name"), undone, manner.timeout_s)
-    _report(agreed, f"{'agreed' if manner.no_wait else 'done'}: {title}", manner.as_json)
+    report(agreed, f"{'agreed' if manner.no_wait else 'done'}: {title}", manner.as_json)
 
 
 def _confirm(title: str) -> None:
@@ -220,10 +230,3 @@ def _print_plan(planned: dict[str, Any], *, err: bool = False, show_risk: bool =
         say(
             f"share of keys that may lose acknowledged writes: {100 * planned['share_at_risk']:.4g}%", err=err
         )
-
-
-def _report(content: object, text: str, as_json: bool) -> None:
-    if as_json:
-        print_json(content)
-    else:
-        say(text)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.output import AsJson, Meter, print_json, print_table, say, size_text, time_text
+from kvstore.cli.output import AsJson, Meter, print_json, print_table, report, say, size_text, time_text
 from kvstore.cli.parsing import duration
 from kvstore.cli.watching import ANSWER_TIMEOUT_S, Status, move_text, polls, statuses
 from kvstore.client import Unavailable
@@ -146,10 +146,7 @@ def repair(
     earlier = {member["name"]: member["repair"]["records_fetched"] for member in before["members"]}
     fetched = sum(max(0, m["repair"]["records_fetched"] - earlier.get(m["name"], 0)) for m in now["members"])
     down = [member["name"] for member in now["members"] if member["health"] == "down"]
-    if as_json:
-        print_json({"records_fetched": fetched, "down": down})
-    else:
-        say(f"repaired: {fetched} record(s) fetched")
+    report({"records_fetched": fetched, "down": down}, f"repaired: {fetched} record(s) fetched", as_json)
     if down:
         raise Unavailable(
             f"the repair left out {', '.join(down)}: a member that is down catches up on its return"

@@ -27,6 +27,10 @@ def print_json(content: object) -> None:
     typer.echo(msgspec.json.encode(content))
 
 
+def report(content: object, text: str, as_json: bool, *, err: bool = False) -> None:
+    typer.echo(msgspec.json.encode(content) if as_json else printable(text), err=err)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, err: bool = False) -> None:
     from rich.console import Console
     from rich.table import Table
