@@ -1,0 +1,1 @@
+"""Benchmarks on real processes. Run `python -m benchmarks --help` from the root of the repository."""

@@ -1,0 +1,35 @@
+import signal
+import sys
+
+import typer
+
+from benchmarks.chart import chart
+from benchmarks.machine import BenchmarkError
+from benchmarks.scenarios import healing, idle, mixes, moves, peers, planning, scale
+
+app = typer.Typer(
+    help="Benchmarks on loopback. With no command, runs `peers`. Tables go to standard output.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    peers.peers,
+    chart,
+    mixes.mixes,
+    scale.prepare,
+    scale.scale,
+    moves.moves,
+    healing.healing,
+    idle.idle,
+    planning.planning,
+):
+    app.command()(command)
+
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the servers would outlive this process.
+arguments = sys.argv[1:]
+if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
+    arguments.insert(0, "peers")
+try:
+    app(arguments, prog_name="python -m benchmarks")
+except BenchmarkError as error:
+    sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))

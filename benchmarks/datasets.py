@@ -1,0 +1,101 @@
+"""Databases of millions of keys, written once through the storage layer and cloned for each run."""
+
+import asyncio
+import os
+import shutil
+import time
+from itertools import chain, islice
+from pathlib import Path
+from random import Random
+
+import numpy
+
+from cluster.errors import CallFailed, Reason
+from cluster.ports import synced
+from cluster.ring import position_of, token_of
+from kvstore.encoding import encode
+from kvstore.stats import Stats
+from kvstore.storage.directory import claimed
+from kvstore.storage.records import Records
+from kvstore.storage.rocks import RocksDisk
+from kvstore.storage.store import Store
+from kvstore.versions import Version, overwritten
+
+VALUE_BYTES = 256
+BATCH = 1000
+STALL_S_MAX = 1800
+QUIET_S = 3
+
+
+def key_name(index):
+    """As in requests.lua. It is also valid base64, so it can go to etcd's gateway as it is."""
+    return f"k{index:015d}"
+
+
+def dataset(cache, keys):
+    """A data directory that holds keys 0 to `keys` - 1 and belongs to no node."""
+    path = Path(cache) / str(keys)
+    if not path.exists():
+        print(f"Writing {keys:,} keys to {path}", flush=True)
+        draft = path.with_suffix(".draft")
+        with claimed(draft) as database:
+            if database.exists():
+                shutil.rmtree(database)
+            asyncio.run(_fill(database, keys))
+            draft.rename(path)
+    return path
+
+
+def clone(source, target):
+    """RocksDB never changes a table file, so clones can share them."""
+
+    def place(file, copy):
+        (os.link if file.endswith(".sst") else shutil.copy)(file, copy)
+
+    shutil.copytree(source, target, copy_function=place)
+
+
+async def _fill(database, keys):
+    disk = RocksDisk(database)
+    try:
+        store = Store(disk, Stats())
+        records = Records(store, lambda: time.time_ns() // 1_000_000)
+        entries = _entries(keys)
+        while batch := list(islice(entries, BATCH)):
+            await _merge(records, batch)
+        await synced(store)
+        store.reclaim()
+        await _wait_compacted(disk)
+    finally:
+        disk.close()
+
+
+def _entries(keys):
+    """Nine tenths go in ring order, which is quick. The rest land all over it and fill the upper levels."""
+    rng, now_us, ordered = Random(keys), time.time_ns() // 1000, keys * 9 // 10
+    tokens = numpy.fromiter((token_of(key_name(i).encode()) for i in range(ordered)), numpy.uint64, ordered)
+    dot = (now_us, 1)
+    for index in chain(map(int, tokens.argsort()), range(ordered, keys)):
+        version = Version(dot, 0, rng.randbytes(VALUE_BYTES), "", "", now_us // 1000, 0)
+        yield position_of(key_name(index).encode()), encode(overwritten(dot, version))
+
+
+async def _merge(records, batch):
+    async with asyncio.timeout(STALL_S_MAX):
+        while True:
+            try:
+                return records.merge(batch)
+            except CallFailed as failure:
+                if failure.reason != Reason.BUSY:
+                    raise
+            await asyncio.sleep(0.1)
+
+
+async def _wait_compacted(disk):
+    """Work left undone here would be done by every clone, during its measurement."""
+    async with asyncio.timeout(STALL_S_MAX):
+        while True:
+            before = disk.used_bytes()
+            await asyncio.sleep(QUIET_S)
+            if disk.used_bytes() == before:
+                return

@@ -1,0 +1,141 @@
+-- Makes wrk's requests for every system. Settings come as name=value arguments; see load.py.
+local threads, ports = {}, {}
+for port in os.getenv("BENCH_PORTS"):gmatch("%d+") do ports[#ports + 1] = port end
+
+function setup(thread)
+  thread.addr = wrk.lookup("127.0.0.1", ports[#threads % #ports + 1])[1]
+  thread:set("id", #threads)
+  threads[#threads + 1] = thread
+end
+
+local s, pool, zipfian, signed, modified = {}, nil, nil, {}, nil
+local made, replayed = 0, 0
+failed_operations, reused = 0, 0 -- Global, so that done() can read them.
+
+local function existing_key()
+  local index
+  if zipfian then
+    local point, low, high = math.random() * zipfian[s.keys], 1, s.keys
+    while low < high do
+      local middle = math.floor((low + high) / 2)
+      if zipfian[middle] < point then low = middle + 1 else high = middle end
+    end
+    index = low - 1
+  else
+    index = math.random(0, s.keys - 1)
+  end
+  return string.format("k%015d", index)
+end
+
+local function key_to_write()
+  if s.new_keys == 0 then return existing_key() end
+  made = made + 1
+  return string.format("p%04d%02d%09d", s.run, id, made)
+end
+
+-- Values differ from one another, or compression would flatter the storage engines.
+local function raw_value()
+  local start = math.random(#pool - s.value_bytes)
+  return pool:sub(start, start + s.value_bytes - 1)
+end
+
+local function base64_value()
+  local length = math.ceil(s.value_bytes * 4 / 3)
+  local start = math.random(#pool - length)
+  return pool:sub(start, start + length - 1) .. string.rep("=", -length % 4)
+end
+
+local function post(path, body)
+  return wrk.format("POST", path, { ["Content-Type"] = "application/json" }, body)
+end
+
+local function batch(operation)
+  local operations = {}
+  for i = 1, s.batch do operations[i] = operation() end
+  return post("/v1/batch", '{"ops":[' .. table.concat(operations, ",") .. "]}")
+end
+
+local function next_signed()
+  replayed = replayed + 1
+  if replayed > #signed then reused = 1 end
+  return signed[(replayed - 1) % #signed + 1]
+end
+
+local dialects = {
+  kvstore = {
+    get = function(key) return wrk.format("GET", "/v1/kv/" .. key) end,
+    put = function(key) return wrk.format("PUT", "/v1/kv/" .. key, {}, raw_value()) end,
+  },
+  batch = {
+    get = function()
+      return batch(function() return '{"op":"get","key":"' .. existing_key() .. '"}' end)
+    end,
+    put = function()
+      return batch(function()
+        return '{"op":"put","key":"' .. key_to_write() .. '","value":"' .. base64_value() .. '"}'
+      end)
+    end,
+  },
+  etcd = {
+    get = function(key) return post("/v3/kv/range", '{"key":"' .. key .. '"}') end,
+    put = function(key) return post("/v3/kv/put", '{"key":"' .. key .. '","value":"' .. base64_value() .. '"}') end,
+  },
+  signed = {
+    get = next_signed,
+    put = function() return next_signed() .. raw_value() end,
+  },
+}
+
+function init(arguments)
+  for _, argument in ipairs(arguments) do
+    local name, value = argument:match("([^=]+)=(.*)")
+    s[name] = tonumber(value) or value
+  end
+  math.randomseed(s.run * 100 + id)
+  local encoded = s.dialect == "etcd" or s.dialect == "batch"
+  pool = assert(io.open(s.directory .. (encoded and "/values.base64" or "/values"), "rb")):read("*a")
+  if s.zipfian == 1 then
+    zipfian = { [0] = 0 }
+    for rank = 1, s.keys do zipfian[rank] = zipfian[rank - 1] + rank ^ -0.99 end
+  end
+  if s.dialect == "signed" then
+    local heads = assert(io.open(s.directory .. "/signed." .. id, "rb")):read("*a")
+    for head in heads:gmatch(".-\r\n\r\n") do signed[#signed + 1] = head end
+  end
+  -- Both hooks slow wrk down, so they exist only when they are needed.
+  if s.dialect == "batch" then
+    function response(status, _, body)
+      local _, succeeded = body:gsub('"status":%s*2', "")
+      if status == 200 then failed_operations = failed_operations + s.batch - succeeded end
+    end
+  end
+  if s.pause_ms > 0 then
+    function delay() return math.floor(-math.log(1 - math.random()) * s.pause_ms + 0.5) end
+  end
+end
+
+function request()
+  local dialect = dialects[s.dialect]
+  if modified then
+    local key = modified
+    modified = nil
+    return dialect.put(key)
+  end
+  if math.random() < s.reads then return dialect.get(existing_key()) end
+  if s.read_first == 0 then return dialect.put(key_to_write()) end
+  modified = existing_key()
+  return dialect.get(modified)
+end
+
+function done(summary, latency)
+  local errors, failed, reused = summary.errors, 0, false
+  for _, thread in ipairs(threads) do
+    failed = failed + thread:get("failed_operations")
+    reused = reused or thread:get("reused") == 1
+  end
+  io.write(string.format(
+    '{"answered":%d,"refused":%d,"lost":%d,"failed_operations":%d,"reused":%s,"us":%d,"p50_us":%d,"p99_us":%d}\n',
+    summary.requests, errors.status, errors.connect + errors.read + errors.write + errors.timeout,
+    failed, tostring(reused), summary.duration, latency:percentile(50), latency:percentile(99)
+  ))
+end
