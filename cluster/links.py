@@ -110,7 +110,7 @@ class WebSocketNetwork:
             log.debug("closed a peer link from %s: %r", request.remote, error)
         finally:
             del self._incoming[id(request)]
-        return socket
+        return socket if socket.prepared else web.Response(status=400)  # The caller hung up first.
 
     def _new_challenge(self) -> str:
         if len(self._challenges) >= CHALLENGES_MAX:

@@ -6,6 +6,7 @@ import logging
 import signal
 import ssl
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +14,15 @@ from random import Random
 
 import uvloop
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from cluster.errors import CallFailed
 from cluster.links import WebSocketNetwork
 from cluster.ports import Environment, synced
+from cluster.ring import CELLS
 from kvstore.addresses import is_loopback, is_wildcard, split_address
 from kvstore.api.access import Access, Token
+from kvstore.api.connections import HttpServer
+from kvstore.api.exchange import Load
 from kvstore.api.metrics import Metrics
 from kvstore.api.router import Router
 from kvstore.node.assembly import Node
@@ -33,8 +36,8 @@ log = logging.getLogger(__name__)
 
 NOTICE_S = 0.5  # Between failing /readyz and closing the port, so that balancers can steer away.
 FINISH_S = 4.0
-KEEPALIVE_S = 75.0
 LAG_PROBE_S = 0.25
+SHRINK_PROBE_S = 2.0
 FRAME_VALUES_MAX = 64  # A record can merge the siblings of several sides of a partition.
 
 
@@ -73,11 +76,10 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         disk = RocksDisk(stack.enter_context(claimed(server.data_dir)))
         stack.callback(disk.close)
+        settings = replace(settings, join=_seeds(settings, disk))
         listen, advertise = _addresses(server, settings, disk)
         network = WebSocketNetwork(
-            # With tokens and no secret, the tokens stand in for it, or the peer link would bypass them.
-            cluster_secrets=server.secrets
-            or [*filter(None, ["".join(sorted(t.value for t in server.tokens))])],
+            cluster_secrets=_link_secrets(server),
             tls=server.peer_tls,
             frame_bytes_max=max(64 << 20, FRAME_VALUES_MAX * settings.value_bytes_max),
         )
@@ -85,8 +87,9 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         env = Environment(time.time, Random(), network, asyncio.to_thread)
         node = Node(replace(settings, address=advertise), disk, env)
         access = Access(server.secrets, server.tokens, on_loopback=is_loopback(listen))
-        router = Router(node, access, Metrics(node, disk), network, env.offload)
-        runner = web.ServerRunner(_http_server(router), shutdown_timeout=0.5)
+        load = Load()
+        router = Router(node, access, load, Metrics(node, disk, load), network, env.offload)
+        runner = web.ServerRunner(HttpServer(router.handle, load), shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         stack.callback(network.hang_up)
@@ -97,9 +100,11 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
             raise StartupError(f"cannot listen on {listen}: {error.strerror or error}") from error
         node.store.save("listen", listen.encode())
         node.store.save("advertise", advertise.encode())
+        node.store.save("join", ",".join(settings.join).encode())
         stack.push_async_callback(_stop_node, node)
         node.start()
         node.tasks.spawn(_measure_lag(node))
+        node.tasks.spawn(_compact_when_shrunk(node, disk))
         _tune_collector()
         me, scheme = node.membership.me, "https" if server.server_tls else "http"
         log.info("node %s of zone %s serves at %s://%s", me.name, me.zone, scheme, advertise)
@@ -133,19 +138,19 @@ def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> t
     return listen, advertise
 
 
-def _http_server(router: Router) -> web.Server:
-    # A request that does not parse is the client's fault, and its text may hold a token.
-    http_log = logging.getLogger("kvstore.http")
-    http_log.addFilter(
-        lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError))
-    )
-    return web.Server(
-        router.handle,
-        access_log=None,
-        logger=http_log,
-        auto_decompress=False,
-        keepalive_timeout=KEEPALIVE_S,
-    )
+def _seeds(settings: Settings, disk: RocksDisk) -> tuple[str, ...]:
+    """A node that is restarted while it waits to join must not take itself for a cluster of one."""
+    if settings.join or stored_state(disk, "topology"):
+        return settings.join
+    return tuple(filter(None, stored_state(disk, "join").decode().split(",")))
+
+
+def _link_secrets(server: ServerSettings) -> Sequence[str]:
+    """With tokens and no secret, the tokens stand in for it, or the peer link would bypass them."""
+    if server.secrets or not server.tokens:
+        return server.secrets
+    unlimited = [token.value for token in server.tokens if token.role == "admin" and not token.prefix]
+    return unlimited or ["".join(sorted(token.value for token in server.tokens))]
 
 
 def _tune_collector() -> None:
@@ -159,6 +164,13 @@ async def _measure_lag(node: Node) -> None:
         due = time.monotonic() + LAG_PROBE_S
         await asyncio.sleep(LAG_PROBE_S)
         node.stats.loop_lag_seconds.observe(max(0, time.monotonic() - due))
+
+
+async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
+    while True:
+        await asyncio.sleep(SHRINK_PROBE_S)
+        if not node.store.problem:
+            disk.note_live_bytes(node.records.tree.size([(0, CELLS)]) + node.hints.size_bytes)
 
 
 async def _drain(router: Router, site: web.TCPSite) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
-from kvstore.api.access import Grant, Role
+from kvstore.api.access import Role
 from kvstore.api.exchange import Exchange, answer, problem_fields
 from kvstore.api.params import checked_key, needs_context, quorum_of
 from kvstore.api.values import Values, described
@@ -13,10 +13,11 @@ from kvstore.node.assembly import Node
 from kvstore.node.quorum import Quorum
 from kvstore.node.reads import Allowance, Read, Reading
 from kvstore.node.writes import Write, Written
-from kvstore.problems import BadRequest, Problem, QuorumFailed, TooLarge
+from kvstore.problems import BadRequest, Overloaded, Problem, QuorumFailed, TooLarge
 
 OPERATIONS_MAX = 1000
 BYTES_MAX = 16 << 20
+OPERATION_BYTES = 1 << 10  # About what one takes in memory while it runs, besides its value.
 
 
 class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -43,18 +44,20 @@ class BatchRoute:
 
     async def post(self, exchange: Exchange) -> web.Response:
         query = exchange.query(("r", "w", "quorum", "context"))
-        run = _Run(self._node, self._values, exchange.grant, query)
+        run = _Run(self._node, self._values, exchange, query)
         ops = (await exchange.parsed_body(Batch, BYTES_MAX, "the batch")).ops
         if len(ops) > OPERATIONS_MAX:
             raise TooLarge(f"a batch has at most {OPERATIONS_MAX} operations, and this one has {len(ops)}")
+        exchange.hold(len(ops) * OPERATION_BYTES)
         return answer({"results": await run.results(ops)}, as_msgpack=exchange.speaks_msgpack)
 
 
 class _Run:
-    def __init__(self, node: Node, values: Values, grant: Grant, query: dict[str, str]) -> None:
+    def __init__(self, node: Node, values: Values, exchange: Exchange, query: dict[str, str]) -> None:
         self._node = node
         self._values = values
-        self._grant = grant
+        self._grant = exchange.grant
+        self._hold = exchange.hold
         self._query = query
         self._copies = values.copies()
         self._defaults = {
@@ -116,6 +119,10 @@ class _Run:
         context, quorum = self._values.context(key, outcome), self._values.quorum_met(outcome)
         if isinstance(outcome, Written):
             return {"status": 204, "context": context, "quorum": quorum}
+        try:
+            self._hold(sum([len(version.value) for version in outcome.versions]))
+        except Overloaded as problem:
+            return problem_fields(problem)
         if len(outcome.versions) == 1:
             return {"status": 200, "context": context, "quorum": quorum, **described(outcome.versions[0])}
         return {**problem_fields(self._values.why_no_value(outcome, context)), "quorum": quorum}

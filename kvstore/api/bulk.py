@@ -7,7 +7,8 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from kvstore.api.batch import BYTES_MAX, OPERATIONS_MAX
+from cluster.ring import key_at
+from kvstore.api.batch import BYTES_MAX, OPERATION_BYTES, OPERATIONS_MAX
 from kvstore.api.exchange import Exchange, answer, problem_answer
 from kvstore.api.params import checked_key, cursor_of, cursor_text, whole_number
 from kvstore.api.values import EPOCH, Values, described
@@ -24,6 +25,7 @@ PAGE_DEFAULT = 1000
 PAGE_MAX = 10_000
 PARTITIONS_ALLOWED_FOR = 4  # Each side of a partition can fill a key, and an export keeps the union.
 EXISTENCE_CHECKS_AT_ONCE = 100
+AFTER_EVERY_KEY = b"\xff"  # UTF-8 has no such byte.
 
 _STRICT = Quorum(strict=True)
 _Moment = Annotated[datetime, msgspec.Meta(tz=True)]
@@ -72,6 +74,7 @@ class BulkRoutes:
         request = await exchange.parsed_body(Import, max(BYTES_MAX, largest * 4 // 3), "the import")
         if len(request.records) > OPERATIONS_MAX:
             raise TooLarge(f"send at most {OPERATIONS_MAX} records at a time")
+        exchange.hold(len(request.records) * OPERATION_BYTES)
         records = self._checked(exchange, request.records)
         counts = Counter(imported=0, skipped=0, expired=sum(not versions for versions in records.values()))
         keys = [key for key, versions in records.items() if versions]
@@ -85,12 +88,13 @@ class BulkRoutes:
 
     async def _page(self, exchange: Exchange, *, values: bool) -> Page:
         query = exchange.query(("prefix", "limit", "cursor"))
-        return await self._node.lister.page(
+        items, cursor = await self._node.lister.page(
             cursor_of(query.get("cursor", "")),
             exchange.grant.narrowed(query.get("prefix", "").encode()),
             whole_number("limit", query.get("limit") or PAGE_DEFAULT, PAGE_MAX),
             values=values,
         )
+        return Page(items, cursor and _without_foreign_key(cursor, exchange.grant.prefix))
 
     def _checked(self, exchange: Exchange, records: list[Imported]) -> dict[bytes, list[Version]]:
         checked: dict[bytes, list[Version]] = {}
@@ -124,6 +128,14 @@ class BulkRoutes:
                 if not reading.versions:
                     absent[key] = reading.clock
         return absent
+
+
+def _without_foreign_key(position: bytes, prefix: bytes) -> bytes:
+    """A scan stops at any key, also one that the caller may not see. This is the same place among its own."""
+    key = key_at(position)
+    if key.startswith(prefix):
+        return position
+    return position.removesuffix(key) + (prefix if key < prefix else AFTER_EVERY_KEY)
 
 
 def _ms(moment: datetime) -> int:

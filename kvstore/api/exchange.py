@@ -27,8 +27,9 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Load:
-    """What all running requests hold together."""
+    """What all clients hold together."""
 
+    connections: int = 0
     requests: int = 0
     held_bytes: int = 0
 
@@ -82,7 +83,7 @@ class Exchange:
             if self.speaks_msgpack:
                 return msgspec.msgpack.decode(body, type=shape)
             return msgspec.json.decode(body or b"{}", type=shape)
-        except (ValueError, RecursionError) as error:
+        except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
             raise BadRequest(f"{what} is not valid: {str(error)[:300]}") from error
 
     async def _read_body(self, limit: int, what: str) -> bytes:

@@ -9,14 +9,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvstore.api.exchange import Exchange
+from kvstore.api.exchange import Exchange, Load
 from kvstore.node.assembly import Node
 from kvstore.stats import BUCKETS_S, Durations
 from kvstore.storage.rocks import RocksDisk
 
 
 class Metrics(Collector):
-    def __init__(self, node: Node, disk: RocksDisk) -> None:
+    def __init__(self, node: Node, disk: RocksDisk, load: Load) -> None:
+        self._load = load
         self._node = node
         self._disk = disk
         self._registry = CollectorRegistry()
@@ -90,6 +91,9 @@ class Metrics(Collector):
             ("disk_healthy", "1 while the disk takes writes.", not node.store.problem),
             ("disk_used_bytes", "The size of the database.", self._disk.used_bytes()),
             ("disk_free_bytes", "Free space on its file system.", self._disk.free_bytes()),
+            ("connections", "Open connections from clients and peers.", self._load.connections),
+            ("requests_running", "Requests being served.", self._load.requests),
+            ("held_bytes", "Bodies and answers held for them.", self._load.held_bytes),
             ("tasks", "Running background tasks and groups of operations.", len(node.tasks)),
         ]
 

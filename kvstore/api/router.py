@@ -5,6 +5,7 @@ It routes on the raw path, because a general router would normalise or decode ke
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from kvstore.api.admin import AdminRoute
 from kvstore.api.batch import BatchRoute
 from kvstore.api.bulk import BulkRoutes
 from kvstore.api.exchange import CLIENT_PATIENCE_S, REQUESTS_MAX, Exchange, Load, answer, problem_answer
+from kvstore.api.gate import Gate
 from kvstore.api.kv import KeyRoutes
 from kvstore.api.metrics import Metrics
 from kvstore.api.values import Values
@@ -32,17 +34,24 @@ Handler = Callable[[Exchange], Awaitable[web.Response]]
 class Endpoint(NamedTuple):
     handler: Handler
     role: Role
+    gate: Gate | None = None  # For a route that fetches values.
 
 
 class Router:
     def __init__(
-        self, node: Node, access: Access, metrics: Metrics, network: links.WebSocketNetwork, offload: Offload
+        self,
+        node: Node,
+        access: Access,
+        load: Load,
+        metrics: Metrics,
+        network: links.WebSocketNetwork,
+        offload: Offload,
     ) -> None:
         self._stats = node.stats
         self._access = access
         self._network = network
         self._values = values = Values(node)
-        self.load = Load()
+        self.load = load
         self.stopping = False
         keys, bulk, views = (
             KeyRoutes(node, values),
@@ -50,15 +59,16 @@ class Router:
             ViewRoutes(node, values, offload),
         )
         write = Endpoint(keys.write, Role.WRITE)
+        new_gate = partial(Gate, node.settings.request_timeout_s)
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
-            "/v1/kv/": {**_readable(keys.get), "PUT": write, "DELETE": write},
+            "/v1/kv/": {**_readable(keys.get, gate=new_gate()), "PUT": write, "DELETE": write},
             "/v1/local/": _readable(keys.get_local),
             "/v1/locate/": _readable(views.locate),
             "/v1/admin/": {"POST": Endpoint(AdminRoute(node, values).post, Role.ADMIN)},
-            "/v1/batch": {"POST": Endpoint(BatchRoute(node, values).post, Role.READ)},
+            "/v1/batch": {"POST": Endpoint(BatchRoute(node, values).post, Role.READ, new_gate())},
             "/v1/keys": _readable(bulk.keys),
-            "/v1/export": _readable(bulk.export),
+            "/v1/export": _readable(bulk.export, gate=new_gate()),
             "/v1/import": {"POST": Endpoint(bulk.import_, Role.WRITE)},
             "/v1/status": _readable(views.status),
             "/v1/ring": _readable(views.ring),
@@ -91,12 +101,21 @@ class Router:
                 response = self._refuse(request, route)
             else:
                 grant = self._access.grant(request, endpoint.role)
-                if load.requests > REQUESTS_MAX and endpoint.role:
+                if load.requests > REQUESTS_MAX and endpoint.role and route != "/metrics":
                     raise Overloaded("the node is serving as many requests as it can; try again shortly")
                 exchange = Exchange(request, path[len(route) :], raw_query, grant, load)
-                response = await endpoint.handler(exchange)
-                if isinstance(response.body, bytes) and len(response.body) > SMALL_ANSWER_BYTES:
-                    exchange.hold(len(response.body))
+                gate, size = endpoint.gate, 0
+                if gate and not gate.enter():
+                    await gate.wait()
+                try:
+                    response = await endpoint.handler(exchange)
+                    size = len(response.body) if isinstance(response.body, bytes) else 0
+                finally:
+                    if gate:
+                        gate.leave(size)
+                if size > SMALL_ANSWER_BYTES:
+                    if method != "POST":  # `overloaded` promises that nothing was changed.
+                        exchange.hold(size)
                     await _send_within_patience(request, response)
         except Problem as problem:
             response = problem_answer(problem)
@@ -127,8 +146,8 @@ class Router:
         return answer({"status": "ready"})
 
 
-def _readable(handler: Handler, role: Role = Role.READ) -> dict[str, Endpoint]:
-    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role))
+def _readable(handler: Handler, role: Role = Role.READ, gate: Gate | None = None) -> dict[str, Endpoint]:
+    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, gate))
 
 
 async def _send_within_patience(request: web.BaseRequest, response: web.Response) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from contextlib import suppress
@@ -24,8 +25,18 @@ def dev(
     data_dir: Annotated[Path, typer.Option(help="Gets one folder for each node.")] = Path(".kvstore"),
 ) -> None:
     """Run a local cluster in three zones. Ctrl-C stops it; the data stays."""
+    _check_free(range(port, port + nodes))
     if not asyncio.run(_supervise(nodes, port, data_dir)):
         fail("the cluster stopped by itself; the lines above say why")
+
+
+def _check_free(ports: range) -> None:
+    """Otherwise the other nodes would join whichever cluster has the port."""
+    for port in ports:
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            fail(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another with --port")
 
 
 async def _supervise(count: int, port: int, data_dir: Path) -> bool:
@@ -60,8 +71,10 @@ async def _supervise(count: int, port: int, data_dir: Path) -> bool:
 async def _start(name: str, zone: str, address: str, founders: list[str], directory: Path) -> Process:
     flags = {"name": name, "zone": zone, "listen": address, "data-dir": directory, "join": ",".join(founders)}
     arguments = [part for flag, value in flags.items() for part in (f"--{flag}", str(value))]
+    # Without -P, a `cluster.py` in the user's folder would be imported in place of ours.
+    python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
     return await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "kvstore", "node", *arguments, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
+        *python, "-m", "kvstore", "node", *arguments, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
     )
 
 
@@ -78,9 +91,8 @@ async def _relay(name: str, process: Process, stop: asyncio.Event, directory: Pa
 
 
 async def _announce_when_ready(addresses: list[str]) -> None:
-    async with httpx.AsyncClient(
-        trust_env=False, verify=False
-    ) as client:  # Plain HTTP: skips loading certificates.
+    # Plain HTTP, so loading certificates would only slow the start.
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
         for address in addresses:
             while not await _is_ready(client, address):  # noqa: ASYNC110 (another process has no event to wait on)
                 await asyncio.sleep(0.05)

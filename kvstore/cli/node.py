@@ -1,6 +1,8 @@
 """`kvstore node`: flags in, one running node out. Server code is imported only when it runs."""
 
+import signal
 import ssl
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -125,6 +127,7 @@ def node(
     log_level: Annotated[LogLevel, _flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
 ) -> None:
     """Run one node."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server takes the signal over.
     from kvstore import server
     from kvstore.node.settings import Settings
 

@@ -32,6 +32,10 @@ CACHE_BYTES = 128 << 20
 MEMTABLE_BYTES = 32 << 20
 REOPEN_FREE_BYTES = 1 << 20  # Besides room for the log, which opening turns into a table.
 
+# Rewriting everything costs at most three times the space that it frees.
+COMPACT_AFTER_SHARE = 0.25
+COMPACT_AFTER_BYTES = 256 << 10
+
 SyncDone = Callable[[DiskError | None], None]
 
 
@@ -76,7 +80,9 @@ class RocksDisk:
         self._refusal: DiskError | None = None
         self._write_options = WriteOptions()
         self._write_options.no_slowdown = True  # A stall would freeze the whole node.
+        self._compactor: threading.Thread | None = None
         self._open()
+        self._live_bytes_peak = self.used_bytes() // 2  # A guess, for what was deleted before a restart.
         self._syncs: SimpleQueue[SyncDone | None] = SimpleQueue()
         self._syncer = threading.Thread(target=self._sync_forever, name="sync", daemon=True)
         self._syncer.start()
@@ -129,6 +135,17 @@ class RocksDisk:
         with suppress(Exception):  # A failing disk shows in the next write.
             self._db.flush(wait=False)
 
+    def note_live_bytes(self, live_bytes: int) -> None:
+        """Compact once the data has shrunk. Left alone, RocksDB would wait for new writes to do so."""
+        peak = self._live_bytes_peak = max(self._live_bytes_peak, live_bytes)
+        if peak - live_bytes < max(COMPACT_AFTER_BYTES, peak * COMPACT_AFTER_SHARE):
+            return
+        if (self._compactor and self._compactor.is_alive()) or self.free_bytes() < live_bytes:
+            return
+        self._live_bytes_peak = live_bytes
+        self._compactor = threading.Thread(target=self._compact, name="compact", daemon=True)
+        self._compactor.start()
+
     def used_bytes(self) -> int:
         total = 0
         for file in self._path.iterdir():
@@ -159,7 +176,14 @@ class RocksDisk:
         else:
             self._refusal = None
 
+    def _compact(self) -> None:
+        with suppress(Exception):  # A failing disk shows in the next write.
+            self._db.compact_range(None, None)
+
     def _close_db(self) -> None:
+        if self._compactor and self._compactor.is_alive():
+            self._db.cancel_all_background(True)
+            self._compactor.join()
         with suppress(Exception):  # It repeats any earlier write error, but closes all the same.
             self._db.close()
 

@@ -202,3 +202,21 @@ class Cluster:
         for node in self.nodes:
             node.kill()
             node.http.close()
+
+
+def connect(node, timeout_s=15):
+    """A bare socket, for what an HTTP library would refuse to send."""
+    host, port = node.address.split(":")
+    return socket.create_connection((host, int(port)), timeout_s)
+
+
+def request_head(method, target, *headers):
+    return "\r\n".join([f"{method} {target} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode("latin-1")
+
+
+def peak_memory_bytes(node):
+    """The most that the process has ever had resident. Linux only."""
+    fields = dict(
+        line.split(":", 1) for line in Path(f"/proc/{node.process.pid}/status").read_text().splitlines()
+    )
+    return int(fields["VmHWM"].split()[0]) << 10

@@ -1,0 +1,38 @@
+"""Short forms of the requests and answers that the tests of the HTTP API share."""
+
+from base64 import b64encode
+from http.client import HTTPResponse
+
+from tests.support.processes import connect, request_head
+
+
+def problem(response):
+    assert response.headers["Content-Type"] == "application/problem+json"
+    fields = response.json()
+    assert fields["status"] == response.status_code
+    assert fields["detail"]
+    return response.status_code, fields["code"]
+
+
+def raw(node, method, target, *headers, body=b""):
+    with connect(node) as connection:
+        connection.sendall(request_head(method, target, f"Content-Length: {len(body)}", *headers) + body)
+        with HTTPResponse(connection) as response:
+            response.begin()
+            return response.status, response.read()
+
+
+def batch(http, *ops, **query):
+    return http.post("/v1/batch", json={"ops": ops}, params=query).raise_for_status().json()["results"]
+
+
+def put_op(key, value=b"v", **fields):
+    return {"op": "put", "key": key, "value": b64encode(value).decode(), **fields}
+
+
+def pages(http, **query):
+    cursor = ""
+    while cursor is not None:
+        page = http.get("/v1/keys", params={**query, "cursor": cursor}).raise_for_status().json()
+        yield page["keys"]
+        cursor = page["cursor"]

@@ -1,0 +1,198 @@
+"""A node's life as a process: founding, restarting, stopping, and refusing to start."""
+
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.processes import Cluster, connect, free_port, kvstore, request_head, wait_until
+
+SLOW_SYNC_S = 0.4
+SLOW_NODE = f"""
+import time
+from kvstore.cli import main
+from kvstore.storage import rocks
+
+class SlowRdict:
+    def __init__(self, *args, real=rocks.Rdict, **options):
+        self.real = real(*args, **options)
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def flush_wal(self, sync):
+        time.sleep({SLOW_SYNC_S} * sync)
+        self.real.flush_wal(sync)
+
+rocks.Rdict = SlowRdict
+main()
+"""
+
+
+@pytest.fixture
+def unstarted(tmp_path):
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture(scope="module")
+def used_directory(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("used"), 1) as cluster:
+        assert cluster[0].stop() == 0
+    return cluster[0].directory
+
+
+def refusal(directory, *flags):
+    result = kvstore(
+        "node", "--data-dir", directory, "--listen", f"127.0.0.1:{free_port()}", *flags, timeout_s=30
+    )
+    assert result.returncode in (1, 2)
+    (line,) = result.stderr.decode().splitlines()
+    return line
+
+
+def wait_not_ready(node, reason):
+    wait_until(lambda: reason in node.http.get("/readyz").json().get("detail", ""), what=reason)
+    assert node.http.get("/healthz").status_code == 200
+    assert node.http.put("/v1/kv/k").json()["code"] == "not_ready"
+
+
+def test_founders_wait_for_each_other_even_across_a_restart(unstarted):
+    first, second, third = unstarted.nodes
+    first.start()
+    second.start()
+    wait_not_ready(first, third.address)
+    first.kill()
+    first.start(bare=True)
+    wait_not_ready(first, third.address)
+    third.start()
+    unstarted.wait_settled()
+    assert len({node.status()["cluster_id"] for node in unstarted.nodes}) == 1
+
+
+def test_an_emptied_member_that_founds_alone_turns_not_ready(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        impostor = cluster[0]
+        impostor.kill()
+        impostor.empty()
+        impostor.join = []
+        impostor.start()
+        wait_not_ready(impostor, "another cluster knows this node")
+
+
+def test_a_restart_needs_only_the_directory_at_any_address(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        moved, stayed = cluster[0], cluster[1]
+        moved.http.put("/v1/kv/k?w=all", content=b"v").raise_for_status()
+        moved.kill()
+        assert stayed.stop() == 0
+        assert len(cluster[2].status()["members"]) == 3
+        moved.address = f"localhost:{free_port()}"
+        moved.start("--listen", moved.address, bare=True)
+        stayed.start(bare=True)
+        cluster.wait_settled()
+        assert stayed.member("n1")["address"] == moved.address
+        assert moved.http.get("/v1/local/k").content == stayed.http.get("/v1/kv/k?r=all").content == b"v"
+
+
+@pytest.mark.parametrize("flag", ["--name", "--zone", "--weight", "--vnodes", "--replicas"])
+def test_a_flag_that_contradicts_the_directory_is_an_error(used_directory, flag):
+    line = refusal(used_directory, flag, "2")
+    assert flag in line and "contradicts the data directory" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ("--listen 0.0.0.0:1", "--advertise"),
+        ("--listen 0.0.0.0:1 --advertise localhost:1", "--secret"),
+        ("--listen 0.0.0.0:1 --advertise localhost:1 --secret s", "--allow-anonymous"),
+        ("--listen 0.0.0.0:1 --advertise localhost:1 --secret s --allow-anonymous", "--join"),
+        ("--weight nan", "--weight"),
+        ("--secret-file absent", "absent"),
+    ],
+)
+def test_an_unsafe_or_broken_start_is_refused(tmp_path, flags, remedy):
+    assert remedy in refusal(tmp_path, "--name", "n", *flags.replace(":1", f":{free_port()}").split())
+
+
+def test_an_unknown_format_is_left_untouched(tmp_path):
+    (tmp_path / "FORMAT").write_text("99\n")
+    assert "format '99'" in refusal(tmp_path, "--name", "n")
+    assert [file.name for file in tmp_path.iterdir()] == ["FORMAT"]
+
+
+def test_a_directory_or_port_in_use_is_refused(cluster, tmp_path):
+    node = cluster[0]
+    assert "in use by another kvstore process" in refusal(node.directory)
+    assert "cannot listen" in refusal(tmp_path, "--name", "n", "--listen", node.address)
+    dev = kvstore("dev", "--nodes", 1, "--port", node.address.split(":")[1], "--data-dir", tmp_path)
+    assert (dev.returncode, dev.stdout) == (1, b"")
+    assert b"--port" in dev.stderr
+    assert node.http.put("/v1/kv/lifecycle/still-works?w=all").status_code == 204
+
+
+def test_a_node_alone_is_a_cluster_of_one_and_can_log_json(unstarted):
+    node = unstarted[0]
+    node.join = []
+    node.start("--log-format", "json").wait_ready()
+    assert node.http.put("/v1/kv/k?w=all").headers["KV-Quorum"] == "strict"
+    assert node.stop() == 0
+    entries = [json.loads(line) for line in node.log().splitlines()]
+    assert all(entry.keys() >= {"timestamp", "level", "logger", "message"} for entry in entries)
+    assert entries[-1]["message"] == "stopping"
+
+
+def test_sigterm_finishes_requests_and_waits_for_no_frozen_peer_or_stalled_client(tmp_path):
+    with Cluster(tmp_path) as cluster, connect(cluster[0]) as busy, connect(cluster[0]) as stalled:
+        node = cluster[0]
+        cluster[2].freeze()
+        for _ in range(3):
+            node.http.put("/v1/kv/large", content=bytes(4 << 20)).raise_for_status()
+        for connection in (busy, stalled):
+            connection.sendall(request_head("PUT", "/v1/kv/k", "Content-Length: 4") + b"la")
+        wait_until(lambda: node.metric("kvstore_requests_running") == 3)
+        node.process.terminate()
+        deadline = time.monotonic() + 8
+        wait_until(lambda: node.http.get("/readyz").status_code == 503, 5)
+        busy.sendall(b"te")
+        assert busy.recv(100).split()[1] == b"204"
+        assert node.process.wait(deadline - time.monotonic()) == 0
+        assert cluster[1].http.get("/v1/local/k").content == b"late"
+        assert cluster[1].member("n1")["state"] == "normal"
+
+
+def test_a_put_waits_for_its_sync_and_healthz_does_not(tmp_path):
+    with (
+        Cluster(tmp_path, command=[sys.executable, "-c", SLOW_NODE]) as cluster,
+        ThreadPoolExecutor() as pool,
+    ):
+        http = cluster[0].http
+        for headers in [{}, {"KV-Context": "none"}]:
+            put = pool.submit(http.put, "/v1/kv/k", content=b"v", headers=headers)
+            waits = []
+            while not put.done():
+                waits.append(http.get("/healthz").raise_for_status().elapsed.total_seconds())
+                time.sleep(0.02)
+            assert put.result().raise_for_status().elapsed.total_seconds() >= SLOW_SYNC_S
+            assert max(waits) < SLOW_SYNC_S * 0.75
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_silent_node_shows_as_down_within_5_s_and_no_request_waits_for_that(tmp_path, fault):
+    with Cluster(tmp_path) as cluster:
+        *others, victim = cluster.nodes
+        getattr(victim, fault)()
+        deadline = time.monotonic() + 5
+        for node in others:
+            node.http.put("/v1/kv/k", content=node.name).raise_for_status()
+            assert node.http.get("/v1/kv/k").text == node.name
+        assert all(node.metric('kvstore_members{health="down"}') == 0 for node in others)
+        wait_until(
+            lambda: all(node.metric('kvstore_members{health="down"}') == 1 for node in others),
+            deadline - time.monotonic(),
+        )
+        assert [node.member(victim.name)["health"] for node in others] == ["down", "down"]

@@ -1,0 +1,126 @@
+"""Past its capacity a node refuses work, and its memory stays bounded."""
+
+import resource
+import socket
+import sys
+from contextlib import ExitStack, suppress
+from random import Random
+
+import pytest
+
+from kvstore.api.exchange import HELD_BYTES_MAX, REQUESTS_MAX
+from tests.support.processes import Cluster, connect, peak_memory_bytes, request_head, wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
+
+LARGE = Random(1).randbytes(4 << 20)
+
+
+def launcher(preparation):
+    return [sys.executable, "-c", f"{preparation}\nfrom kvstore.cli import main\nmain()"]
+
+
+def send(stack, node, data):
+    """From a client that never reads."""
+    connection = stack.enter_context(connect(node))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.sendall(data)
+    return connection
+
+
+def answered(node, method, status):
+    return node.metric(f'kvstore_requests_total{{method="{method}",route="/v1/kv/",status="{status}"}}')
+
+
+def wait_at_rest(node):
+    wait_until(lambda: node.metric("kvstore_requests_running") == 1)
+    assert node.metric("kvstore_held_bytes") == 0
+
+
+@pytest.fixture
+def node(tmp_path):
+    with Cluster(tmp_path, 1) as cluster:
+        yield cluster[0]
+
+
+def test_requests_past_the_limit_are_shed_while_probes_and_metrics_answer(node):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with ExitStack() as stack:
+        for _ in range(REQUESTS_MAX):
+            send(stack, node, request_head("PUT", "/v1/kv/slow", "Content-Length: 1"))
+        wait_until(lambda: node.metric("kvstore_requests_running") > REQUESTS_MAX)
+        shed = node.http.put("/v1/kv/shed")
+        assert (shed.status_code, shed.json()["code"], shed.headers["Retry-After"]) == (
+            503,
+            "overloaded",
+            "1",
+        )
+        assert node.http.get("/readyz").status_code == 200
+    wait_at_rest(node)
+    assert node.http.get("/v1/kv/shed").status_code == 404
+
+
+def test_uploads_that_never_end_hold_bounded_memory(node):
+    before, almost = peak_memory_bytes(node), request_head("PUT", "/v1/kv/k", f"Content-Length: {len(LARGE)}")
+    with ExitStack() as stack:
+        for _ in range(120):
+            send(stack, node, almost + LARGE[:-1])
+        assert answered(node, "PUT", 503) >= 80
+        assert peak_memory_bytes(node) - before < 2 * HELD_BYTES_MAX
+    wait_at_rest(node)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_clients_that_never_read_hold_bounded_memory(tmp_path, size):
+    with Cluster(tmp_path, size) as cluster, ExitStack() as stack:
+        node = cluster[0]
+        node.http.put("/v1/kv/k?w=all", content=LARGE).raise_for_status()
+        before = list(map(peak_memory_bytes, cluster.nodes))
+        for _ in range(400):
+            send(stack, node, request_head("GET", "/v1/kv/k"))
+        wait_until(lambda: answered(node, "GET", 503) >= 300)
+        stack.close()
+        wait_at_rest(node)
+        growth = [peak_memory_bytes(each) - was for each, was in zip(cluster.nodes, before, strict=True)]
+        assert max(growth) < 4 * HELD_BYTES_MAX
+        wait_until(lambda: node.http.get("/v1/kv/k").content == LARGE)
+
+
+def test_writes_go_on_in_bounded_memory_behind_a_frozen_peer(tmp_path):
+    with Cluster(tmp_path, flags=["--max-hints", "16MiB"]) as cluster:
+        node = cluster[0]
+        cluster[2].freeze()
+        before = peak_memory_bytes(node)
+        for _ in range(150):
+            response = node.http.put("/v1/kv/k", content=LARGE)
+            assert response.status_code == 204 or "compaction" in response.text
+        assert peak_memory_bytes(node) - before < 110 * len(LARGE)
+        assert node.metric("kvstore_hint_bytes") <= 16 << 20
+
+
+def test_stalled_clients_are_dropped(tmp_path):
+    impatient = launcher("from kvstore.api import exchange; exchange.CLIENT_PATIENCE_S = 0.5")
+    with Cluster(tmp_path, 1, command=impatient) as cluster, ExitStack() as stack:
+        node = cluster[0]
+        node.http.put("/v1/kv/large", content=LARGE)
+        node.http.put("/v1/kv/small", content=LARGE[:30_000])
+        at_rest = node.metric("kvstore_connections")
+        with connect(node) as upload:
+            upload.sendall(request_head("PUT", "/v1/kv/k", "Content-Length: 1"))
+            assert upload.recv(100).split()[1] == b"408"
+        send(stack, node, request_head("GET", "/v1/kv/large") * 5)
+        send(stack, node, request_head("GET", "/v1/kv/small") * 1000)
+        wait_until(lambda: answered(node, "GET", 200) > 10)
+        wait_until(lambda: node.metric("kvstore_connections") == at_rest, 10)
+
+
+def test_idle_connections_leave_descriptors_for_the_database(tmp_path):
+    cramped = launcher("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))")
+    with Cluster(tmp_path, 1, command=cramped) as cluster, ExitStack() as stack:
+        for _ in range(200):
+            with suppress(ConnectionError):
+                stack.enter_context(connect(cluster[0]))
+        for index in range(12):  # More than a memtable, so new files are needed.
+            cluster[0].http.put(f"/v1/kv/{index}", content=LARGE).raise_for_status()
+        assert cluster[0].metric("kvstore_disk_healthy") == 1
