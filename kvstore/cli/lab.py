@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
+from kvstore.cli.output import AsJson, print_json, say
 from kvstore.cli.parsing import Exit, fail, read_text
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def compare(
     leave: Annotated[str | None, typer.Option(help="The node that leaves.", show_default="the first")] = None,
     vnodes: Annotated[int, typer.Option(help="Virtual nodes for each unit of weight.", min=1)] = 128,
     plot: Annotated[Path | None, typer.Option(help="Draw the result in a .png, .svg or .pdf file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compare nine ways to place keys on nodes: balance, movement and lookup time. Needs no cluster."""
     weights = _weights(nodes)
@@ -54,7 +54,7 @@ def compare(
         )
     result = comparison.compare(sample, weights, leaver=leave or next(iter(weights)), vnodes=vnodes)
     if as_json:
-        typer.echo(msgspec.json.encode(result))
+        print_json(result)
     else:
         _print_table(result)
     if plot:
@@ -97,6 +97,8 @@ def _read_keys(path: Path) -> list[str]:
             keys[line] = None
     if not keys:
         fail(f"{path} holds no keys; write one a line", Exit.USAGE)
+    if padded := next((key for key in keys if key != key.strip()), None):
+        say(f"kvstore: spaces at either end count as part of a key, as in {padded!r}", err=True)
     return list(keys)
 
 
