@@ -1,0 +1,168 @@
+"""The dashboard in Chromium, served by real nodes."""
+
+import shutil
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.processes import Cluster, wait_until
+
+MARKUP = '<img src=x onerror="alert(1)">'
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser(missing):
+    chromium = shutil.which("chromium") or missing("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def dashboard(browser):
+    """Opens a node's page. The test fails if that asks anyone else for anything, or if a script fails."""
+    page, faults = browser.new_page(), []
+
+    def open_at(node):
+        def keep_to_the_node(route):
+            if route.request.url.startswith(f"{node.url}/"):
+                route.continue_()
+            else:
+                faults.append(route.request.url)
+                route.abort()
+
+        page.route("**/*", keep_to_the_node)
+        page.goto(f"{node.url}/ui")
+        return page
+
+    page.on("pageerror", lambda error: faults.append(error))
+    # What the page's own policy blocks never becomes a request.
+    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    yield open_at
+    page.close()
+    assert not faults
+
+
+@pytest.fixture(scope="module")
+def four_nodes(tmp_path_factory, browser):
+    """The fourth shares a zone with the first, and has markup for a name."""
+    with Cluster(tmp_path_factory.mktemp("dashboard")) as running:
+        running.new_node(name=MARKUP).start()
+        running.wait_settled()
+        yield running
+
+
+def locate(page, key):
+    page.get_by_label("Locate a key").fill(key)
+    page.get_by_role("button", name="Locate", exact=True).click()
+
+
+def row_of(page, name):
+    return page.get_by_role("row").filter(has=page.get_by_role("rowheader", name=name, exact=True))
+
+
+def test_every_node_is_in_the_table_and_on_the_ring(dashboard, four_nodes):
+    page = dashboard(four_nodes[0])
+    expect(page.locator("#verdict")).to_have_text("healthy")
+    expect(page.locator("#bands [data-node]")).to_have_count(4)
+    for member in four_nodes[0].status()["members"]:
+        expect(row_of(page, member["name"])).to_contain_text(member["address"])
+        expect(row_of(page, member["name"])).to_contain_text(f"{member['share']:.1%}")
+    row_of(page, "n2").hover()
+    expect(page.locator("#bands [data-node]:not(.faded)")).to_have_text(["n2, zone b"])
+
+
+def test_a_key_is_located_with_the_walk_to_its_owners(dashboard, four_nodes):
+    page, tokens = dashboard(four_nodes[0]), four_nodes[0].http.get("/v1/ring").json()["tokens"]
+    passed_over = 0
+    for key in ["a/../b?c#d", "50% é", *(f"key-{number}" for number in range(40))]:
+        located = four_nodes[0].http.get(f"/v1/locate/{quote(key, safe='')}").json()
+        owners = [owner["name"] for owner in located["owners"]]
+        clockwise = sorted(tokens, key=lambda entry: (entry["token"] - located["token"]) % 2**64)
+        met = list(dict.fromkeys(entry["node"] for entry in clockwise))
+        walk = met[: met.index(owners[-1]) + 1]
+        locate(page, key)
+        expect(page.locator("#located .token")).to_have_text(str(located["token"]))
+        expect(page.locator(".walk b")).to_have_text(walk)
+        expect(page.locator(".walk .owner b")).to_have_text(owners)
+        passed_over += walk != owners
+        if passed_over > 2:
+            break
+    assert passed_over
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"), [("..", "cannot be"), ("k" * 1025, "1 to 1024")], ids=["dots", "long"]
+)
+def test_a_bad_key_gets_the_reason(dashboard, four_nodes, key, reason):
+    page = dashboard(four_nodes[0])
+    locate(page, key)
+    expect(page.locator("#located")).to_contain_text(reason)
+
+
+def test_markup_in_a_key_or_a_name_stays_text(dashboard, four_nodes):
+    page, key = dashboard(four_nodes[3]), f'{MARKUP}</code>"token": 1'
+    hot = page.locator("#hot-keys button")
+
+    def heated():
+        four_nodes[0].http.post(
+            "/v1/batch", json={"ops": [{"op": "get", "key": key}] * 100}
+        ).raise_for_status()
+        return hot.count()
+
+    wait_until(heated, what="a hot key")
+    expect(hot).to_have_text([key])
+    hot.click()
+    expect(page.locator("#located .key")).to_have_text(key)
+    expect(row_of(page, MARKUP)).to_be_visible()
+    expect(page.locator("#identity")).to_contain_text(f"seen from {MARKUP}")
+    expect(page.locator("img")).to_have_count(1)  # The logo.
+
+
+def test_a_running_move_shows_its_progress(dashboard, four_nodes):
+    """A real move of so little data ends between two polls, so the answer is edited on its way."""
+    page, status = dashboard(four_nodes[0]), four_nodes[0].status()
+    expect(page.locator("#verdict")).to_have_text("healthy")
+    status["members"][-1]["state"] = "leaving"
+    status["move"] = {
+        "bytes_done": 1 << 30,
+        "bytes_total": 4 << 30,
+        "bytes_per_s": 16 << 20,
+        "eta_s": 192,
+        "last_error": MARKUP,
+    }
+    page.route("**/v1/status", lambda route: route.fulfill(json=status))
+    for text in ("n3 leaving", "1.0 GiB of 4.0 GiB", "16.0 MiB/s", "3 min left", MARKUP):
+        expect(page.locator("#move")).to_contain_text(text)
+    expect(page.get_by_role("progressbar")).to_have_js_property("position", 0.25)
+    page.unroute("**/v1/status")
+    expect(page.locator("#move")).to_be_hidden()
+
+
+def test_a_killed_node_turns_down(dashboard, tmp_path):
+    with Cluster(tmp_path) as nodes:
+        page = dashboard(nodes[0])
+        expect(row_of(page, "n2").locator(".health")).to_have_text("up")
+        nodes[1].kill()
+        expect(row_of(page, "n2").locator(".health")).to_have_text("down")
+        expect(page.locator("#verdict")).to_have_text("1 node down")
+        expect(page.locator("#bands .faded")).to_have_text(["n2, zone b"])
+        nodes[0].kill()
+        expect(page.locator("#verdict")).to_have_text("out of date")
+        expect(page.get_by_role("alert")).to_contain_text(f"No answer from {nodes[0].address}")
+
+
+def test_a_guarded_cluster_asks_for_a_token(dashboard, tmp_path):
+    tokens = tmp_path / "tokens.toml"
+    tokens.write_text('[[token]]\nvalue = "reader"\nrole = "read"\n')
+    with Cluster(tmp_path, 1, ["--tokens-file", tokens], headers={"Authorization": "Bearer reader"}) as nodes:
+        page = dashboard(nodes[0])
+        for token, prompt in (("wrong", "needs a token"), ("reader", "refused that token")):
+            expect(page.locator("#sign-in")).to_contain_text(prompt)
+            expect(page.locator("main")).to_be_hidden()
+            page.get_by_label("Token").fill(token)
+            page.get_by_role("button", name="Sign in").click()
+        expect(row_of(page, "n1")).to_be_visible()
+        assert "reader" not in page.url + page.content()
