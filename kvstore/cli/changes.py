@@ -1,5 +1,6 @@
 """`leave`, `remove`, `reweight`, `abort`, `throttle` and `ring plan`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -147,13 +148,10 @@ def plan(
 
 
 def _newcomer(text: str) -> dict[str, object]:
-    try:
-        name, zone, weight = text.split(":") if text.count(":") == 2 else (*text.split(":"), "1")
-        if name and zone:
-            return {"name": name, "zone": zone, "weight": float(weight)}
-    except ValueError:
-        pass
-    fail(f"--add takes NAME:ZONE or NAME:ZONE:WEIGHT, not {text!r}", Exit.USAGE)
+    parts = re.fullmatch(r"([^:]+):([^:]+)(?::([0-9]*\.?[0-9]+))?", text)
+    if not parts:
+        fail(f"--add takes NAME:ZONE or NAME:ZONE:WEIGHT, not {text!r}", Exit.USAGE)
+    return {"name": parts[1], "zone": parts[2], "weight": float(parts[3] or 1)}
 
 
 def _change(
@@ -220,10 +218,8 @@ def _print_plan(planned: dict[str, Any], *, err: bool = False, show_risk: bool =
     rows = [(n["name"], n["zone"], f"{n['before']:.1%}", f"{n['after']:.1%}") for n in planned["nodes"]]
     print_table(["NAME", "ZONE", "SHARE NOW", "SHARE AFTER"], sorted(rows), err=err)
     moved, least = size_text(planned["bytes_to_move"]), size_text(planned["bytes_least"])
-    say(
-        f"to move: {moved} (least possible: {least}), about {time_text(planned['eta_s'])} at the current rate",
-        err=err,
-    )
+    eta = time_text(planned["eta_s"])
+    say(f"to move: {moved} (least possible: {least}), about {eta} at the current rate", err=err)
     for warning in planned["warnings"]:
         say(f"warning: {warning}{' (needs --force)' if planned['needs_force'] else ''}", err=err)
     if show_risk:

@@ -30,9 +30,8 @@ def status(connection: Connection, as_json: AsJson = False) -> None:
 
 def _print_status(now: Status) -> None:
     state = "settled" if now["settled"] else "not settled"
-    say(
-        f"cluster {now['cluster_id']}, epoch {now['epoch']}, {now['replicas']} copies, {state} (asked {now['node']})"
-    )
+    copies = min(now["replicas"], len(now["members"]))
+    say(f"cluster {now['cluster_id']}, epoch {now['epoch']}, copies {copies}, {state} (asked {now['node']})")
     print_table(
         ["NAME", "ZONE", "ADDRESS", "STATE", "HEALTH", "WEIGHT", "SHARE", "KEYS", "SIZE", "HINTS", "VERSION"],
         [

@@ -24,6 +24,7 @@ from kvstore.client.routing import Patience, Router
 from kvstore.client.steps import Reply, Request, Steps
 
 KEY_BYTES_MAX = 1024
+UNTYPED = "application/octet-stream"  # As a single read reports a value that was stored without a type.
 SLOW_CALL_TIMEOUT_S = 60.0  # Pages and admin commands take longer than one quorum.
 
 T = TypeVar("T")
@@ -278,7 +279,8 @@ def _accepted(reply: Reply) -> Reply:
 
 
 def _sibling(fields: Mapping[str, Any]) -> Sibling:
-    return msgspec.convert({name: fields[name] for name in Sibling.__struct_fields__}, Sibling)
+    known = {name: fields[name] for name in Sibling.__struct_fields__}
+    return msgspec.convert(known | {"content_type": fields["content_type"] or UNTYPED}, Sibling)
 
 
 def _reading(result: batches.Result) -> Reading:
