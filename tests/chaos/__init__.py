@@ -1,0 +1,1 @@
+"""Real node processes under load and faults. Run `python -m tests.chaos --help`."""

@@ -1,0 +1,68 @@
+"""Runs real nodes under faults, prints what happened, and exits 1 if a guarantee or a bound was broken."""
+
+import argparse
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.chaos import outages, random_run
+from tests.chaos.audit import audit
+from tests.support.processes import Cluster
+
+REQUEST_S_MAX = 0.5
+DETECTION_S_MAX = 5.0
+
+
+def random_faults(root, options):
+    print(f"seed {options.seed}")
+    outcome = random_run.run(root, options.seed, options.seconds)
+    print("faults:", ", ".join(f"{count} {kind}" for kind, count in outcome.faults.most_common()))
+    print(f"requests: {len(outcome.history.ops)}, of which {outcome.requests_failed} got 503 or no answer")
+    print(f"writes acknowledged: {outcome.history.writes_acknowledged}")
+    print(f"writes lost: {outcome.writes_lost}")
+    with (root / "history.txt").open("w") as history:
+        history.writelines(f"{op} based on {op.based_on}\n" for op in outcome.history.ops)
+    return outcome.violations
+
+
+def frozen_zone(root, _options):
+    with Cluster(root, 6) as cluster:
+        load = outages.freeze_zone(cluster, "a", frozen_s=20)
+        print(f"requests: {len(load.history.ops)}, of which {len(load.failures)} failed")
+        print(f"slowest request: {load.slowest_s * 1000:.0f} ms")
+        slow = [f"slow: a request took over {REQUEST_S_MAX} s"] if load.slowest_s > REQUEST_S_MAX else []
+        return load.failures + slow + audit(load, {node.name: node.url for node in cluster})
+
+
+def detection(root, _options):
+    slow = []
+    with Cluster(root, 6) as cluster:
+        for victim in cluster:
+            for fault, time_s in outages.detection_times_s(cluster, victim).items():
+                print(f"{fault} {victim.name}: down on every other node after {time_s:.1f} s")
+                if time_s > DETECTION_S_MAX:
+                    slow.append(f"slow: {fault} {victim.name} went unnoticed for over {DETECTION_S_MAX} s")
+    return slow
+
+
+SCENARIOS = {"random": random_faults, "frozen-zone": frozen_zone, "detection": detection}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("scenario", nargs="?", choices=SCENARIOS, default="random")
+    parser.add_argument("--seconds", type=float, default=120, help="length of a random run (default: 120)")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="repeats its faults")
+    options = parser.parse_args()
+    root = Path(tempfile.mkdtemp(prefix="kvstore-chaos-"))
+    print(f"logs and data are in {root}, and stay there if the run fails")
+    violations = SCENARIOS[options.scenario](root, options)
+    print(f"violations: {len(violations)}", *violations, sep="\n")
+    if violations:
+        sys.exit(1)
+    shutil.rmtree(root)
+
+
+main()

@@ -1,0 +1,133 @@
+"""Five or six nodes, killed and frozen at random while the ring changes. The seed fixes every fault."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from random import Random
+
+from tests.chaos.audit import audit
+from tests.chaos.load import Load
+from tests.support.history import History
+from tests.support.processes import Cluster, wait_until
+
+# Purges happen within the run, and moves last long enough for faults to land in them.
+FLAGS = ("--tombstone-grace", "2s", "--rebalance-rate", "128KiB")
+FAULTS_PER_ROUND = 4
+DOWN_MAX = 3
+SETTLE_S = 180
+
+
+@dataclass
+class Outcome:
+    faults: Counter
+    history: History
+    requests_failed: int
+    violations: list
+
+    @property
+    def writes_lost(self):
+        """The checker names a lost write once for each read that missed it."""
+        lost = (line for line in self.violations if line.startswith("lost:"))
+        return len({line.partition(" is missing from ")[0] for line in lost})
+
+
+def run(root, seed, duration_s):
+    """Lasts at least until each kind of ring change has been made once."""
+    with Cluster(root, 5, FLAGS) as cluster:
+        with Load([node.url for node in cluster], seed=seed) as load:
+            chaos = Chaos(cluster, load, Random(seed))
+            chaos.play(duration_s)
+        cluster.wait_settled(chaos.members, SETTLE_S)
+        violations = audit(load, {node.name: node.url for node in chaos.members})
+    return Outcome(chaos.faults, load.history, len(load.failures), violations)
+
+
+class Chaos:
+    def __init__(self, cluster, load, rng):
+        self.faults = Counter()
+        self.members = list(cluster)
+        self._cluster = cluster
+        self._load = load
+        self._rng = rng
+        self._leavers = []
+        self._remedies = {}  # By node, what ends its fault.
+        self._started = time.monotonic()
+
+    def play(self, duration_s):
+        deck = [self._resize, self._resize, self._reweight, self._replace]
+        for change in self._rng.sample(deck, len(deck)):
+            self._round(change)
+        while time.monotonic() - self._started < duration_s:
+            self._round(self._rng.choice([*deck, None, None, None]))
+
+    def _round(self, change):
+        if change:
+            # Also drains the hints: a second disk lost before that could take the last copy of a write.
+            self._cluster.wait_settled(self.members, SETTLE_S)
+            change()
+            self._load.steer([node.url for node in self.members + self._leavers])
+        for _ in range(FAULTS_PER_ROUND):
+            self._inject()
+            time.sleep(self._rng.choice([0.2, 0.5, 1, 3]))
+        while self._remedies:
+            self._remedies.popitem()[1]()
+        if change:
+            self._cluster.wait_settled(self.members, SETTLE_S)
+        while self._leavers:
+            self._load.steer([node.url for node in self.members])
+            self._leavers.pop().kill()
+
+    def _inject(self):
+        if self._remedies and (len(self._remedies) >= DOWN_MAX or self._rng.random() < 0.4):
+            self._remedies.pop(self._rng.choice(list(self._remedies)))()
+        nodes, draw = self.members + self._leavers, self._rng.random()
+        victim = self._rng.choice([node for node in nodes if node not in self._remedies])
+        if draw < 0.04:
+            self._note("kill all")
+            self._remedies.clear()
+            for node in nodes:
+                node.kill()
+            for node in nodes:
+                node.start()
+        elif draw < 0.5:
+            self._note("kill", victim.name)
+            assert victim.running, victim.log()
+            victim.kill()
+            self._remedies[victim] = victim.start
+        else:
+            self._note("freeze", victim.name)
+            victim.freeze()
+            self._remedies[victim] = victim.thaw
+
+    def _resize(self):
+        zone_sizes = Counter(node.zone for node in self.members)
+        if len(self.members) == 5:
+            joiner = self._cluster.new_node(zone=min(zone_sizes, key=zone_sizes.get))
+            self._note("join", joiner.name)
+            self.members.append(joiner.start().wait_ready())
+        else:
+            leaver = self.members.pop(self._rng.randrange(len(self.members)))
+            self._note("leave", leaver.name)
+            self._command("leave", name=leaver.name)
+            self._leavers.append(leaver)
+
+    def _reweight(self):
+        name, weight = self._rng.choice(self.members).name, round(self._rng.uniform(0.5, 2), 2)
+        self._note("reweight", f"{name} to {weight}")
+        self._command("reweight", name=name, weight=weight)
+
+    def _replace(self):
+        node = self._rng.choice(self.members)
+        self._note("replace", node.name)
+        node.kill()
+        node.empty()
+        node.join = [member.address for member in self.members]
+        node.start()
+
+    def _command(self, command, **body):
+        member = self._rng.choice(self.members)
+        wait_until(lambda: member.admin(command, **body).is_success, what=f"{command} to be agreed")
+
+    def _note(self, kind, subject=""):
+        self.faults[kind] += 1
+        print(f"{time.monotonic() - self._started:7.1f} s  {kind} {subject}", flush=True)

@@ -1,0 +1,65 @@
+"""The HTTP requests behind a history's operations, with none of the product's client code."""
+
+from base64 import b64decode
+
+import aiohttp
+
+TIMEOUT_S = 15  # Outlasts a freeze, so that a thawed node's late answers are judged too.
+
+
+class Failed(Exception):
+    """A request that got no answer, or 503: what a fault may cause."""
+
+
+class Unexpected(Exception):
+    """An answer that no fault excuses."""
+
+
+def session():
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(TIMEOUT_S),
+        middlewares=[_send_once],
+    )
+
+
+async def _send_once(request, send):
+    """aiohttp would repeat a PUT whose connection broke, which hides a failure and may write twice."""
+    try:
+        return await send(request)
+    except aiohttp.ClientError as error:
+        raise Failed(repr(error)) from error
+
+
+async def perform(http, url, history, op, quorum):
+    """Send one operation, and record its outcome if that is known."""
+    try:
+        async with http.request(
+            op.kind,
+            f"{url}/v1/kv/{op.key}?quorum={quorum}",
+            data=op.value or None,
+            headers={"KV-Context": op.based_on.context} if op.based_on else {},
+        ) as answer:
+            values = await values_in(answer)
+    except Failed as failure:
+        if isinstance(failure.__cause__, aiohttp.ClientConnectorError):
+            history.refused(op)
+        raise
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise Failed(repr(error)) from error
+    if (answer.status == 204) == (op.kind == "get"):
+        raise Unexpected(f"{answer.status} to a {op.kind}")
+    strict = answer.headers["KV-Quorum"] == "strict"
+    history.answered(op, strict=strict, context=answer.headers["KV-Context"], values=values)
+
+
+async def values_in(answer):
+    body = await answer.read()
+    if answer.status in (200, 204):
+        return (body,) if answer.status == 200 else ()
+    if answer.status == 503:
+        raise Failed(body.decode())
+    problem = await answer.json() if answer.status in (404, 409) else {}
+    if problem.get("code") not in ("key_not_found", "siblings"):
+        raise Unexpected(f"{answer.status} {body.decode()}")
+    return tuple(sorted(b64decode(sibling["value"]) for sibling in problem.get("siblings", ())))

@@ -1,0 +1,45 @@
+"""Real processes under faults. `python -m tests.chaos` runs these for longer, and with time bounds."""
+
+import pytest
+
+from tests.chaos import audit as auditing
+from tests.chaos import outages, random_run
+from tests.chaos.audit import audit
+from tests.chaos.load import Load
+from tests.support.processes import Cluster
+
+
+@pytest.fixture(scope="module")
+def six_nodes(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("six"), 6) as cluster:
+        yield cluster
+
+
+def test_no_request_to_the_other_zones_fails_while_one_is_frozen(six_nodes):
+    load = outages.freeze_zone(six_nodes, "a", frozen_s=1)
+    print(f"slowest of {len(load.history.ops)} requests: {load.slowest_s * 1000:.0f} ms")
+    assert load.failures == []
+    assert audit(load, {node.name: node.url for node in six_nodes}) == []
+
+
+def test_a_killed_or_frozen_node_shows_as_down_everywhere(six_nodes):
+    times_s = outages.detection_times_s(six_nodes, six_nodes[1])
+    print(f"seconds until it was down on every other node: {times_s}")
+    assert set(times_s) == {"kill", "freeze"}
+
+
+def test_kills_freezes_and_ring_changes_break_no_guarantee(tmp_path):
+    outcome = random_run.run(tmp_path, seed=1, duration_s=0)
+    assert outcome.violations == []
+    assert outcome.faults.keys() >= {"kill", "freeze", "join", "leave", "reweight", "replace"}
+    assert outcome.history.writes_acknowledged > 100
+
+
+def test_the_audit_notices_lost_writes_and_misplaced_copies(tmp_path, monkeypatch):
+    monkeypatch.setattr(auditing, "CONVERGENCE_S", 0)
+    with Cluster(tmp_path, 3, ["--replicas", 2]) as cluster:
+        with Load([node.url for node in cluster]) as load:
+            load.wait_for_answers(100)
+        cluster[0].http.delete("/v1/kv/still/0").raise_for_status()
+        swapped = {"n1": cluster[1].url, "n2": cluster[0].url, "n3": cluster[2].url}
+        assert {line.partition(":")[0] for line in audit(load, swapped)} == {"lost", "stray", "diverged"}
