@@ -97,8 +97,6 @@ def _check_header(line: bytes) -> None:
 def _parsed(number: int, line: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(line, type=shape)
-    except UnicodeError:
-        cause = "this is not UTF-8 text; save the file as UTF-8"
     except msgspec.ValidationError as error:
         cause = str(error)[:300]
     except (ValueError, RecursionError) as error:
