@@ -6,22 +6,28 @@ class SimulatedNetwork:
         self._rng = rng
         self.ports = {}  # By address, for the processes that run.
         self.cut = set()  # Pairs of addresses, from and to.
+        self.muted = set()  # Pairs of an address and a word: its frames with that word are lost.
         self.loss = self.duplication = self.stragglers = 0.0
         self.straggle_s = 10.0
-        self.intercept = None  # Given source, destination and frame, may return a delay, or inf to drop it.
+        self.intercept = None  # Given source, destination and frame, may return a delay.
 
     def partition(self, side, others, *, one_way=False):
         self.cut |= {(a.address, b.address) for a in side for b in others}
         if not one_way:
             self.partition(others, side, one_way=True)
 
+    def mute(self, machine, *words):
+        self.muted |= {(machine.address, word) for word in words}
+
     def heal(self):
-        self.cut = set()
+        self.cut, self.muted = set(), set()
         self.loss = self.duplication = self.stragglers = 0.0
 
     def carry(self, source, address, frame):
         random, target = self._rng.random, self.ports.get(address)
         if (source.address, address) in self.cut or (self.loss and random() < self.loss):
+            return
+        if any(muted in (source.address, address) and word in frame for muted, word in self.muted):
             return
         if target is None:
             source.loop.call_later(0.001, source.lost, address, "no connection")
@@ -32,8 +38,7 @@ class SimulatedNetwork:
                 delay_s += self.straggle_s * random() ** 3
             if self.intercept:
                 delay_s += self.intercept(source.address, address, frame) or 0
-            if delay_s < float("inf"):
-                target.loop.call_later(delay_s, target.receive, frame)
+            target.loop.call_later(delay_s, target.receive, frame)
 
 
 class Port:

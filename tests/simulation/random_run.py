@@ -26,12 +26,10 @@ class Outcome:
     steps: int
 
 
-def simulate(seed):
-    return RandomRun(seed).run()
-
-
 class RandomRun:
-    def __init__(self, seed):
+    def __init__(self, seed, only=None):
+        """`only` names the faults and ring changes to draw on; by default the seed chooses."""
+        self._only = only
         self.world = World(
             seed, tombstone_grace_s=0.5, request_timeout_s=0.8, repair_interval_s=4, give_up_move_after_s=2
         )
@@ -64,6 +62,8 @@ class RandomRun:
         kinds = [kind for kind in FAULTS if rng.random() < 0.5] + [RandomRun.heal_all]
         if rng.random() < 0.75:
             kinds += rng.choices(RING_CHANGES, k=3)
+        if self._only:
+            kinds = [getattr(RandomRun, name) for name in self._only]
         end = world.now + rng.uniform(*FAULTY_S)
         while world.now < end:
             await asyncio.sleep(rng.expovariate(1.5))
@@ -181,6 +181,27 @@ class RandomRun:
         machine.lose_power()
         self._later(self.rng.choice([0.1, 6]), lambda: self._revive(machine))
 
+    def crash_mid_write(self, machine):
+        """Restarts right after sending a record that it has not synced itself."""
+
+        def crash():
+            if machine.node and machine.loop.frozen is None:
+                machine.restart()
+
+        def on_frame(source, destination, frame):
+            if source == machine.address and b"store" in frame and not self._ending:
+                self.world.loop.call_soon(crash)
+                if self.rng.random() < 0.2:
+                    self.world.network.intercept = None
+
+        self.world.network.intercept = on_frame
+
+    def hold_back_gossip(self, machine):
+        self.world.network.mute(machine, b"ping", b"_topology")
+
+    def hold_back_healing(self, machine):
+        self.world.network.mute(machine, b"deliver", b"root", b"absorb")
+
     def blackout(self, _):
         for machine in self.world.machines:
             machine.lose_power()
@@ -258,6 +279,9 @@ class RandomRun:
 
 FAULTS = [
     RandomRun.power_loss,
+    RandomRun.crash_mid_write,
+    RandomRun.hold_back_gossip,
+    RandomRun.hold_back_healing,
     RandomRun.blackout,
     RandomRun.freeze,
     RandomRun.partition,

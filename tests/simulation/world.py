@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from inspect import Signature, signature
 from random import Random
 
 from cluster.ports import Environment
@@ -249,3 +250,20 @@ async def _offload(work):
 def _resolve(future, outcome):
     if not future.done():
         future.set_result(outcome)
+
+
+def scenario(seeds=1, **settings):
+    """Makes a test of `async def story(world, ...)`, played once for each seed."""
+
+    def decorate(story):
+        def test(**arguments):
+            for seed in range(seeds):
+                print(f"seed {seed}")
+                world = World(seed, **settings)
+                world.run(story(world, **arguments))
+
+        # Not `functools.wraps`, which would make pytest take the test for a coroutine.
+        test.__signature__ = Signature(list(signature(story).parameters.values())[1:])
+        return test
+
+    return decorate
