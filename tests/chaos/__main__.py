@@ -15,39 +15,42 @@ REQUEST_S_MAX = 0.5
 DETECTION_S_MAX = 5.0
 
 
-def random_faults(root, options):
+def random_faults(cluster, options):
     print(f"seed {options.seed}")
-    outcome = random_run.run(root, options.seed, options.seconds)
+    outcome = random_run.run(cluster, options.seed, options.seconds)
     print("faults:", ", ".join(f"{count} {kind}" for kind, count in outcome.faults.most_common()))
     print(f"requests: {len(outcome.history.ops)}, of which {outcome.requests_failed} got 503 or no answer")
     print(f"writes acknowledged: {outcome.history.writes_acknowledged}")
     print(f"writes lost: {outcome.writes_lost}")
-    with (root / "history.txt").open("w") as history:
+    with (cluster.root / "history.txt").open("w") as history:
         history.writelines(f"{op} based on {op.based_on}\n" for op in outcome.history.ops)
     return outcome.violations
 
 
-def frozen_zone(root, _options):
-    with Cluster(root, 6) as cluster:
-        load = outages.freeze_zone(cluster, "a", frozen_s=20)
-        print(f"requests: {len(load.history.ops)}, of which {len(load.failures)} failed")
-        print(f"slowest request: {load.slowest_s * 1000:.0f} ms")
-        slow = [f"slow: a request took over {REQUEST_S_MAX} s"] if load.slowest_s > REQUEST_S_MAX else []
-        return load.failures + slow + audit(load, {node.name: node.url for node in cluster})
+def frozen_zone(cluster, _options):
+    load = outages.freeze_zone(cluster, "a", frozen_s=20)
+    print(f"requests: {len(load.history.ops)}, of which {len(load.failures)} failed")
+    print(f"slowest request: {load.slowest_s * 1000:.0f} ms")
+    slow = [f"slow: a request took over {REQUEST_S_MAX} s"] if load.slowest_s > REQUEST_S_MAX else []
+    return load.failures + slow + audit(load, {node.name: node.url for node in cluster})
 
 
-def detection(root, _options):
+def detection(cluster, _options):
     slow = []
-    with Cluster(root, 6) as cluster:
-        for victim in cluster:
-            for fault, time_s in outages.detection_times_s(cluster, victim).items():
-                print(f"{fault} {victim.name}: down on every other node after {time_s:.1f} s")
-                if time_s > DETECTION_S_MAX:
-                    slow.append(f"slow: {fault} {victim.name} went unnoticed for over {DETECTION_S_MAX} s")
+    for victim in cluster:
+        for fault, time_s in outages.detection_times_s(cluster, victim).items():
+            print(f"{fault} {victim.name}: down on every other node after {time_s:.1f} s")
+            if time_s > DETECTION_S_MAX:
+                slow.append(f"slow: {fault} {victim.name} went unnoticed for over {DETECTION_S_MAX} s")
     return slow
 
 
-SCENARIOS = {"random": random_faults, "frozen-zone": frozen_zone, "detection": detection}
+# Each with the size and the flags of its cluster.
+SCENARIOS = {
+    "random": (random_faults, 5, random_run.FLAGS),
+    "frozen-zone": (frozen_zone, 6, ()),
+    "detection": (detection, 6, ()),
+}
 
 
 def main():
@@ -58,8 +61,10 @@ def main():
     options = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="kvstore-chaos-"))
     print(f"logs and data are in {root}, and stay there if the run fails")
-    violations = SCENARIOS[options.scenario](root, options)
-    print(f"violations: {len(violations)}", *violations, sep="\n")
+    scenario, size, flags = SCENARIOS[options.scenario]
+    with Cluster(root, size, flags) as cluster:
+        violations = scenario(cluster, options)
+        print(f"violations: {len(violations)}", *violations, sep="\n")
     if violations:
         sys.exit(1)
     shutil.rmtree(root)

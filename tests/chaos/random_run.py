@@ -8,7 +8,7 @@ from random import Random
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
 from tests.support.history import History
-from tests.support.processes import Cluster, wait_until
+from tests.support.processes import wait_until
 
 # Purges happen within the run, and moves last long enough for faults to land in them.
 FLAGS = ("--tombstone-grace", "2s", "--rebalance-rate", "128KiB")
@@ -31,14 +31,13 @@ class Outcome:
         return len({line.partition(" is missing from ")[0] for line in lost})
 
 
-def run(root, seed, duration_s):
-    """Lasts at least until each kind of ring change has been made once."""
-    with Cluster(root, 5, FLAGS) as cluster:
-        with Load([node.url for node in cluster], seed=seed) as load:
-            chaos = Chaos(cluster, load, Random(seed))
-            chaos.play(duration_s)
-        cluster.wait_settled(chaos.members, SETTLE_S)
-        violations = audit(load, {node.name: node.url for node in chaos.members})
+def run(cluster, seed, duration_s):
+    """Takes five nodes with `FLAGS`. Lasts at least until each kind of ring change has been made."""
+    with Load([node.url for node in cluster], seed=seed) as load:
+        chaos = Chaos(cluster, load, Random(seed))
+        chaos.play(duration_s)
+    cluster.wait_settled(chaos.members, SETTLE_S)
+    violations = audit(load, {node.name: node.url for node in chaos.members})
     return Outcome(chaos.faults, load.history, len(load.failures), violations)
 
 
