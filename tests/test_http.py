@@ -8,8 +8,10 @@ from datetime import datetime
 from random import Random
 from urllib.parse import quote
 
+import mmh3
 import msgpack
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.api import batch, pages, problem, put_op, raw
 from tests.support.processes import Cluster, connect, request_head, wait_until
@@ -268,6 +270,23 @@ def test_metrics_count_requests_without_taking_labels_from_clients(cluster, http
     assert "invented" not in text and "PROPFIND" not in text
 
 
+def test_metrics_cover_what_an_operator_watches(http):
+    families = {family.name for family in text_string_to_metric_families(http.get("/metrics").text)}
+    wanted = """requests request_seconds quorum_failures sloppy_answers sibling_answers hints hints_delivered
+        read_repairs anti_entropy_records transfer_received_bytes sync_seconds loop_lag_seconds
+        disk_used_bytes disk_free_bytes disk_healthy"""
+    assert {f"kvstore_{name}" for name in wanted.split()} <= families
+
+
+def test_the_ring_is_enough_to_find_a_keys_owners(http):
+    tokens = http.get("/v1/ring").json()["tokens"]
+    for name in ["a", "é", *map(str, range(30))]:
+        token = mmh3.hash64(name, signed=False)[0]
+        arc = next((arc for arc in tokens if arc["token"] >= token), tokens[0])
+        located = http.get(f"/v1/locate/{name}").json()
+        assert (located["token"], [owner["name"] for owner in located["owners"]]) == (token, arc["owners"])
+
+
 def test_every_node_shows_the_hottest_key(cluster, http, key):
     def hottest():
         batch(http, *[{"op": "get", "key": key}] * 200)
@@ -306,4 +325,21 @@ def test_with_two_owners_frozen_strict_requests_fail_in_time(tmp_path):
             response = http.request(method, f"/v1/kv/{name}?quorum=strict", timeout=4)
             assert problem(response) == (503, "quorum_failed")
             assert response.json()["answered"] == ["n1"]
+        assert cluster[0].metric("kvstore_quorum_failures_total") == 3
         assert http.get("/v1/kv/k?r=1").content == b"v"
+
+
+def test_a_stand_in_makes_an_answer_sloppy_and_never_a_404(tmp_path):
+    with Cluster(tmp_path, 4) as cluster:
+        survivor, *lost = cluster.owners("k")
+        (stand_in,) = set(cluster.nodes) - {survivor, *lost}
+        for node in lost:
+            node.kill()
+        http = survivor.http
+        assert problem(http.get("/v1/kv/k")) == (503, "quorum_failed")
+        assert problem(http.delete("/v1/kv/k?quorum=strict")) == (503, "quorum_failed")
+        written, read = http.put("/v1/kv/k", content=b"v"), http.get("/v1/kv/k")
+        assert (written.headers["KV-Quorum"], read.headers["KV-Quorum"]) == ("sloppy", "sloppy")
+        assert read.content == b"v"
+        assert survivor.metric("kvstore_sloppy_answers_total") == 2
+        assert stand_in.metric("kvstore_hints") > 0

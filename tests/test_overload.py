@@ -1,5 +1,6 @@
 """Past its capacity a node refuses work, and its memory stays bounded."""
 
+import asyncio
 import resource
 import socket
 import sys
@@ -9,6 +10,8 @@ from random import Random
 import pytest
 
 from kvstore.api.exchange import HELD_BYTES_MAX, REQUESTS_MAX
+from kvstore.api.gate import FETCH_BYTES_MAX, Gate
+from kvstore.problems import Overloaded
 from tests.support.processes import Cluster, connect, peak_memory_bytes, request_head, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
@@ -85,6 +88,35 @@ def test_clients_that_never_read_hold_bounded_memory(tmp_path, size):
         growth = [peak_memory_bytes(each) - was for each, was in zip(cluster.nodes, before, strict=True)]
         assert max(growth) < 4 * HELD_BYTES_MAX
         wait_until(lambda: node.http.get("/v1/kv/k").content == LARGE)
+
+
+def gate_filled_by_two(patience_s):
+    gate = Gate(patience_s)
+    gate.enter()
+    gate.leave(FETCH_BYTES_MAX // 2)
+    assert [gate.enter() for _ in range(3)] == [True, True, False]
+    return gate
+
+
+async def test_the_gate_passes_turns_on_in_order_and_widens_after_small_answers():
+    gate = gate_filled_by_two(patience_s=60)
+    waits = [asyncio.create_task(gate.wait()) for _ in range(2)]
+    await asyncio.sleep(0)
+    gate.leave(FETCH_BYTES_MAX // 2)
+    await asyncio.sleep(0)
+    assert waits[0].done() and not waits[1].done()
+    await waits[1]
+    for _ in range(100):
+        gate.leave(100)
+        if not gate.enter():
+            await gate.wait()
+    assert all(gate.enter() for _ in range(REQUESTS_MAX))
+
+
+async def test_stuck_requests_leave_the_gate_ajar_and_nobody_waits_for_ever():
+    gate = gate_filled_by_two(patience_s=1)
+    ends = await asyncio.gather(*(gate.wait() for _ in range(100)), return_exceptions=True)
+    assert ends[0] is None and isinstance(ends[-1], Overloaded)
 
 
 def test_writes_go_on_in_bounded_memory_behind_a_frozen_peer(tmp_path):

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from kvstore.addresses import split_address
-from kvstore.cli.parsing import Exit, credentials, duration, fail, read_text, size
+from kvstore.cli.parsing import Exit, credentials, duration, fail, flag, read_text, size
 from kvstore.logs import LogFormat, LogLevel, configure
 
 if TYPE_CHECKING:
@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 
 DEFAULT_ADDRESS = "127.0.0.1:7001"
 NAME_LENGTH_MAX = 64
-
-
-def _flag(name: str, help_text: str, panel: str, **settings: Any) -> Any:
-    variable = f"KVSTORE_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", help=help_text, envvar=variable, rich_help_panel=panel, **settings)
 
 
 def _label(text: str) -> str:
@@ -51,14 +46,14 @@ _DURATION: dict[str, Any] = {"parser": duration, "metavar": "DURATION"}
 
 
 def node(
-    data_dir: Annotated[Path, _flag("data-dir", "Where the data is. A restart needs nothing else.", _NODE)],
-    name: Annotated[str | None, _flag("name", "Unique in the cluster.", _NODE, **_LABEL)] = None,
+    data_dir: Annotated[Path, flag("data-dir", "Where the data is. A restart needs nothing else.", _NODE)],
+    name: Annotated[str | None, flag("name", "Unique in the cluster.", _NODE, **_LABEL)] = None,
     zone: Annotated[
-        str | None, _flag("zone", "Copies of a key go to distinct zones.", _NODE, **_LABEL)
+        str | None, flag("zone", "Copies of a key go to distinct zones.", _NODE, **_LABEL)
     ] = None,
     listen: Annotated[
         str | None,
-        _flag(
+        flag(
             "listen",
             f"For clients and peers. Default: as last time, or {DEFAULT_ADDRESS}.",
             _NODE,
@@ -66,11 +61,11 @@ def node(
         ),
     ] = None,
     advertise: Annotated[
-        str | None, _flag("advertise", "Where peers reach this node, if not at --listen.", _NODE, **_ADDRESS)
+        str | None, flag("advertise", "Where peers reach this node, if not at --listen.", _NODE, **_ADDRESS)
     ] = None,
     join: Annotated[
         str | None,
-        _flag(
+        flag(
             "join",
             "Members to join, or all the founders.",
             _CLUSTER,
@@ -79,52 +74,52 @@ def node(
         ),
     ] = None,
     replace: Annotated[
-        str | None, _flag("replace", "Take over the tokens of this dead member.", _CLUSTER, **_LABEL)
+        str | None, flag("replace", "Take over the tokens of this dead member.", _CLUSTER, **_LABEL)
     ] = None,
     weight: Annotated[
         float | None,
-        _flag("weight", "Its share, relative to others. Default: 1.", _CLUSTER, min=0.01, max=100),
+        flag("weight", "Its share, relative to others. Default: 1.", _CLUSTER, min=0.01, max=100),
     ] = None,
     vnodes: Annotated[
-        int | None, _flag("vnodes", "Tokens per unit of weight. Default: 128.", _CLUSTER, min=1, max=2048)
+        int | None, flag("vnodes", "Tokens per unit of weight. Default: 128.", _CLUSTER, min=1, max=2048)
     ] = None,
     replicas: Annotated[
         int | None,
-        _flag("replicas", "Copies of each key, fixed at founding. Default: 3.", _CLUSTER, min=1, max=9),
+        flag("replicas", "Copies of each key, fixed at founding. Default: 3.", _CLUSTER, min=1, max=9),
     ] = None,
     rebalance_rate: Annotated[
         int,
-        _flag(
+        flag(
             "rebalance-rate", "Bytes a second received in a move, until `throttle` is used.", _LIMITS, **_SIZE
         ),
     ] = "32MiB",  # type: ignore[assignment]  # Defaults pass through their parser too.
     tombstone_grace: Annotated[
-        float, _flag("tombstone-grace", "How long deleted and expired keys are kept.", _LIMITS, **_DURATION)
+        float, flag("tombstone-grace", "How long deleted and expired keys are kept.", _LIMITS, **_DURATION)
     ] = "24h",  # type: ignore[assignment]
     request_timeout: Annotated[
-        float, _flag("request-timeout", "How long a request waits for its quorum.", _LIMITS, **_DURATION)
+        float, flag("request-timeout", "How long a request waits for its quorum.", _LIMITS, **_DURATION)
     ] = "2s",  # type: ignore[assignment]
     max_value: Annotated[
-        int, _flag("max-value", "The largest value; the same on every node.", _LIMITS, **_SIZE)
+        int, flag("max-value", "The largest value; the same on every node.", _LIMITS, **_SIZE)
     ] = "4MiB",  # type: ignore[assignment]
     max_hints: Annotated[
-        int, _flag("max-hints", "Disk space for writes that other nodes missed.", _LIMITS, **_SIZE)
+        int, flag("max-hints", "Disk space for writes that other nodes missed.", _LIMITS, **_SIZE)
     ] = "1GiB",  # type: ignore[assignment]
     secret: Annotated[
-        str | None, _flag("secret", "The cluster secret; a file keeps it out of `ps`.", _ACCESS)
+        str | None, flag("secret", "The cluster secret; a file keeps it out of `ps`.", _ACCESS)
     ] = None,
     secret_file: Annotated[
-        Path | None, _flag("secret-file", "Secrets, one a line: the first is used, any is accepted.", _ACCESS)
+        Path | None, flag("secret-file", "Secrets, one a line: the first is used, any is accepted.", _ACCESS)
     ] = None,
-    tokens_file: Annotated[Path | None, _flag("tokens-file", "Client tokens, in TOML.", _ACCESS)] = None,
-    allow_anonymous: Annotated[bool, _flag("allow-anonymous", "Let anyone read and write.", _ACCESS)] = False,
-    tls_cert: Annotated[Path | None, _flag("tls-cert", "This node's certificate, in PEM.", _ACCESS)] = None,
-    tls_key: Annotated[Path | None, _flag("tls-key", "Its private key.", _ACCESS)] = None,
+    tokens_file: Annotated[Path | None, flag("tokens-file", "Client tokens, in TOML.", _ACCESS)] = None,
+    allow_anonymous: Annotated[bool, flag("allow-anonymous", "Let anyone read and write.", _ACCESS)] = False,
+    tls_cert: Annotated[Path | None, flag("tls-cert", "This node's certificate, in PEM.", _ACCESS)] = None,
+    tls_key: Annotated[Path | None, flag("tls-key", "Its private key.", _ACCESS)] = None,
     tls_ca: Annotated[
-        Path | None, _flag("tls-ca", "The authority of the peers' certificates.", _ACCESS)
+        Path | None, flag("tls-ca", "The authority of the peers' certificates.", _ACCESS)
     ] = None,
-    log_format: Annotated[LogFormat, _flag("log-format", "How to log.", _LOGS)] = LogFormat.TEXT,
-    log_level: Annotated[LogLevel, _flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
+    log_format: Annotated[LogFormat, flag("log-format", "How to log.", _LOGS)] = LogFormat.TEXT,
+    log_level: Annotated[LogLevel, flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
 ) -> None:
     """Run one node."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server takes the signal over.

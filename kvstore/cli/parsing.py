@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import humanfriendly
 import typer
@@ -19,6 +19,12 @@ class Exit(IntEnum):
 def fail(message: str, status: Exit = Exit.FAILED) -> NoReturn:
     typer.echo(f"kvstore: {message}", err=True)
     raise typer.Exit(status)
+
+
+def flag(name: str, help_text: str, panel: str, **settings: Any) -> Any:
+    """An option that `KVSTORE_<NAME>` can also set."""
+    variable = f"KVSTORE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", help=help_text, envvar=variable, rich_help_panel=panel, **settings)
 
 
 def size(text: str) -> int:
@@ -47,11 +53,11 @@ def read_text(path: Path) -> str:
         fail(f"{path} is not UTF-8 text; save it as UTF-8", Exit.USAGE)
 
 
-def credentials(flag: str, given: str | None, path: Path | None) -> tuple[str, ...]:
-    """The values of `--flag` or `--flag-file`, one a line."""
+def credentials(name: str, given: str | None, path: Path | None) -> tuple[str, ...]:
+    """The values of `--NAME` or `--NAME-file`, one a line."""
     if given and path:
-        fail(f"pass --{flag} or --{flag}-file, not both", Exit.USAGE)
+        fail(f"pass --{name} or --{name}-file, not both", Exit.USAGE)
     lines = tuple(filter(None, map(str.strip, (read_text(path) if path else given or "").splitlines())))
     if path and not lines:
-        fail(f"{path} holds no {flag}", Exit.USAGE)
+        fail(f"{path} holds no {name}", Exit.USAGE)
     return lines

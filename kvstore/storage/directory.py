@@ -18,7 +18,7 @@ class DirectoryError(Exception):
 @contextmanager
 def claimed(path: Path) -> Iterator[Path]:
     """Lock the directory, creating it if need be, and give the path of its database."""
-    path.mkdir(parents=True, exist_ok=True)
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle = os.open(path, os.O_RDONLY)
     try:
         try:
@@ -49,3 +49,4 @@ def _initialise(path: Path) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.rename(path / FORMAT_FILE)
+    (path / DATABASE).mkdir()  # RocksDB would make it too, but not sync its entry.
