@@ -342,7 +342,7 @@ def test_a_plan_gives_the_figures_of_the_move(change):
     assert figures.bytes_least == pytest.approx((new - old).total() * GIB)
     assert figures.eta_s == pytest.approx(max(gained.values()) * GIB / MIB, abs=0.1)
     print(f"moved over least: {figures.bytes_to_move / figures.bytes_least:.2f}")
-    assert figures.bytes_least <= figures.bytes_to_move <= 1.6 * figures.bytes_least
+    assert figures.bytes_least <= figures.bytes_to_move <= 1.1 * figures.bytes_least
     assert (figures.warnings, figures.needs_force, figures.share_at_risk) == ([], False, 0)
 
 
