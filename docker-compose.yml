@@ -25,7 +25,7 @@ x-node: &node
     secret: {condition: service_completed_successfully}
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:7001/readyz')"]
-    interval: 5s
+    interval: 10s
     timeout: 5s
     start_period: 30s
 

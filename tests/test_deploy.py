@@ -1,0 +1,75 @@
+"""The files in deploy/, checked by the programs that will read them and against a real node."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.processes import kvstore
+
+ROOT = Path(__file__).parent.parent
+ALERTS = ROOT / "deploy/alerts.yml"
+
+
+@pytest.fixture
+def check(missing):
+    def run(tool, *arguments, stdin=""):
+        if not shutil.which(tool):
+            missing(f"{tool} is not installed")
+        result = subprocess.run([tool, *arguments], input=stdin, capture_output=True, text=True, timeout=60)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def scrape(cluster):
+    cluster[0].http.put("/v1/kv/deploy/scraped", content=b"1").raise_for_status()
+    return cluster[0].http.get("/metrics").raise_for_status().text
+
+
+def named_in(path, pattern):
+    return set(re.findall(pattern, (ROOT / path).read_text()))
+
+
+def test_prometheus_accepts_the_alert_rules(check):
+    check("promtool", "check", "rules", ALERTS)
+
+
+def test_prometheus_accepts_a_scrape(check, scrape):
+    check("promtool", "check", "metrics", stdin=scrape)
+
+
+def test_every_metric_in_an_alert_exists(scrape):
+    served = {sample.name for family in text_string_to_metric_families(scrape) for sample in family.samples}
+    used = named_in(ALERTS, r"kvstore_\w+")
+    assert used
+    assert used <= served
+
+
+def test_the_docs_describe_every_metric_and_alert(scrape):
+    served = set(re.findall(r"# TYPE (kvstore_\w+)", scrape))
+    assert named_in("docs/monitoring.md", r"`(kvstore_\w+)`") == served
+    assert named_in("docs/monitoring.md", r"`(Kvstore\w+)`") == named_in(ALERTS, r"alert: (\w+)")
+
+
+def test_every_variable_is_a_flag_of_node_and_every_flag_is_documented():
+    usage = kvstore("node", "--help", env={"COLUMNS": "400"}).stdout.decode()
+    variables = set(re.findall(r"KVSTORE_\w+", usage))
+    for path in ("deploy/Dockerfile", "deploy/node.env", "deploy/kvstore.service", "docker-compose.yml"):
+        assert named_in(path, r"KVSTORE_\w+") <= variables, path
+    flags = {variable.removeprefix("KVSTORE_").lower().replace("_", "-") for variable in variables}
+    assert named_in("docs/deployment.md", r"(?m)^\| `--([\w-]+)") == flags
+
+
+def test_systemd_accepts_the_unit(check, tmp_path):
+    unit = tmp_path / "kvstore.service"  # A copy, since systemd also checks that the program exists.
+    text = (ROOT / "deploy" / unit.name).read_text()
+    unit.write_text(text.replace("/opt/kvstore/bin", str(Path(sys.executable).parent)))
+    # A setting that systemd does not know is only a warning.
+    assert unit.name not in check("systemd-analyze", "verify", unit).stderr
