@@ -125,7 +125,7 @@ def test_an_operator_reshapes_a_cluster(tmp_path):
     random = Random(2)
     values = {f"key-{number}": random.randbytes(4096) for number in range(500)}
     with Cluster(tmp_path, 5) as five, Client(five[0].url) as client:
-        n1, _, n3, n4, n5 = five.nodes
+        n1, n2, n3, n4, n5 = five.nodes
         client.put_many(values, w="all")
 
         planned = as_json(n1, "ring", "plan", "--add", "n6:c")
@@ -165,3 +165,10 @@ def test_an_operator_reshapes_a_cluster(tmp_path):
         assert b"may lose acknowledged writes: 0%" in succeed(n1, "remove", "n5", "--yes")
         assert names(n1) == ["n1", "n2", "n3"]
         assert {key: entry.value for key, entry in client.get_many(values, r="all").items()} == values
+
+        n2.kill()
+        n3.kill()
+        assert "n2, n3" in failure(5, n1, "repair")
+        assert b"may lose acknowledged writes: 100%" in succeed(n1, "remove", "n2", "n3", "--yes", "--force")
+        assert names(n1) == ["n1"]
+        assert sorted(client.keys()) == sorted(values)

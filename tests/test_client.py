@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import json
+import pickle
 import ssl
 import subprocess
 import sys
@@ -162,6 +163,8 @@ def test_a_partly_failed_batch_tells_which_keys_failed(client, key):
         client.put_many({key: "fine", "..": "bad"})
     assert (list(caught.value.results), list(caught.value.errors)) == ([key], [".."])
     assert client.get(key).text == "fine"
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.results) == (str(caught.value), caught.value.results)
 
 
 async def test_the_async_client_fails_over_and_merges(cluster, key):

@@ -1,9 +1,11 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 from examples.shopping_cart import Cart, merge
 from kvstore import Client
+from tests.support.processes import Cluster
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -32,3 +34,11 @@ def test_a_stale_sibling_does_not_bring_a_removed_item_back(cluster):
         client.put("cart/stale", merge([stale.value, b'{"other": "tea"}']), context=stale.context)
         assert len(client.read("cart/stale").siblings) == 2
         assert cart.items() == {"tea": 1}
+
+
+def test_the_client_guide_runs_as_written(tmp_path):
+    guide = (EXAMPLES.parent / "docs" / "client.md").read_text()
+    script = "".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL))
+    with Cluster(tmp_path, 1) as lone:
+        script = script.replace("http://127.0.0.1:7001", lone[0].url)
+        assert subprocess.check_output([sys.executable, "-c", script], text=True) == "hello\ngreeting hello\n"

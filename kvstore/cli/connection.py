@@ -3,14 +3,12 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from kvstore.cli.output import printable
-from kvstore.cli.parsing import Exit, credentials, fail
+from kvstore.cli.parsing import Exit, credentials, fail, flag
 from kvstore.client import Client, Error, Unavailable
 from kvstore.client.clients import DEFAULT_URL
 
@@ -42,9 +40,7 @@ class Connection:
             fail(str(error), Exit.USAGE)
 
 
-def _flag(name: str, help_text: str) -> Any:
-    variable = f"KVSTORE_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", help=help_text, envvar=variable, rich_help_panel="Connection")
+_flag = partial(flag, panel="Connection")
 
 
 def _connection(
@@ -78,6 +74,10 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
                 printable(f"{error}{hint}"),
                 Exit.UNAVAILABLE if isinstance(error, Unavailable) else Exit.FAILED,
             )
+        except BrokenPipeError:
+            raise  # The reader has had enough, as `head` does; typer ends quietly.
+        except OSError as error:
+            fail(f"input or output failed: {error.strerror}")
 
     run.__dict__["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

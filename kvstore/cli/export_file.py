@@ -43,7 +43,7 @@ class _End(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Kind(msgspec.Struct):
-    count: object = None
+    count: object = msgspec.UNSET
 
 
 def write(file: IO[bytes], records: Iterable[Record], *, cluster_id: str, prefix: str) -> int:
@@ -66,7 +66,7 @@ def read(file: IO[bytes]) -> Iterator[Line]:
     for number, line in lines:
         if line.isspace():
             continue
-        if _parsed(number, line, _Kind).count is not None:
+        if _parsed(number, line, _Kind).count is not msgspec.UNSET:
             if (promised := _parsed(number, line, _End).count) != count:
                 raise BadLine(number, f"the closing count is {promised}, but {count} key(s) come before it")
             break
@@ -89,7 +89,7 @@ def _check_header(line: bytes) -> None:
     except (ValueError, RecursionError):
         header = None
     if not header or header.format != FORMAT:
-        raise BadLine(1, f'an export starts with the line {{"format":"{FORMAT}","version":...}}')
+        raise BadLine(1, f'an export starts with a line such as {{"format":"{FORMAT}","version":1}}')
     if header.version != FORMAT_VERSION:
         raise BadLine(1, f"this release cannot read version {header.version} of the format; use a newer one")
 

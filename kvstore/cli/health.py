@@ -7,7 +7,7 @@ import typer
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.output import AsJson, Meter, print_json, print_table, report, say, size_text, time_text
 from kvstore.cli.parsing import duration
-from kvstore.cli.watching import ANSWER_TIMEOUT_S, Status, move_text, polls, statuses
+from kvstore.cli.watching import ANSWER_TIMEOUT_S, Status, member_named, move_text, polls, statuses
 from kvstore.client import Unavailable
 
 Timeout = Annotated[
@@ -22,7 +22,7 @@ def status(connection: Connection, as_json: AsJson = False) -> None:
         now = client.status()
     if as_json:
         print_json(now)
-    elif not now["cluster_id"]:
+    elif not member_named(now, now["node"]):  # What it remembers of the members would mislead.
         say(f"{now['node']} is not ready: {now['problem']}")
     else:
         _print_status(now)

@@ -68,7 +68,7 @@ def _settle(
 
 def _crowded_out(op: msgspec.Raw, result: Result) -> bool:
     """A node stops reading values once its answer is full."""
-    return result["status"] == 413 and msgspec.msgpack.decode(op)["op"] == "get"
+    return bool(result["status"] == 413 and msgspec.msgpack.decode(op)["op"] == "get")
 
 
 def _split(ops: Iterable[Op]) -> Iterator[dict[str, msgspec.Raw]]:

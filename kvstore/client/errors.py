@@ -14,6 +14,14 @@ class Error(Exception):
         self.code = code
         self.facts = dict(facts or {})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can leave a worker process, whatever a subclass's constructor takes."""
+        return _rebuilt, (type(self), *self.args), self.__dict__
+
+
+def _rebuilt(kind: type[Error], *args: object) -> Error:
+    return kind.__new__(kind, *args)
+
 
 class Unavailable(Error):
     """No node could serve the call in time. A write may still take effect."""

@@ -170,7 +170,7 @@ class Operations:
         """Raises `Unavailable`, with the reason, unless a node can serve requests."""
         yield from self._fetch(Request("GET", "/readyz"), dict[str, Any])
 
-    def admin(self, command: str, **arguments: object) -> Steps[dict[str, Any]]:
+    def admin(self, command: str, /, **arguments: object) -> Steps[dict[str, Any]]:
         """Run `/v1/admin/{command}`. It is not sent again once a node may have acted on it."""
         request = _post(f"/v1/admin/{quote(command, safe='')}", arguments)
         reply = yield from self._router.send(request, self._patience(), repeatable=False)
