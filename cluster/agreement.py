@@ -52,6 +52,8 @@ class Agreement:
         stored = state.load("vote")
         self._vote = msgspec.msgpack.decode(stored, type=Vote) if stored else Vote()
         self._round = 0
+        self._loop = asyncio.get_running_loop()
+        self._last_activity = self._loop.time()
         peers.serve(PREPARE, self._on_prepare)
         peers.serve(ACCEPT, self._on_accept)
 
@@ -62,8 +64,7 @@ class Agreement:
 
         If the voters in `given_up` leave no majority, all the others must agree instead.
         """
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + PATIENCE_S
+        deadline = self._loop.time() + PATIENCE_S
         while True:
             current = self._membership.topology
             edited = await self._env.offload(partial(edit, current))
@@ -77,10 +78,18 @@ class Agreement:
                 self._spread.announce(Topology.decode(decided))
                 if decided == proposal:
                     return
-            if loop.time() > deadline or self._membership.removed:
+            if self._loop.time() > deadline or self._membership.removed:
                 raise NoMajority(f"{needed} of the {len(current.voters)} members must agree, and fewer did")
             if not decided:
                 await asyncio.sleep(self._env.rng.random() * BACKOFF_S)
+
+    async def close_open_vote(self) -> None:
+        """Have a half-agreed change decided now, instead of by surprise with the next one."""
+        topology, vote = self._membership.topology, self._current_vote()
+        if vote.value and self._loop.time() - self._last_activity > PATIENCE_S:
+            voters = list(topology.voters)
+            if decided := await self._propose(topology.epoch, vote.value, voters, majority(len(voters))):
+                self._spread.announce(Topology.decode(decided))
 
     async def _propose(self, epoch: int, value: bytes, voters: list[NodeId], needed: int) -> bytes | None:
         self._round += 1
@@ -116,7 +125,7 @@ class Agreement:
         return granted if len(granted) >= needed else []
 
     def _on_prepare(self, ballot: Ballot) -> tuple[Ballot, Ballot, bytes]:
-        vote = self._current_vote()
+        vote, self._last_activity = self._current_vote(), self._loop.time()
         vote.promised = max(vote.promised, ballot)
         self._state.save("vote", msgspec.msgpack.encode(vote))
         return vote.promised, vote.accepted, vote.value

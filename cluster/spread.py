@@ -71,6 +71,9 @@ class TopologySpread:
         except msgspec.DecodeError as error:
             raise CallFailed(Reason.BAD_CALL, str(error)) from error
         current = self._membership.topology
-        # One that has forgotten a removal comes from the far side of a forced one.
-        if current.cluster_id in ("", topology.cluster_id) and set(current.removed) <= set(topology.removed):
+        removed = set(current.removed)
+        # One that has forgotten a removal comes from the far side of a forced one. It counts only if it
+        # removes this node, and its members were not themselves removed here.
+        ousts = self._membership.me.id in topology.removed and not removed.issuperset(topology.voters)
+        if current.cluster_id in ("", topology.cluster_id) and (ousts or removed.issubset(topology.removed)):
             self._membership.adopt(topology)

@@ -32,7 +32,7 @@ def encode(record: Record) -> bytes:
     flags = LIVE if live else UNTIDY
     if clock.vector or clock.dots or cancelled:
         highest = clock.highest
-        if cancelled or len(clock.vector) + len(clock.dots) > len(live) + SPARE_ENTRIES_TIDY:
+        if has_dead_entries(record):
             flags |= UNTIDY
     else:
         highest = clock.floor[0]
@@ -41,6 +41,11 @@ def encode(record: Record) -> bytes:
         if version.expires_ms:
             flags |= UNTIDY
     return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode(record)
+
+
+def has_dead_entries(record: Record) -> bool:
+    clock, cancelled, live = record
+    return bool(cancelled) or len(clock.vector) + len(clock.dots) > len(live) + SPARE_ENTRIES_TIDY
 
 
 def decode(data: bytes | None) -> Record:

@@ -106,7 +106,8 @@ def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[i
     Its dot must be above both clocks, and `record` must have seen all its actor's earlier dots for the key.
     """
     base = merge(record, Record(seen, tuple(cancelled)))
-    return Record(base.clock.join(Clock(vector=(version.dot,))), base.cancelled, (*base.versions, version))
+    added = () if version.attempt in base.cancelled else (version,)
+    return Record(base.clock.join(Clock(vector=(version.dot,))), base.cancelled, base.versions + added)
 
 
 def tidied(record: Record, expired_by_ms: int) -> Record | None:

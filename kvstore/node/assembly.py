@@ -84,7 +84,7 @@ class Node:
 
         links = Links(membership, peers, gossip, spread, self._loop)
         stamps = Stamps(env.wall_clock)
-        replica = Replica(peers, records, hints, stamps, settings, stats, env.rng, self.now_ms)
+        replica = Replica(membership, peers, records, hints, stamps, settings, stats, env.rng, self.now_ms)
         reader, writer = (
             Reader(links, stats, self.now_ms),
             Writer(links, replica, hints, stamps, stats, env.rng),
@@ -105,6 +105,7 @@ class Node:
         self.gossip.start(self.settings.join)
         self._rebalancer.start()
         self.tasks.every(0.25, self._director.step)
+        self.tasks.every(1.0, self._agreement.close_open_vote)
         self.tasks.every(0.5, self._hand_over)
         self.tasks.every(0.5, self._handoff.run)
         self.tasks.every(1.0, self._anti_entropy.run)

@@ -31,14 +31,19 @@ class Placement:
         self.owners = sorted({node for group in groups for node in group}, key=ranks.__getitem__)
 
     def needs(self, quorum: Quorum) -> list[tuple[tuple[NodeId, ...], int]]:
-        """Each group, with the answers needed from it. Removed owners are not waited for."""
-        return [
+        """Each group, with the answers needed from it."""
+        needs = [
             (
                 group,
-                min(len(group), ring.copies if quorum.size == ALL else quorum.size or majority(ring.copies)),
+                ring.copies if quorum.size == ALL else min(ring.copies, quorum.size or majority(ring.copies)),
             )
             for group, ring in zip(self.groups, self.topology.rings, strict=True)
         ]
+        if self.topology.move:
+            # Removed owners are not waited for, but only once their successors make up the copies.
+            old, needed = needs[0]
+            needs[0] = (old, min(len(old), needed))
+        return needs
 
     def stand_ins(self, cell: int) -> tuple[NodeId, ...]:
         """The next members clockwise."""

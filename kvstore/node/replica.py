@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from cluster.errors import CallFailed, Reason
+from cluster.membership import Membership
 from cluster.peers import Method, Peers
 from cluster.ports import Entry
 from cluster.ring import NodeId
@@ -67,6 +68,7 @@ class Stamps:
 class Replica:
     def __init__(
         self,
+        membership: Membership,
         peers: Peers,
         records: Records,
         hints: Hints,
@@ -76,6 +78,7 @@ class Replica:
         rng: Random,
         now_ms: Callable[[], int],
     ) -> None:
+        self._membership = membership
         self._records = records
         self._hints = hints
         self._stamps = stamps
@@ -83,7 +86,7 @@ class Replica:
         self._stats = stats
         self._rng = rng
         self._now_ms = now_ms
-        self._actor = self._actor_since = -1
+        self._actor, self._actor_era = 0, (-1, -1)
         self._attempts: dict[int, None] = {}
         peers.serve(READ, lambda positions: self._read(records.get, positions))
         peers.serve(READ_HINTS, lambda positions, _owners: self._read(hints.get, positions))
@@ -109,6 +112,9 @@ class Replica:
         for position, seen, version, cancelled in updates:
             old = latest.get(position) or get(position)
             held = decode(old)
+            if self._over_limit(held.versions):
+                # Expired siblings would otherwise pile up in a key that is never still enough for a purge.
+                held = held._replace(versions=tuple(held.visible(self._now_ms())))
             actor = self._own_actor() if as_owner else self._rng.getrandbits(63)
             dot = (self._stamps.above(max(above, held.clock.highest, seen.highest)), actor)
             version = Version(dot, attempt, *version[2:])
@@ -130,9 +136,13 @@ class Replica:
         return results
 
     def _own_actor(self) -> int:
-        """A clock entry vouches for all its actor's earlier dots, so an actor ends when any is forgotten."""
-        if self._actor_since != self._records.forgettings:
-            self._actor, self._actor_since = self._rng.getrandbits(63), self._records.forgettings
+        """A clock entry vouches for all its actor's earlier dots, so it ends when any may be forgotten.
+
+        That is after a reload, and in a new epoch, in which this node may drop an arc.
+        """
+        era = (self._records.reloads, self._membership.topology.epoch)
+        if self._actor_era != era:
+            self._actor, self._actor_era = self._rng.getrandbits(63), era
         return self._actor
 
     def _check_first_time(self, attempt: int) -> None:
@@ -145,9 +155,10 @@ class Replica:
     def _too_many_siblings(self, before: Record, after: Record) -> bool:
         now_ms = self._now_ms()
         live = after.visible(now_ms)
-        return len(live) > max(1, len(before.visible(now_ms))) and (
-            len(live) > SIBLINGS_MAX or sum(len(version.value) for version in live) > self._sibling_bytes_max
-        )
+        return len(live) > max(1, len(before.visible(now_ms))) and self._over_limit(live)
+
+    def _over_limit(self, siblings: Sequence[Version]) -> bool:
+        return len(siblings) > SIBLINGS_MAX or sum(len(v.value) for v in siblings) > self._sibling_bytes_max
 
     def _read(self, get: Callable[[bytes], bytes | None], positions: list[bytes]) -> tuple[bytes | None, ...]:
         found = []

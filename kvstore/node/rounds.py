@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cluster.errors import CallFailed, Reason
 from cluster.gossip import Gossip
 from cluster.membership import Membership
-from cluster.peers import Method, Peers
+from cluster.peers import ANYONE, Method, Peers
 from cluster.ring import NodeId
 from cluster.spread import TopologySpread
 from kvstore.node.quorum import Placement, Quorum, shortfall
@@ -142,7 +142,8 @@ class Round:
                 node, self._methods[0], (self._items,), self._on_reply, self._topology.epoch
             )
         else:
-            args = (self._items, [owner for owner in owners if owner not in self._owners])
+            # Standing in for a removed owner, it keeps the hint for whoever owns the key next.
+            args = (self._items, [owner for owner in owners if owner not in self._owners] or [ANYONE])
             self._links.peers.call(node, self._methods[1], args, self._on_reply, self._topology.epoch)
 
     def _on_reply(self, node: NodeId, failure: CallFailed | None, result: Any) -> None:

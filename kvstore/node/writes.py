@@ -4,6 +4,7 @@ Stamping again after a conflict would be faster, but can bring a replaced value 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import NamedTuple
@@ -113,18 +114,21 @@ class Writer:
     async def _mint(self, audience: Audience, answers: Answers, writes: list[Write], highest: int) -> None:
         """Have a node that has just answered give these writes their dots."""
         links, epoch = self._links, audience.placement.topology.epoch
-        for node in (*answers.owners, *answers.stand_ins, None):
+        for tries, node in enumerate((*answers.owners, *answers.stand_ins, None), 1):
             attempt = self._rng.getrandbits(63) + 1
             updates = [Update(w.position, w.seen or Clock(), w.versions[0], w.cancelled) for w in writes]
-            if links.loop.time() >= audience.deadline:
+            left_s = audience.deadline - links.loop.time()
+            if left_s <= 0:
                 break
+            # Only an owner can hold a key to the sibling limit, so the last one may take its time.
+            method = replace(MINT, timeout_s=left_s) if tries == len(answers.owners) else MINT
             try:
                 if node is None:
                     results = self._replica.mint(updates, highest, attempt, as_owner=False)
                 else:
                     is_owner = node in answers.owners
                     results = await links.peers.ask(
-                        node, MINT, updates, highest, attempt, is_owner, epoch=epoch
+                        node, method, updates, highest, attempt, is_owner, epoch=epoch
                     )
             except CallFailed:
                 # It may yet be minted there, perhaps after this write has been replaced.

@@ -6,7 +6,7 @@ from cluster.errors import CallFailed, Reason
 from cluster.hashtree import HashTree, digest_of
 from cluster.ports import Entry
 from cluster.ring import cell_at
-from kvstore.encoding import LIVE, UNTIDY, decode, flags_of, merge_encoded
+from kvstore.encoding import LIVE, UNTIDY, decode, flags_of, has_dead_entries, merge_encoded
 from kvstore.storage.disk import DUE, RECORDS, Change
 from kvstore.storage.store import Store
 from kvstore.storage.treelog import TreeLog
@@ -33,7 +33,7 @@ class Records:
         self._now_ms = now_ms
         self._log = TreeLog(store)
         self.watermark = int.from_bytes(store.load("watermark") or b"")  # The highest stamp ever purged.
-        self.forgettings = 0  # How often records were dropped while others may still hold them.
+        self.reloads = 0  # Each may have lost records that others still hold.
         self.freed_bytes = 0
         store.on_reload(self._reload)
 
@@ -74,7 +74,6 @@ class Records:
         self.apply(edits)
 
     def discard(self, entries: Sequence[Entry]) -> None:
-        self.forgettings += 1
         self.apply([(position, record, None) for position, record in entries])
 
     def wipe(self) -> None:
@@ -98,16 +97,21 @@ class Records:
             words += (cell_at(position), digest, size & _MASK)
             live_keys += (new_flags & LIVE) - (old_flags & LIVE)
             if new_flags & UNTIDY:
-                changes.append((DUE + position, self._untidy_since(new).to_bytes(8)))
+                changes.append((DUE + position, self._untidy_since(position, new).to_bytes(8)))
             elif old_flags & UNTIDY:
                 changes.append((DUE + position, None))
         if changes:
             self._log.commit(changes, words, live_keys)
 
-    def _untidy_since(self, record: bytes | None) -> int:
-        deadlines = [version.expires_ms for version in decode(record).versions if version.expires_ms > 0]
-        return min(deadlines, default=self._now_ms())
+    def _untidy_since(self, position: bytes, data: bytes | None) -> int:
+        record, now_ms = decode(data), self._now_ms()
+        times = [version.expires_ms for version in record.versions if version.expires_ms > 0]
+        if record.versions and has_dead_entries(record):
+            # Later writes do not restart the wait, or a key in daily use would never be pruned.
+            due = self._store.get(DUE + position)
+            times.append(min(now_ms, int.from_bytes(due)) if due else now_ms)
+        return min(times, default=now_ms)
 
     def _reload(self) -> None:
-        self.forgettings += 1
+        self.reloads += 1
         self._log = TreeLog(self._store)

@@ -18,11 +18,7 @@ def skip_the_stamp_round(patch):
 
 
 def reuse_an_actor_id(patch):
-    def remember_the_node(self, peers, *parts, build=Replica.__init__):
-        build(self, peers, *parts)
-        self._own_actor = lambda: peers._me
-
-    patch.setattr(Replica, "__init__", remember_the_node)
+    patch.setattr(Replica, "_own_actor", lambda self: self._membership.me.id)
 
 
 def count_a_stand_ins_absent(patch):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 
+from kvstore.encoding import decode
 from kvstore.node.quorum import ALL, MAJORITY, Quorum
 from kvstore.node.settings import SIBLINGS_MAX
 from kvstore.problems import QuorumFailed, TooManySiblings
@@ -35,10 +36,10 @@ async def repair(world):
 async def test_stand_ins_never_make_a_key_look_absent(world):
     nodes = await world.found(6)
     await nodes[0].put("k", b"v")
-    survivor, *stopped = owners = world.owners("k")
+    survivor, *stopped = world.owners("k")
     for owner in stopped:
         owner.lose_power()
-    outsider = next(node for node in nodes if node not in owners)
+    outsider = world.outsider("k")
     for size in (1, 2, 3, MAJORITY, ALL):
         assert (await outsider.get("k", Quorum(size))).values == [b"v"]
     survivor.lose_power()
@@ -224,9 +225,9 @@ async def test_a_deleted_key_stays_deleted_however_long_an_owner_was_away(world)
 @pytest.mark.parametrize("context", [None, "none"])
 @scenario(tombstone_grace_s=1)
 async def test_a_key_written_after_a_delete_survives_old_hints_and_purges(world, context):
-    nodes = await world.found(5)
+    await world.found(5)
     away, owner, _ = owners = world.owners("k")
-    holder = next(node for node in nodes if node not in owners)
+    holder = world.outsider("k")
     away.lose_power()
     await holder.put("k", b"old")
     await asyncio.sleep(2)
@@ -246,8 +247,8 @@ async def test_a_key_written_after_a_delete_survives_old_hints_and_purges(world,
 async def test_a_tombstone_waits_for_the_hints_of_a_member_that_is_no_owner(world, healing_only_by):
     healing_only_by("anti-entropy")
     nodes = await world.found(5)
-    away, owner, _ = owners = world.owners("k")
-    holder = next(node for node in nodes if node not in owners)
+    away, owner, _ = world.owners("k")
+    holder = world.outsider("k")
     away.lose_power()
     await holder.put("k", b"old")
     away.start()
@@ -339,3 +340,14 @@ async def test_no_acknowledged_write_is_lost_when_all_lose_power(world):
     await writes
     assert 0 < len(acknowledged) < len(KEYS)
     assert all(sum(node.values(key) == [b"v"] for node in nodes) >= 2 for key in acknowledged)
+
+
+@scenario(tombstone_grace_s=20)
+async def test_a_key_that_is_written_within_every_grace_period_is_still_pruned(world):
+    node, *_ = await world.found(3)
+    for _ in range(12):
+        await node.restart().put("k", b"v", (await node.get("k")).context)
+    for _ in range(4):
+        await asyncio.sleep(15)
+        await node.put("k", b"v", (await node.get("k")).context)
+    assert len(decode(node.record("k")).clock.vector) == 1

@@ -6,8 +6,9 @@ import pytest
 
 from cluster.errors import ChangeRefused, NoMajority
 from cluster.ring import CELLS
+from kvstore.encoding import decode
 from kvstore.node.quorum import ALL, Quorum
-from kvstore.problems import Problem
+from kvstore.problems import Problem, QuorumFailed
 from tests.simulation.world import STRICT, scenario
 
 KEYS = [f"k{index}" for index in range(60)]
@@ -309,3 +310,55 @@ async def test_risky_changes_need_force_and_a_lost_majority_can_be_recovered(wor
     assert (await a.get("k0", STRICT)).values == [VALUE]
     b.start(), c.start()
     await world.until(lambda: not b.ready and not c.ready)
+
+
+@pytest.mark.parametrize(("size", "lost"), [(6, 2), (9, 3)])
+@scenario()
+async def test_removed_owners_never_lower_the_copies_of_a_write(world, size, lost):
+    await world.found(size)
+    outsider, gone = world.outsider("k"), world.owners("k")[:lost]
+    for owner in gone:
+        owner.lose_power()
+    await outsider.admin("remove", [owner.name for owner in gone])
+    assert not outsider.topology.move
+    for request in (outsider.put("k", b"refused", quorum=STRICT), outsider.get("k")):
+        with pytest.raises(QuorumFailed):
+            await request
+    assert not (await outsider.put("k", b"v")).strict
+    assert sum(bool(node.record("k") or node.hint_count()) for node in world.members()) >= 2
+    await check_placed(world, b"v", ["k"])
+
+
+@scenario(rebalance_rate=1)
+async def test_a_forced_removal_ousts_nodes_that_had_made_removals_of_their_own(world):
+    a, b, c = await loaded(world, 3)
+    a.lose_power()
+    joiner = world.machine("a").start()
+    await world.until(lambda: b.topology.move)
+    await b.admin("abort")
+    await asyncio.sleep(3)
+    for node in (joiner, b, c):
+        node.lose_power()
+    await a.start().admin("remove", ["n2", "n3"], force=True)
+    b.start(), c.start()
+    await world.until(lambda: world.members() == [a], timeout_s=10)
+
+
+@scenario()
+async def test_a_change_that_was_half_agreed_does_not_wait_for_the_next(world):
+    nodes = await world.found(3)
+    world.network.mute(nodes[0], b"accept")
+    with pytest.raises(NoMajority):
+        await nodes[0].admin("throttle", 1234)
+    world.network.heal()
+    await world.until(lambda: all(node.topology.rate == 1234 for node in nodes), timeout_s=10)
+
+
+@scenario()
+async def test_a_join_adds_few_entries_to_the_clock_of_a_busy_key(world):
+    node, *_ = await loaded(world, 3)
+    joiner = world.machine("a").start()
+    while not (joiner.ready and node.topology.stable and len(node.stored_keys()) < 45):
+        for key in "abcd":
+            await node.put(key, b"v", (await node.get(key)).context)
+    assert all(len(decode(world.owners(key)[0].record(key)).clock.vector) <= 6 for key in "abcd")

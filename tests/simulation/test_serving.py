@@ -6,7 +6,8 @@ import pytest
 
 from kvstore import contexts
 from kvstore.node.quorum import ALL, Quorum
-from kvstore.problems import QuorumFailed
+from kvstore.node.settings import SIBLINGS_MAX
+from kvstore.problems import QuorumFailed, TooManySiblings
 from tests.simulation.world import STRICT, scenario
 
 
@@ -72,9 +73,9 @@ async def test_strict_requests_fail_in_time_when_two_owners_freeze(world):
 
 @scenario(seeds=3)
 async def test_a_write_stuck_at_a_frozen_owner_does_not_outlive_its_replacement(world):
-    nodes = await world.found(5)
+    await world.found(5)
     owners = world.owners("k")
-    outsider = next(node for node in nodes if node not in owners)
+    outsider = world.outsider("k")
     frozen = []
 
     def freeze_the_first_to_mint(source, destination, frame):
@@ -177,3 +178,35 @@ async def test_a_listing_is_right_with_a_node_down_and_another_stale(world, heal
     nodes[2].lose_power()
     assert sorted(await nodes[1].keys("a/", limit=7)) == [f"a/{index}" for index in range(30, 60)]
     assert len(await nodes[1].keys(limit=7)) == 60
+
+
+@scenario()
+async def test_an_attempt_that_arrives_after_its_cancellation_stores_nothing(world):
+    await world.found(4)
+    outsider, delays = world.outsider("k"), iter([1.0])
+    world.network.intercept = lambda source, to, frame: b"mint" in frame and next(delays, 0)
+    await outsider.put("k", b"v", "none")
+    await outsider.delete("k")
+    for _ in range(200):
+        await asyncio.sleep(0.01)
+        assert not any(owner.values("k") for owner in world.owners("k"))
+
+
+@scenario()
+async def test_slow_owners_still_hold_a_key_to_the_sibling_limit(world):
+    await world.found(4)
+    outsider = world.outsider("k")
+    world.network.intercept = lambda source, to, frame: 0.21 if b"mint" in frame else 0
+    for _ in range(SIBLINGS_MAX):
+        await outsider.put("k", b"v", "none")
+    with pytest.raises(TooManySiblings):
+        await outsider.put("k", b"v", "none")
+
+
+@scenario(value_bytes_max=1000)
+async def test_expired_siblings_do_not_pile_up(world):
+    nodes = await world.found(3)
+    for _ in range(30):
+        await world.rng.choice(nodes).put("k", bytes(1000), "none", ttl_s=1)
+        await asyncio.sleep(0.5)
+    assert all(0 < len(node.values("k")) <= 6 for node in nodes)

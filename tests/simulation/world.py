@@ -204,6 +204,9 @@ class World:
         names = [topology.name_of(node) for node in topology.ring.owners(cell_at(position_of(key.encode())))]
         return [next(m for m in reversed(self.machines) if m.name == name) for name in names]
 
+    def outsider(self, key):
+        return next(machine for machine in self.members() if machine not in self.owners(key))
+
     async def until(self, condition, timeout_s=60, step_s=0.1):
         """Return how long it took."""
         started = self.now
