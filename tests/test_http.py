@@ -190,6 +190,7 @@ def test_values_up_to_the_limit_reach_every_owner(cluster, http, key, url, chunk
     for node in cluster.nodes:
         assert node.http.get(url.replace("/kv/", "/local/")).content == data[:LIMIT]
     assert cluster[1].http.get(f"{url}?r=all").content == data[:LIMIT]
+    assert http.head(url).headers["Content-Length"] == str(LIMIT)
     assert b64decode(batch(http, {"op": "get", "key": key})[0]["value"]) == data[:LIMIT]
 
 

@@ -5,6 +5,7 @@ import resource
 import socket
 import sys
 from contextlib import ExitStack, suppress
+from http.client import HTTPResponse
 from random import Random
 
 import pytest
@@ -79,6 +80,7 @@ def test_clients_that_never_read_hold_bounded_memory(tmp_path, size):
     with Cluster(tmp_path, size) as cluster, ExitStack() as stack:
         node = cluster[0]
         node.http.put("/v1/kv/k?w=all", content=LARGE).raise_for_status()
+        node.http.get("/v1/kv/k").raise_for_status()  # Pacing starts with the first large answer.
         before = list(map(peak_memory_bytes, cluster.nodes))
         for _ in range(400):
             send(stack, node, request_head("GET", "/v1/kv/k"))
@@ -86,8 +88,21 @@ def test_clients_that_never_read_hold_bounded_memory(tmp_path, size):
         stack.close()
         wait_at_rest(node)
         growth = [peak_memory_bytes(each) - was for each, was in zip(cluster.nodes, before, strict=True)]
-        assert max(growth) < 4 * HELD_BYTES_MAX
+        assert max(growth) < 3 * HELD_BYTES_MAX
         wait_until(lambda: node.http.get("/v1/kv/k").content == LARGE)
+
+
+def test_idle_connections_do_not_keep_their_last_answers(node):
+    node.http.put("/v1/kv/k", content=LARGE).raise_for_status()
+    before = peak_memory_bytes(node)
+    with ExitStack() as stack:
+        for _ in range(60):
+            connection = stack.enter_context(connect(node))
+            connection.sendall(request_head("GET", "/v1/kv/k"))
+            with HTTPResponse(connection) as response:
+                response.begin()
+                assert response.read() == LARGE
+        assert peak_memory_bytes(node) - before < HELD_BYTES_MAX
 
 
 def gate_filled_by_two(patience_s):

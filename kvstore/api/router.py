@@ -154,7 +154,9 @@ async def _send_within_patience(request: web.BaseRequest, response: web.Response
     try:
         async with asyncio.timeout(CLIENT_PATIENCE_S):
             await response.prepare(request)
+            request.writer.send_headers()  # Or the body would be copied, to join it to them.
             await response.write_eof()
     except OSError:
         if request.transport:
             request.transport.abort()
+    response.body = None  # An idle connection keeps its last response.
