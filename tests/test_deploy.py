@@ -1,18 +1,22 @@
-"""The files in deploy/, checked by the programs that will read them and against a real node."""
+"""The files in deploy/ and the operator's pages, checked by their own tools and against real nodes."""
 
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import kvstore
+from tests.support.processes import ENVIRONMENT, free_port, kvstore
 
 ROOT = Path(__file__).parent.parent
 ALERTS = ROOT / "deploy/alerts.yml"
+BIN = Path(sys.executable).parent
 
 
 @pytest.fixture
@@ -70,6 +74,28 @@ def test_every_variable_is_a_flag_of_node_and_every_flag_is_documented():
 def test_systemd_accepts_the_unit(check, tmp_path):
     unit = tmp_path / "kvstore.service"  # A copy, since systemd also checks that the program exists.
     text = (ROOT / "deploy" / unit.name).read_text()
-    unit.write_text(text.replace("/opt/kvstore/bin", str(Path(sys.executable).parent)))
+    unit.write_text(text.replace("/opt/kvstore/bin", str(BIN)))
     # A setting that systemd does not know is only a warning.
     assert unit.name not in check("systemd-analyze", "verify", unit).stderr
+
+
+def test_the_operations_page_runs_as_written(tmp_path):
+    first_port = free_port(9)
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL))
+    script = re.sub(r"\b700(\d)\b", lambda port: str(first_port + int(port[1]) - 1), script)
+    variables = {"PATH": f"{BIN}:{os.environ['PATH']}", "KVSTORE_URL": f"http://127.0.0.1:{first_port}"}
+    with subprocess.Popen(
+        ["bash", "-exc", script.replace("|| break", "")],
+        cwd=tmp_path,
+        env=ENVIRONMENT | variables,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as shell:
+        try:
+            printed, _ = shell.communicate(timeout=400)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert shell.returncode == 0
+    assert b"still here" in printed
+    assert [log.name for log in tmp_path.glob("*.log") if "Traceback" in log.read_text()] == []
