@@ -31,7 +31,7 @@ def install(root, requirement):
     """Into an environment of its own, with only the dependencies that the package declares."""
     run(sys.executable, "-m", "venv", "--without-pip", root / "venv")
     pip = [sys.executable, "-m", "pip", "--python", root / "venv/bin/python"]
-    run(*pip, "install", "--no-compile", "--constraint", CHECKOUT / "constraints.txt", requirement)
+    run(*pip, "install", "--constraint", CHECKOUT / "constraints.txt", requirement)
     return root / "venv/bin/kvstore"
 
 
