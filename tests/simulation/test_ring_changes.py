@@ -354,11 +354,11 @@ async def test_a_change_that_was_half_agreed_does_not_wait_for_the_next(world):
     await world.until(lambda: all(node.topology.rate == 1234 for node in nodes), timeout_s=10)
 
 
-@scenario()
+@scenario(vnodes=128)
 async def test_a_join_adds_few_entries_to_the_clock_of_a_busy_key(world):
-    node, *_ = await loaded(world, 3)
+    node, *_ = await loaded(world, 3, [f"k{index}" for index in range(1000)])
     joiner = world.machine("a").start()
-    while not (joiner.ready and node.topology.stable and len(node.stored_keys()) < 45):
+    while not (joiner.ready and node.topology.stable and node.node.records.live_keys < 600):
         for key in "abcd":
             await node.put(key, b"v", (await node.get(key)).context)
     assert all(len(decode(world.owners(key)[0].record(key)).clock.vector) <= 6 for key in "abcd")
