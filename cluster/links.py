@@ -95,7 +95,7 @@ class WebSocketNetwork:
             protocols=[PROTOCOL],
             compress=False,
             max_msg_size=self._frame_bytes_max,
-            receive_timeout=3 * HEARTBEAT_S,
+            heartbeat=2 * HEARTBEAT_S,
             timeout=0.1,
         )
         if socket.can_prepare(request).protocol != PROTOCOL:

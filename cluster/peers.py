@@ -9,7 +9,8 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 import msgpack
@@ -51,13 +52,13 @@ class Header(NamedTuple):
     target_name: str
 
 
-class _Route(NamedTuple):
+class _Route(msgspec.Struct, frozen=True, gc=False):
     address: str
     node: NodeId
     bulk: bool
 
 
-class _Call(NamedTuple):
+class _Call(msgspec.Struct):
     deadline: float
     route: _Route
     fenced: bool
@@ -74,6 +75,7 @@ class Peers:
         self._loop = asyncio.get_running_loop()
         self._packer = msgpack.Packer()
         self._handlers: dict[str, tuple[Method, Callable[..., Any]]] = {}
+        self._argument_types: dict[str, Any] = {}
         self._outbox: dict[_Route, list[bytes]] = {}
         self._pending: dict[int, _Call] = {}
         # A random start keeps a late reply to an earlier life from matching a call of this one.
@@ -91,6 +93,7 @@ class Peers:
     def serve(self, method: Method, handler: Callable[..., Any]) -> None:
         """A handler returns its result or raises `CallFailed`. A slow one is a coroutine function."""
         self._handlers[method.name] = (method, handler)
+        self._argument_types[method.name] = _boxed(method.arguments)
 
     def call(
         self, peer: NodeId | str, method: Method, args: tuple[Any, ...], on_reply: OnReply, epoch: int = 0
@@ -185,7 +188,6 @@ class Peers:
         try:
             raw_header, *messages = msgpack.unpackb(frame, use_list=False)
             header = msgspec.convert(raw_header, Header)
-            messages = msgspec.convert(messages, list[tuple[Any, ...]])
         except (TypeError, ValueError, msgpack.UnpackException) as error:
             raise ValueError(f"not a peer frame: {error}") from error
         self._silent_since.pop(header.sender, None)
@@ -210,7 +212,7 @@ class Peers:
             if method is None:
                 raise CallFailed(Reason.BAD_CALL, "unknown method")
             self._admit(header, call_id, method)
-            args = msgspec.convert(args, method.arguments, builtin_types=(bytes,))
+            args = msgspec.convert((args,), self._argument_types[name], builtin_types=(bytes,)).value
         except msgspec.ValidationError as error:
             reply(CallFailed(Reason.BAD_CALL, str(error)), None)
         except CallFailed as failure:
@@ -247,7 +249,7 @@ class Peers:
         except CallFailed as failure:
             reply(failure, None)
             return
-        if not isinstance(result, Coroutine):
+        if not isinstance(result, CoroutineType):
             self._conclude(method, result, reply)
         elif self._slow_calls < SLOW_CALLS_MAX:
             self._slow_calls += 1
@@ -295,6 +297,12 @@ class Peers:
         now = self._loop.time()
         for call_id in [call_id for call_id, call in self._pending.items() if call.deadline <= now]:
             self._resolve(call_id, CallFailed(Reason.TIMEOUT), None)
+
+
+@cache
+def _boxed(kind: Any) -> Any:
+    """msgspec analyses a bare type at each use, but a struct's only once."""
+    return msgspec.defstruct("Box", [("value", kind)], array_like=True)
 
 
 def ignore_reply(node: NodeId, failure: CallFailed | None, result: Any) -> None:

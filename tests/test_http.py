@@ -72,6 +72,43 @@ def test_a_body_is_stored_byte_for_byte_and_served_in_a_sandbox(cluster, http, u
     assert {name: http.head(url).headers[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize("method", ["PUT", "GET", "HEAD"])
+@pytest.mark.parametrize("value", [b"", b"v"])
+def test_an_answer_is_the_same_whether_the_connection_stays_open_or_not(http, url, method, value):
+    headers = {"Content-Type": "text/x-odd; a=b", "Content-Encoding": "identity"}
+    http.put(f"{url}?ttl=600", content=value, headers=headers)
+    kept, closed = (
+        http.request(method, url, headers={"Connection": wish}) for wish in ("keep-alive", "close")
+    )
+    assert closed.headers["Connection"] == "close"
+    assert (kept.status_code, kept.content) == (closed.status_code, closed.content)
+    assert set(kept.headers) | {"server", "connection"} == set(closed.headers)
+    assert all(
+        closed.headers[name] == kept.headers[name] for name in set(kept.headers) - {"date", "kv-context"}
+    )
+
+
+def test_pipelined_answers_keep_their_bounds_and_an_old_client_is_hung_up_on(cluster, url):
+    requests = [request_head("PUT", url, "Content-Length: 5") + b"value"]
+    requests += [request_head(method, url) for method in ("HEAD", "GET")]
+    with connect(cluster[0]) as connection:
+        connection.sendall(b"".join(requests) + f"GET {url} HTTP/1.0\r\n\r\n".encode())
+        parts = connection.makefile("rb").read().split(b"\r\n\r\n")
+    starts = [
+        b"HTTP/1.1 204 No Content",
+        b"HTTP/1.1 200 OK",
+        b"HTTP/1.1 200 OK",
+        b"valueHTTP/1.0 200 OK",
+        b"value",
+    ]
+    assert [part.partition(b"\r\n")[0] for part in parts] == starts
+
+
+def test_a_stored_content_type_cannot_add_a_header(http, key, url):
+    (result,) = batch(http, put_op(key, content_type="text/plain\r\nSet-Cookie: a=b"))
+    assert (result["code"], http.get(url).status_code) == ("bad_request", 404)
+
+
 def test_keys_are_decoded_once_and_never_normalised(cluster):
     names = [
         "a/b",

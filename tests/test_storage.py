@@ -94,3 +94,25 @@ async def test_a_batch_with_one_unreadable_record_stores_nothing():
     with pytest.raises(CallFailed, match="unknown record format"):
         records.merge([entry("good", 1), (position_of(b"bad"), b"\x09 a later format")])
     assert records.live_keys == 0
+
+
+async def test_a_read_never_outlives_a_write_a_wipe_or_a_loss_of_unsynced_data():
+    disk = SimulatedDisk(Random(1))
+    store, records, _ = open_on(disk)
+    position, record = entry("key", 1)
+    assert records.get(position) is None
+    records.merge([(position, record)])
+    assert records.get(position) == record
+    records.wipe()
+    assert records.get(position) is None
+    records.merge([(position, record)])
+    assert records.get(position) == record
+
+    disk.full = True
+    with pytest.raises(CallFailed):
+        records.merge([entry("other", 1)])
+    disk.full = False
+    disk.lose_power()
+    disk.data.clear()
+    await store.maintain()
+    assert records.get(position) is None

@@ -1,11 +1,10 @@
 """`/v1/kv` and `/v1/local`: one key at a time."""
 
-from aiohttp import web
-
 from cluster.errors import CallFailed
 from cluster.ring import position_of
 from kvstore.api.exchange import Exchange, problem_answer
 from kvstore.api.params import DEFAULT_QUORUM, key_in_path, needs_context, quorum_of
+from kvstore.api.quick import Answer, QuickAnswer
 from kvstore.api.values import Values, timestamp
 from kvstore.encoding import decode
 from kvstore.node.assembly import Node
@@ -25,7 +24,7 @@ class KeyRoutes:
         self._node = node
         self._values = values
 
-    async def get(self, exchange: Exchange) -> web.Response:
+    async def get(self, exchange: Exchange) -> Answer:
         key = exchange.grant.check_key(key_in_path(exchange.tail))
         quorum = self._quorum("r", exchange.query(_GET_PARAMETERS)) if exchange.raw_query else DEFAULT_QUORUM
         self._node.traffic.note(key)
@@ -34,7 +33,7 @@ class KeyRoutes:
             return problem_answer(reading)
         return self._show(key, reading, {"KV-Quorum": self._values.quorum_met(reading)})
 
-    async def get_local(self, exchange: Exchange) -> web.Response:
+    async def get_local(self, exchange: Exchange) -> Answer:
         key = exchange.grant.check_key(key_in_path(exchange.tail))
         exchange.query()
         try:
@@ -43,7 +42,7 @@ class KeyRoutes:
             raise NotReady(failure.detail) from failure
         return self._show(key, Reading(record.clock, record.visible(self._node.now_ms()), False), {})
 
-    async def write(self, exchange: Exchange) -> web.Response:
+    async def write(self, exchange: Exchange) -> Answer:
         """PUT and DELETE."""
         headers, is_put, values = exchange.request.headers, exchange.request.method == "PUT", self._values
         key = exchange.grant.check_key(key_in_path(exchange.tail))
@@ -66,13 +65,12 @@ class KeyRoutes:
         written = await self._node.writes.submit(Write(key, quorum, versions, seen)).outcome
         if isinstance(written, Problem):
             return problem_answer(written)
-        return web.Response(
-            status=204,
-            headers={
+        return QuickAnswer(
+            {
                 "KV-Context": values.context(key, written),
                 "KV-Quorum": values.quorum_met(written),
                 "Cache-Control": "no-store",
-            },
+            }
         )
 
     def _quorum(self, name: str, query: dict[str, str]) -> Quorum:
@@ -80,7 +78,7 @@ class KeyRoutes:
         copies = self._values.copies()
         return {size: quorum_of(size, query.get(size), query.get("quorum"), copies) for size in "rw"}[name]
 
-    def _show(self, key: bytes, reading: Reading, headers: dict[str, str]) -> web.Response:
+    def _show(self, key: bytes, reading: Reading, headers: dict[str, str]) -> Answer:
         context = headers["KV-Context"] = self._values.context(key, reading)
         if len(reading.versions) != 1:
             return problem_answer(self._values.why_no_value(reading, context), headers)
@@ -93,4 +91,4 @@ class KeyRoutes:
             headers["Content-Encoding"] = version.content_encoding
         if version.expires_ms:
             headers["KV-Expires"] = timestamp(version.expires_ms)
-        return web.Response(body=version.value, headers=headers)
+        return QuickAnswer(headers, version.value)

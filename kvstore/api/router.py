@@ -21,14 +21,13 @@ from kvstore.api.exchange import CLIENT_PATIENCE_S, REQUESTS_MAX, Exchange, Load
 from kvstore.api.gate import Gate
 from kvstore.api.kv import KeyRoutes
 from kvstore.api.metrics import Metrics
+from kvstore.api.quick import SMALL_ANSWER_BYTES, Answer, QuickAnswer
 from kvstore.api.values import Values
 from kvstore.api.views import ViewRoutes
 from kvstore.node.assembly import Node
 from kvstore.problems import MethodNotAllowed, NoRoute, NotReady, Overloaded, Problem
 
-SMALL_ANSWER_BYTES = 32 << 10  # The socket takes this much at once, however slow the client is.
-
-Handler = Callable[[Exchange], Awaitable[web.Response]]
+Handler = Callable[[Exchange], Awaitable[Answer]]
 
 
 class Endpoint(NamedTuple):
@@ -95,6 +94,7 @@ class Router:
         if endpoint is None:
             method = "other"  # A client must not be able to invent labels.
         exchange = None
+        response: Answer
         load.requests += 1
         try:
             if endpoint is None:
@@ -113,6 +113,8 @@ class Router:
                 finally:
                     if gate:
                         gate.leave(size)
+                if type(response) is QuickAnswer and (self.stopping or not response.suits(request)):
+                    response = response.in_full()
                 if size > SMALL_ANSWER_BYTES:
                     if method != "POST":  # `overloaded` promises that nothing was changed.
                         exchange.hold(size)
@@ -150,7 +152,7 @@ def _readable(handler: Handler, role: Role = Role.READ, gate: Gate | None = None
     return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, gate))
 
 
-async def _send_within_patience(request: web.BaseRequest, response: web.Response) -> None:
+async def _send_within_patience(request: web.BaseRequest, response: Answer) -> None:
     try:
         async with asyncio.timeout(CLIENT_PATIENCE_S):
             await response.prepare(request)

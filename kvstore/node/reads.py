@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cluster.peers import ignore_reply
 from cluster.ports import Entry
@@ -19,7 +20,7 @@ from kvstore.stats import Stats
 from kvstore.versions import Clock, Dot, Version
 
 
-class Reading(NamedTuple):
+class Reading(Struct, gc=False):
     clock: Clock
     versions: list[Version]  # Empty means that the key is absent.
     strict: bool

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from cluster.errors import CallFailed, Reason
 from cluster.gossip import Gossip
 from cluster.membership import Membership
@@ -46,7 +48,7 @@ class Audience(NamedTuple):
     deadline: float
 
 
-class Answers(NamedTuple):
+class Answers(Struct):
     owners: dict[NodeId, Any]
     stand_ins: dict[NodeId, Any]  # Empty if the owners alone made the quorum.
 

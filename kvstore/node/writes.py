@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cluster.errors import CallFailed
 from cluster.ports import Entry
@@ -25,7 +26,7 @@ from kvstore.storage.hints import Hints
 from kvstore.versions import Clock, Dot, Record, Version
 
 
-class Written(NamedTuple):
+class Written(Struct, gc=False):
     clock: Clock  # What the writer had seen, and this write.
     dots: list[Dot]
     strict: bool

@@ -6,7 +6,7 @@ it has been reopened, because a sync that failed once cannot be trusted when it 
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from cluster.errors import CallFailed, Reason
 from cluster.ports import SyncCallback
@@ -16,6 +16,8 @@ from kvstore.storage.disk import STATE, Change, Disk, DiskDamaged, DiskError, Di
 log = logging.getLogger(__name__)
 
 WAITERS_MAX = 20_000
+HOT_KEYS_MAX = 4096
+HOT_VALUE_BYTES_MAX = 2048
 DAMAGE_REMEDY = "empty the data directory and start the node again: it will copy its data from the others"
 
 
@@ -34,6 +36,7 @@ class Store:
         self._damaged = False
         self._state = dict(disk.scan(STATE, end_of(STATE)))
         self._state_unwritten = False
+        self._hot: dict[bytes, bytes | None] = {}  # Recent reads. Emptied when full, which costs least.
         self._wipes = self._wipes_syncing = self._wipes_synced = 0
         self._dirty = False
         self._waiting: list[SyncCallback] = []  # For the next sync.
@@ -48,10 +51,17 @@ class Store:
     def get(self, key: bytes) -> bytes | None:
         if self.problem:
             self._check_readable()
+        if key in self._hot:
+            return self._hot[key]
         try:
-            return self._disk.get(key)
+            value = self._disk.get(key)
         except DiskError as error:
             raise self._fail(error) from error
+        if len(self._hot) >= HOT_KEYS_MAX:
+            self._hot.clear()
+        if value is None or len(value) <= HOT_VALUE_BYTES_MAX:
+            self._hot[key] = value
+        return value
 
     def scan(
         self, prefix: bytes, start: bytes = b"", end: bytes | None = None
@@ -67,8 +77,10 @@ class Store:
         except DiskError as error:
             raise self._fail(error) from error
 
-    def write(self, changes: Iterable[Change]) -> None:
+    def write(self, changes: Sequence[Change]) -> None:
         self.check_writable()
+        for key, _ in changes:
+            self._hot.pop(key, None)
         try:
             if self._state_unwritten:
                 self._write_state()
@@ -79,6 +91,7 @@ class Store:
 
     def delete_range(self, start: bytes, end: bytes) -> None:
         self.check_writable()
+        self._hot.clear()
         try:
             self._disk.delete_range(start, end)
         except DiskError as error:
@@ -143,6 +156,7 @@ class Store:
             self._restore(after=problem)
 
     def _restore(self, after: str | None = None) -> None:
+        self._hot.clear()
         try:
             if self._wipes > self._wipes_synced:
                 self._disk.delete_range(b"", STATE)
