@@ -6,6 +6,7 @@ from random import Random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rocksdict import AccessType
 
 from cluster.errors import CallFailed
 from cluster.hashtree import SpanSums, digest_of
@@ -13,7 +14,7 @@ from cluster.ports import synced
 from cluster.ring import CELLS, cell_at, cell_start, position_of
 from kvstore.encoding import decode, encode
 from kvstore.stats import Stats
-from kvstore.storage import treelog
+from kvstore.storage import rocks, treelog
 from kvstore.storage.disk import JOURNAL, end_of
 from kvstore.storage.records import Records
 from kvstore.storage.store import Store
@@ -116,3 +117,9 @@ async def test_a_read_never_outlives_a_write_a_wipe_or_a_loss_of_unsynced_data()
     disk.data.clear()
     await store.maintain()
     assert records.get(position) is None
+
+
+def test_a_reopened_database_keeps_the_size_of_its_cache(tmp_path):
+    for _ in range(2):
+        with rocks.open_database(tmp_path, AccessType.read_write()) as database:
+            assert database.property_int_value("rocksdb.block-cache-capacity") == rocks.CACHE_BYTES

@@ -66,6 +66,12 @@ def _options() -> Options:
     return options
 
 
+def open_database(path: Path, access: AccessType) -> Rdict:
+    # Unless its column family is named, an existing database gets its stored options and an 8 MiB cache.
+    options = _options()
+    return Rdict(str(path), options, column_families={"default": options}, access_type=access)
+
+
 def _translated(error: Exception) -> DiskError:
     text = str(error)
     if text.startswith("Corruption"):
@@ -163,13 +169,13 @@ class RocksDisk:
 
     def _open(self) -> None:
         try:
-            self._db = Rdict(str(self._path), _options())
+            self._db = open_database(self._path, AccessType.read_write())
         except Exception as error:
             failure = _translated(error)
             if isinstance(failure, DiskDamaged):
                 raise failure from error
             try:  # A full disk can still serve reads.
-                self._db = Rdict(str(self._path), _options(), access_type=AccessType.read_only(False))
+                self._db = open_database(self._path, AccessType.read_only(False))
             except Exception:
                 raise failure from error
             self._refusal = failure
