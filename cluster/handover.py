@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from functools import partial
+from typing import NamedTuple
 
 from cluster.errors import CallFailed, Reason
 from cluster.membership import Membership
@@ -10,16 +11,24 @@ from cluster.peers import Method, Peers
 from cluster.ports import Entry, Environment, RecordStore, StateStore, synced
 from cluster.reconcile import Reconciler, Spans
 from cluster.ring import NodeId, Span, cell_start, joined, spans_of
-from cluster.tasks import outcomes
+from cluster.tasks import Tasks, outcomes
 from cluster.throttle import Throttle
 from cluster.topology import Topology
 from cluster.transfers import foreign_spans
 
-ABSORB = Method("absorb", tuple[NodeId, Spans, int], fenced=True, bulk=True, timeout_s=20)
+# Under a low throttle this takes any time, so the answer is "not yet" until it is done.
+ABSORB = Method("absorb", tuple[NodeId, Spans, int], fenced=True, bulk=True, timeout_s=5)
+NOT_YET_S = 2.0
 
 BYTES_PER_STEP = 32 << 20
 DISCARD_RECORDS = 300
 DISCARD_BYTES = 1 << 20
+
+
+class _Absorption(NamedTuple):
+    spans: list[Span]
+    epoch: int
+    task: asyncio.Task[None]
 
 
 class Handover:
@@ -32,6 +41,7 @@ class Handover:
         state: StateStore,
         throttle: Throttle,
         env: Environment,
+        tasks: Tasks,
     ) -> None:
         self._membership = membership
         self._peers = peers
@@ -40,8 +50,9 @@ class Handover:
         self._state = state
         self._throttle = throttle
         self._env = env
+        self._tasks = tasks
         self._clean_at = (0, 0)  # The epoch and the count of disk failures when last found clean.
-        self._absorbing: set[NodeId] = set()
+        self._absorbing: dict[NodeId, _Absorption] = {}  # By former owner.
         peers.serve(ABSORB, self._on_absorb)
 
     @property
@@ -77,17 +88,17 @@ class Handover:
         for span in spans:
             for owner in topology.ring.owners(span[0]):
                 by_owner[owner].append(span)
-        me, epoch = self._membership.me.id, topology.epoch
-        answers = await outcomes(
-            *(
-                self._peers.ask(owner, ABSORB, me, joined(its), epoch, epoch=epoch)
-                for owner, its in by_owner.items()
-            )
+        failures = await outcomes(
+            *(self._have_absorbed(owner, joined(its), topology.epoch) for owner, its in by_owner.items())
         )
-        failed = {owner for owner, answer in zip(by_owner, answers, strict=True) if answer is not True}
+        failed = {owner for owner, failure in zip(by_owner, failures, strict=True) if failure}
         for span in spans:
             if failed.isdisjoint(topology.ring.owners(span[0])):
                 await self._discard(topology, span)
+
+    async def _have_absorbed(self, owner: NodeId, spans: list[Span], epoch: int) -> None:
+        while not await self._peers.ask(owner, ABSORB, self._membership.me.id, spans, epoch, epoch=epoch):
+            pass
 
     async def _discard(self, topology: Topology, span: Span) -> None:
         start, end = cell_start(span[0]), cell_start(span[1])
@@ -107,13 +118,21 @@ class Handover:
         raise CallFailed(Reason.OTHER_EPOCH)
 
     async def _on_absorb(self, holder: NodeId, spans: list[Span], epoch: int) -> bool:
-        if holder in self._absorbing:
-            raise CallFailed(Reason.BUSY, "still absorbing the last spans")
-        self._absorbing.add(holder)
-        try:
-            failures = self._state.failures
-            await self._reconciler.pull(holder, spans, epoch, self._throttle, polite=True)
-            await synced(self._state, since=failures)
-        finally:
-            self._absorbing.remove(holder)
+        """An earlier result still holds, because a former owner gains no record within an epoch."""
+        absorption = self._absorbing.get(holder)
+        if absorption is None or (absorption.spans, absorption.epoch) != (spans, epoch):
+            if absorption:
+                absorption.task.cancel()
+            task = self._tasks.spawn(self._absorb(holder, spans, epoch))
+            absorption = self._absorbing[holder] = _Absorption(spans, epoch, task)
+        await asyncio.wait([absorption.task], timeout=NOT_YET_S)
+        if not absorption.task.done() or self._absorbing.get(holder) is not absorption:
+            return False
+        del self._absorbing[holder]
+        absorption.task.result()
         return True
+
+    async def _absorb(self, holder: NodeId, spans: list[Span], epoch: int) -> None:
+        failures = self._state.failures
+        await self._reconciler.pull(holder, spans, epoch, self._throttle, polite=True)
+        await synced(self._state, since=failures)

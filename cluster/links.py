@@ -28,6 +28,7 @@ BACKLOG_BYTES = 32 << 20
 CONNECT_TIMEOUT_S = 2.0
 RECONNECT_PAUSE_S = 0.05
 HEARTBEAT_S = 4.0  # Replaces a connection that a partition has silently broken.
+SILENCE_S = 3 * HEARTBEAT_S
 LINKS_MAX = 4096
 CHALLENGES_MAX = 4096
 
@@ -95,7 +96,7 @@ class WebSocketNetwork:
             protocols=[PROTOCOL],
             compress=False,
             max_msg_size=self._frame_bytes_max,
-            heartbeat=2 * HEARTBEAT_S,
+            autoping=False,
             timeout=0.1,
         )
         if socket.can_prepare(request).protocol != PROTOCOL:
@@ -104,13 +105,25 @@ class WebSocketNetwork:
         try:
             await socket.prepare(request)
             await socket.send_str(proof)
-            while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
-                self._receive(message.data)
+            await self._receive_frames(socket)
         except (ValueError, OSError) as error:
             log.debug("closed a peer link from %s: %r", request.remote, error)
         finally:
             del self._incoming[id(request)]
         return socket if socket.prepared else web.Response(status=400)  # The caller hung up first.
+
+    async def _receive_frames(self, socket: web.WebSocketResponse) -> None:
+        """Only pings renew the time-out, which saves a timer for each frame."""
+        async with asyncio.timeout(SILENCE_S) as silence:
+            while True:
+                message = await socket.receive()
+                if message.type is aiohttp.WSMsgType.BINARY:
+                    self._receive(message.data)
+                elif message.type is aiohttp.WSMsgType.PING:
+                    silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
+                    await socket.pong(message.data)
+                else:
+                    return
 
     def _new_challenge(self) -> str:
         if len(self._challenges) >= CHALLENGES_MAX:

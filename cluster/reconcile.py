@@ -11,6 +11,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from cluster.courtesy import Courtesy
 from cluster.errors import CallFailed, Reason
 from cluster.hashtree import digest_of
 from cluster.membership import Membership
@@ -37,10 +38,13 @@ SCAN_RECORDS_MAX = 1000
 
 
 class Reconciler:
-    def __init__(self, membership: Membership, peers: Peers, records: RecordStore) -> None:
+    def __init__(
+        self, membership: Membership, peers: Peers, records: RecordStore, courtesy: Courtesy
+    ) -> None:
         self._membership = membership
         self._peers = peers
         self._records = records
+        self._courtesy = courtesy
         peers.serve(ROOT, lambda spans: records.tree.root(spans))
         peers.serve(SUMS, self._on_sums)
         peers.serve(FETCH, self._on_fetch)
@@ -97,6 +101,7 @@ class Reconciler:
         held = [(at, digest_of(at, record)) for at, record in islice(self._scan(spans), LISTED_RECORDS_MAX)]
         cursor: bytes | None = b""
         while cursor is not None:
+            await self._courtesy.rest()
             await throttle.wait()
             started = loop.time()
             digests = [digest for position, digest in held if position >= cursor]
@@ -105,7 +110,8 @@ class Reconciler:
             )
             throttle.pay(sum(len(position) + len(record) for position, record in entries))
             self._check_epoch(epoch)
-            self._records.merge(entries)
+            with self._courtesy.working():
+                self._records.merge(entries)
             fetched += len(entries)
             if polite:
                 await asyncio.sleep(loop.time() - started)

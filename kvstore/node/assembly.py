@@ -5,6 +5,7 @@ from functools import partial
 
 from cluster import changes
 from cluster.agreement import Agreement
+from cluster.courtesy import Courtesy
 from cluster.director import Director
 from cluster.entry import Entry
 from cluster.gossip import Gossip
@@ -72,12 +73,13 @@ class Node:
             replaces=settings.replace,
         )
 
-        reconciler = Reconciler(membership, peers, records)
+        courtesy = Courtesy(env.wall_clock, lambda: stats.operations + stats.replica_operations)
+        reconciler = Reconciler(membership, peers, records, courtesy)
         self.throttle = throttle = Throttle(self._rate)
         self._rebalancer = Rebalancer(
             membership, peers, gossip, reconciler, records, store, throttle, env, tasks
         )
-        self._handover = Handover(membership, peers, reconciler, records, store, throttle, env)
+        self._handover = Handover(membership, peers, reconciler, records, store, throttle, env, tasks)
         self._director = Director(
             membership, peers, gossip, agreement, env, give_up_after_s=settings.give_up_move_after_s
         )

@@ -15,6 +15,11 @@ from kvstore.stats import Stats
 GROUP_OPERATIONS = 500
 GROUP_BYTES = 1 << 20
 
+# A round costs as much as a dozen operations in it. So while this many groups run, new operations
+# gather until one ends, but no longer than this.
+GROUPS_BUSY = 2
+GATHER_S = 0.005
+
 Result = TypeVar("Result")
 
 
@@ -58,20 +63,27 @@ class Coordinator(Generic[Op]):
         self._stats = stats
         self._timeout_s = timeout_s
         self._queue: list[Op] = []
+        self._queue_deadline = 0.0
+        self._groups_running = 0
+        self._gathering: asyncio.TimerHandle | None = None
         self._placements = Placements(links.membership.topology, links.membership.me.id)
 
     def submit(self, operation: Op) -> Op:
         """Start an operation. Its `outcome` ends within the request time-out."""
         operation.outcome = self._loop.create_future()
         if not self._queue:
-            self._loop.call_soon(self._flush)
+            self._queue_deadline = self._loop.time() + self._timeout_s
+            if self._groups_running < GROUPS_BUSY:
+                self._loop.call_soon(self._flush)
+            else:
+                self._gathering = self._loop.call_later(GATHER_S, self._flush)
         self._queue.append(operation)
         return operation
 
     def _flush(self) -> None:
-        operations, self._queue = self._queue, []
+        operations, self._queue, self._gathering = self._queue, [], None
         self._stats.operations += len(operations)
-        self._dispatch(operations, self._loop.time() + self._timeout_s)
+        self._dispatch(operations, self._queue_deadline)
 
     def _dispatch(self, operations: list[Op], deadline: float) -> None:
         membership = self._links.membership
@@ -87,6 +99,7 @@ class Coordinator(Generic[Op]):
         for (placement, quorum), group in groups.items():
             for part in self._by_stand_ins(placement, quorum, group):
                 for batch in _bounded(part):
+                    self._groups_running += 1
                     self._tasks.spawn(self._run(Audience(placement, batch[0].cell, quorum, deadline), batch))
 
     def _by_stand_ins(self, placement: Placement, quorum: Quorum, group: list[Op]) -> list[list[Op]]:
@@ -110,6 +123,11 @@ class Coordinator(Generic[Op]):
         except BaseException:
             self._fail(operations, NotReady("the node is stopping, or failed; try another"))
             raise
+        finally:
+            self._groups_running -= 1
+        if self._gathering and self._groups_running < GROUPS_BUSY:
+            self._gathering.cancel()
+            self._flush()
         if unfinished := [operation for operation in operations if not operation.outcome.done()]:
             self._dispatch(unfinished, audience.deadline)
 

@@ -1,5 +1,6 @@
 """Who must answer for a key, and whether enough of them have. No I/O."""
 
+from collections import Counter
 from collections.abc import Container
 from itertools import islice
 from typing import NamedTuple
@@ -12,6 +13,8 @@ MAJORITY = 0
 ALL = -1
 STAND_INS_MAX = 6
 
+Needs = list[tuple[tuple[NodeId, ...], int]]  # Each group of owners, with the answers needed from it.
+
 
 class Quorum(NamedTuple):
     size: int = MAJORITY  # A number of nodes, `MAJORITY` or `ALL`.
@@ -21,22 +24,26 @@ class Quorum(NamedTuple):
 class Placement:
     """The owners that some keys share in one epoch. During a move there are two groups of them."""
 
-    __slots__ = ("groups", "owners", "topology")
+    __slots__ = ("_needs", "groups", "owners", "topology")
 
     def __init__(
         self, topology: Topology, groups: tuple[tuple[NodeId, ...], ...], ranks: dict[NodeId, int]
     ) -> None:
         self.topology = topology
         self.groups = groups
-        self.owners = sorted({node for group in groups for node in group}, key=ranks.__getitem__)
+        # In the order of asking. An owner in both groups counts twice, and is not a joiner without data.
+        counts = Counter(node for group in groups for node in group)
+        self.owners = sorted(counts, key=lambda node: (-counts[node], ranks[node]))
+        self._needs: dict[int, Needs] = {}
 
-    def needs(self, quorum: Quorum) -> list[tuple[tuple[NodeId, ...], int]]:
-        """Each group, with the answers needed from it."""
+    def needs(self, quorum: Quorum) -> Needs:
+        if quorum.size not in self._needs:
+            self._needs[quorum.size] = self._needs_for(quorum.size)
+        return self._needs[quorum.size]
+
+    def _needs_for(self, size: int) -> Needs:
         needs = [
-            (
-                group,
-                ring.copies if quorum.size == ALL else min(ring.copies, quorum.size or majority(ring.copies)),
-            )
+            (group, ring.copies if size == ALL else min(ring.copies, size or majority(ring.copies)))
             for group, ring in zip(self.groups, self.topology.rings, strict=True)
         ]
         if self.topology.move:
@@ -52,7 +59,7 @@ class Placement:
         return tuple(islice(others, STAND_INS_MAX))
 
 
-def shortfall(needs: list[tuple[tuple[NodeId, ...], int]], counted: Container[NodeId]) -> int:
+def shortfall(needs: Needs, counted: Container[NodeId]) -> int:
     """How many more answers the neediest group wants."""
     most = 0
     for group, needed in needs:

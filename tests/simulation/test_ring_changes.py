@@ -169,6 +169,19 @@ async def test_nothing_returns_from_a_former_owner(world):
     assert await nodes[0].keys() == []
 
 
+@scenario()
+async def test_a_hand_over_ends_however_long_the_throttle_makes_it(world):
+    *stayers, leaver = await loaded(world, 4)
+    world.network.mute(leaver, b"absorb")
+    await stayers[0].admin("leave", leaver.name)
+    await world.until(lambda: leaver.name not in names(stayers[0]))
+    # Its copies are now stale, so they differ from the owners' on every attempt.
+    await asyncio.gather(*(stayers[0].put(key, b"new") for key in KEYS))
+    await stayers[0].admin("throttle", held_bytes(leaver) // 60)
+    world.network.heal()
+    assert await world.until(lambda: leaver.node.membership.removed, timeout_s=90) > 50
+
+
 @scenario(tombstone_grace_s=1, rebalance_rate=3000, give_up_move_after_s=3)
 async def test_a_joiner_reuses_nothing_from_a_move_that_gave_up_on_it(world):
     nodes = await loaded(world, 3)

@@ -1,0 +1,23 @@
+"""A transfer rests in proportion to its work, but only while clients are served."""
+
+import pytest
+
+from cluster.courtesy import SHARE, WORK_S_MAX, Courtesy
+from tests.simulation.world import World
+
+
+@pytest.mark.parametrize(
+    ("operations", "work_s", "rest_s"),
+    [(0, 0.01, 0), (1, 0.01, 0.01 / SHARE), (1, 3600, WORK_S_MAX / SHARE), (1, -3600, 0)],
+)
+def test_the_rest_after_a_chunk(operations, work_s, rest_s):
+    world = World(0)
+
+    async def rest_after_a_chunk():
+        courtesy = Courtesy(iter([0, work_s]).__next__, lambda: operations)
+        with courtesy.working():
+            started = world.now
+        await courtesy.rest()
+        return world.now - started
+
+    assert world.run(rest_after_a_chunk()) == pytest.approx(rest_s, abs=0.001)
