@@ -105,7 +105,9 @@ function init(arguments)
   -- Both hooks slow wrk down, so they exist only when they are needed.
   if s.dialect == "batch" then
     function response(status, _, body)
-      local _, succeeded = body:gsub('"status":%s*2', "")
+      -- A plain search, because a pattern would take a fifth of the machine.
+      local succeeded, at = -1, 0
+      while at do succeeded, at = succeeded + 1, body:find('"status":2', at + 1, true) end
       if status == 200 then failed_operations = failed_operations + s.batch - succeeded end
     end
   end

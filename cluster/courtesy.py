@@ -1,10 +1,11 @@
-"""Keeps transfers to a small share of a node's time while it serves clients."""
+"""Makes transfers rest while the node serves clients: the more it serves, the longer."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-SHARE = 0.2
+REST_PER_OPERATION_S = 0.002
+SHARE_MIN = 0.1  # Of the node's time, which transfers get under any load.
 WORK_S_MAX = 0.05  # Longer than any chunk takes, so that a freeze or a clock jump earns no long rest.
 
 
@@ -23,10 +24,10 @@ class Courtesy:
         started = self._wall_clock()
         yield
         operations = self._client_operations()
-        if operations != self._operations_seen:
-            self._operations_seen = operations
-            work_s = min(max(0, self._wall_clock() - started), WORK_S_MAX)
-            self._resting_until = max(self._resting_until, self._loop.time()) + work_s / SHARE
+        served, self._operations_seen = operations - self._operations_seen, operations
+        work_s = min(max(0, self._wall_clock() - started), WORK_S_MAX)
+        rest_s = min(served * REST_PER_OPERATION_S, work_s / SHARE_MIN)
+        self._resting_until = max(self._resting_until, self._loop.time()) + rest_s
 
     async def rest(self) -> None:
         if (left_s := self._resting_until - self._loop.time()) > 0:

@@ -8,6 +8,8 @@ The signature also keeps a client from inventing stamps that would bury later wr
 import base64
 import hmac
 import struct
+from binascii import b2a_base64
+from collections.abc import Iterable
 from hashlib import blake2s
 from itertools import starmap
 
@@ -21,16 +23,17 @@ LENGTH_MAX = 4096
 _DOT = struct.Struct(">QQ")
 _SIGNATURE_BYTES = 8
 _ENTRIES_MAX = (LENGTH_MAX * 3 // 4 - 2 - _SIGNATURE_BYTES) // _DOT.size - 1
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _PLAIN_PREFIX = bytes([FORMAT, 0])
 
 
-def issue(clock: Clock, live: list[Dot], key: bytes, cluster_key: bytes) -> str:
+def issue(clock: Clock, live: Iterable[Dot], key: bytes, cluster_key: bytes) -> str:
     if clock.vector or clock.dots:
-        floor, vector, dots = clock.trimmed(live, most=_ENTRIES_MAX)
+        floor, vector, dots = clock.trimmed(list(live), most=_ENTRIES_MAX)
         body = bytes([FORMAT, len(vector)]) + b"".join(starmap(_DOT.pack, (floor, *vector, *dots)))
     else:
         body = _PLAIN_PREFIX + _DOT.pack(*clock.floor)
-    return base64.urlsafe_b64encode(body + _sign(body, key, cluster_key)).rstrip(b"=").decode()
+    return b2a_base64(body + _sign(body, key, cluster_key)).translate(_URL_SAFE, b"=\n").decode()
 
 
 def parse(token: str, key: bytes, cluster_key: bytes) -> Clock:

@@ -1,7 +1,8 @@
 """Many keys beside fewer, with uniform access."""
 
+import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import product
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, a
 from benchmarks.systems.nodes import nodes_holding
 
 WORKLOADS = {"GET": GET, "PUT": Workload(reads=0)}
+COLD = "GET, page cache emptied"
 
 
 def prepare(
@@ -40,22 +42,28 @@ def scale(
     """Rates, memory and time to restart with ten million keys beside one million."""
     require("wrk")
     results, counts = Results("scale"), {"small": keys, "large": large_keys}
-    for count in counts.values():
-        for file in dataset(cache, count).rglob("*.sst"):
-            file.read_bytes()  # Or the figures would depend on what the page cache happened to hold.
     with ExitStack() as stack:
         systems = {size: stack.enter_context(nodes_holding(count, cache)) for size, count in counts.items()}
         for size, system in systems.items():
+            _fill_page_cache(system)
             system.measure(GET.but(keys=counts[size]), seconds)  # Warms the node's own cache.
         for _, operation, size in product(range(rounds), WORKLOADS, systems):
             workload = WORKLOADS[operation].but(keys=counts[size])
+            _fill_page_cache(systems[size])
             results.add(f"{operation} {size}", systems[size].measure(workload, seconds))
+        for _, size in product(range(rounds), systems):
+            _empty_page_cache(systems[size])
+            results.add(f"{COLD} {size}", systems[size].measure(GET.but(keys=counts[size]), seconds))
         for size, system in systems.items():
             rss_mib = max(map(peak_rss_mib, system.pids))
             results.add(size, {"rss_mib": rss_mib, "restart_s": _restart_s(system.cluster[0])})
     table(
         ["Keys", "Request", *LOAD_COLUMNS],
-        ([counts[size], op, *results.load_cells(f"{op} {size}")] for op in WORKLOADS for size in counts),
+        (
+            [counts[size], op, *results.load_cells(f"{op} {size}")]
+            for op in (*WORKLOADS, COLD)
+            for size in counts
+        ),
     )
     rows = [
         at_least(f"{op} rate, large over small", results.ratio(f"{op} large", f"{op} small", "rate"), 0.7)
@@ -69,6 +77,28 @@ def scale(
             ),
         ]
     table(TARGET_COLUMNS, rows)
+
+
+def _fill_page_cache(system):
+    """Before every run, since a kernel may drop idle pages even with memory to spare."""
+    for table_file in _table_files(system):
+        while table_file.read(1 << 20):
+            pass
+
+
+def _empty_page_cache(system):
+    for table_file in _table_files(system):
+        os.posix_fadvise(table_file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _table_files(system):
+    """Each once, though several nodes link to it."""
+    seen = set()
+    for path in system.directory.rglob("*.sst"):
+        with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:  # Compaction deletes some.
+            if (inode := os.fstat(file.fileno()).st_ino) not in seen:
+                seen.add(inode)
+                yield file
 
 
 def _restart_s(node):

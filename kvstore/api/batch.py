@@ -120,7 +120,8 @@ class _Run:
         if isinstance(outcome, Written):
             return {"status": 204, "context": context, "quorum": quorum}
         try:
-            self._hold(sum([len(version.value) for version in outcome.versions]))
+            for version in outcome.versions:
+                self._hold(len(version.value))
         except Overloaded as problem:
             return problem_fields(problem)
         if len(outcome.versions) == 1:

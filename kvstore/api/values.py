@@ -1,6 +1,7 @@
 """Between what clients send and see, and the node's operations. Single requests and batches share this."""
 
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 from kvstore import contexts
@@ -15,7 +16,13 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def timestamp(ms: int) -> str:
-    return (EPOCH + timedelta(milliseconds=ms)).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    second, ms = divmod(ms, 1000)
+    return f"{_whole_second(second)}.{ms:03}Z"
+
+
+@lru_cache(maxsize=1024)
+def _whole_second(second: int) -> str:
+    return (EPOCH + timedelta(seconds=second)).isoformat()[:19]
 
 
 def described(version: Version) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Quorum reads, and the repair of the stale owners that they meet."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -19,6 +20,8 @@ from kvstore.problems import TooLarge
 from kvstore.stats import Stats
 from kvstore.versions import Clock, Dot, Version
 
+_DOT_OF = attrgetter("dot")
+
 
 class Reading(Struct, gc=False):
     clock: Clock
@@ -26,8 +29,8 @@ class Reading(Struct, gc=False):
     strict: bool
 
     @property
-    def dots(self) -> list[Dot]:
-        return [version.dot for version in self.versions]
+    def dots(self) -> Iterable[Dot]:
+        return map(_DOT_OF, self.versions)
 
 
 @dataclass(slots=True)
@@ -63,7 +66,8 @@ class Reader:
             record = decode(data)
             versions = record.visible(now_ms)
             if read.allowance:
-                read.allowance.bytes_left -= sum(len(version.value) for version in versions)
+                for version in versions:
+                    read.allowance.bytes_left -= len(version.value)
                 if read.allowance.bytes_left < 0:
                     continue
             if strict or self._stand_ins_suffice(versions):

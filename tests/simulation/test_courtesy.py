@@ -1,14 +1,14 @@
-"""A transfer rests in proportion to its work, but only while clients are served."""
+"""A transfer rests in proportion to the clients' operations, but never starves."""
 
 import pytest
 
-from cluster.courtesy import SHARE, WORK_S_MAX, Courtesy
+from cluster.courtesy import Courtesy
 from tests.simulation.world import World
 
 
 @pytest.mark.parametrize(
     ("operations", "work_s", "rest_s"),
-    [(0, 0.01, 0), (1, 0.01, 0.01 / SHARE), (1, 3600, WORK_S_MAX / SHARE), (1, -3600, 0)],
+    [(0, 0.01, 0), (10, 0.01, 0.02), (1000, 0.01, 0.1), (1000, 3600, 0.5), (1000, -3600, 0)],
 )
 def test_the_rest_after_a_chunk(operations, work_s, rest_s):
     world = World(0)
