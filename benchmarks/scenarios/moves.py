@@ -1,5 +1,6 @@
 """A fourth node joins three. It shares a zone with one of them, so it takes half of the keys."""
 
+import math
 import time
 from bisect import bisect_left
 from enum import StrEnum
@@ -56,6 +57,7 @@ def moves(
     if Part.LATENCY in part:
         loads = ("Full load", "Half load", "Half load during a move")
         table(["Clients", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in loads))
+        print(f"\nThe move took {results.spread(loads[2], 'seconds')} s.")
         rows.append(
             at_most("p99 with a move over p99 without", results.ratio(loads[2], loads[1], "p99_ms"), 2)
         )
@@ -89,11 +91,16 @@ def _latency(results, cache, keys, seconds):
         trial = system.measure(workload.but(pause_ms=cycle_ms), 1)
         answer_ms = 1000 * workload.connections / trial["rate"] - cycle_ms
         workload = workload.but(pause_ms=max(cycle_ms / 2, cycle_ms - answer_ms))
-        results.add("Half load", system.measure(workload, seconds))
         joiner = _join(system)
+        started = time.monotonic()
         with system.loaded(workload, MOVE_S_MAX) as run:
             _wait_moved(joiner)
-            results.add("Half load during a move", run.interrupt())
+            moved_s = time.monotonic() - started
+            results.add("Half load during a move", run.interrupt() | {"seconds": moved_s})
+    # As long a run from the same state, so that both meet as many compactions and repair rounds.
+    with nodes_holding(keys, cache) as system:
+        system.measure(workload.but(pause_ms=0), seconds)
+        results.add("Half load", system.measure(workload, math.ceil(moved_s)))
 
 
 def _unthrottled(cache, keys):
