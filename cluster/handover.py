@@ -19,6 +19,7 @@ from cluster.transfers import foreign_spans
 # Under a low throttle this takes any time, so the answer is "not yet" until it is done.
 ABSORB = Method("absorb", tuple[NodeId, Spans, int], fenced=True, bulk=True, timeout_s=5)
 NOT_YET_S = 2.0
+TRIES = 10
 
 BYTES_PER_STEP = 32 << 20
 DISCARD_RECORDS = 300
@@ -134,5 +135,5 @@ class Handover:
 
     async def _absorb(self, holder: NodeId, spans: list[Span], epoch: int) -> None:
         failures = self._state.failures
-        await self._reconciler.pull(holder, spans, epoch, self._throttle, polite=True)
+        await self._reconciler.pull(holder, spans, epoch, self._throttle, polite=True, tries=TRIES)
         await synced(self._state, since=failures)

@@ -96,9 +96,18 @@ class Peers:
         self._argument_types[method.name] = _boxed(method.arguments)
 
     def call(
-        self, peer: NodeId | str, method: Method, args: tuple[Any, ...], on_reply: OnReply, epoch: int = 0
+        self,
+        peer: NodeId | str,
+        method: Method,
+        args: tuple[Any, ...],
+        on_reply: OnReply,
+        epoch: int = 0,
+        deadline: float = 0,
     ) -> None:
-        """Call a node by id or by address. `on_reply` runs exactly once, possibly before this returns."""
+        """Call a node by id or by address. `on_reply` runs exactly once, possibly before this returns.
+
+        The call waits for the method's time-out, or until `deadline` if that is later.
+        """
         if peer == self._me:
             self._dispatch(method.name, epoch, args, partial(on_reply, self._me))
             return
@@ -109,7 +118,8 @@ class Peers:
         now = self._loop.time()
         route = _Route(address, node, method.bulk)
         self._next_call += 1
-        self._pending[self._next_call] = _Call(now + method.timeout_s, route, method.fenced, on_reply)
+        deadline = max(deadline, now + method.timeout_s)
+        self._pending[self._next_call] = _Call(deadline, route, method.fenced, on_reply)
         self._silent_since.setdefault(node, now)
         self._enqueue(route, method.name, (self._next_call, method.name, epoch, args))
         if not self._sweeping:

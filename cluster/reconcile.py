@@ -5,9 +5,10 @@ twice, and an interrupted transfer resumes from the data itself with no cursor t
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from itertools import islice, pairwise
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -28,6 +29,7 @@ ROOT = Method("root", tuple[Spans], fenced=True, durable=True, bulk=True, timeou
 SUMS = Method("sums", tuple[Spans], fenced=True, durable=True, bulk=True, timeout_s=5)
 FETCH = Method("fetch", tuple[Spans, bytes, list[int], int], fenced=True, bulk=True, timeout_s=5)
 
+RETRY_S = 1.0
 SPANS_PER_CALL = 128
 SPLIT = 16
 LISTED_BYTES = 32 << 10  # A span that holds less here is compared record by record.
@@ -58,19 +60,41 @@ class Reconciler:
         return sum(size for _, size in sums)
 
     async def pull(
-        self, peer: NodeId, spans: list[Span], epoch: int, throttle: Throttle, *, polite: bool = False
+        self,
+        peer: NodeId,
+        spans: list[Span],
+        epoch: int,
+        throttle: Throttle,
+        *,
+        polite: bool = False,
+        tries: int = 1,
     ) -> int:
-        """Return how many records were fetched. A polite pull rests as long as it works."""
+        """Return how many records were fetched. A polite pull rests as long as it works.
+
+        Each call gets `tries`. That matters where the peer's copies are stale: they differ again when
+        compared, so a new pull would fetch them all once more.
+        """
+        ask = partial(self._ask, peer, epoch, tries)
         fetched, unknown = 0, spans[::-1]
         while unknown:
             batch, unknown = sorted(unknown[-SPANS_PER_CALL:]), unknown[:-SPANS_PER_CALL]
-            watermark, sums = await self._peers.ask(peer, SUMS, batch, epoch=epoch)
+            watermark, sums = await ask(SUMS, batch)
             self._records.raise_watermark(watermark)
             groups, finer = self._differences(batch, sums)
             unknown += finer
             for group in groups:
-                fetched += await self._fetch(peer, group, epoch, throttle, polite)
+                fetched += await self._fetch(ask, group, epoch, throttle, polite)
         return fetched
+
+    async def _ask(self, peer: NodeId, epoch: int, tries: int, method: Method, *args: Any) -> Any:
+        for _ in range(tries - 1):
+            try:
+                return await self._peers.ask(peer, method, *args, epoch=epoch)
+            except CallFailed as failure:
+                if failure.reason not in (Reason.TIMEOUT, Reason.UNREACHABLE):
+                    raise
+            await asyncio.sleep(RETRY_S)
+        return await self._peers.ask(peer, method, *args, epoch=epoch)
 
     def _differences(
         self, spans: list[Span], sums: list[tuple[int, int]]
@@ -95,7 +119,12 @@ class Reconciler:
         return groups, finer
 
     async def _fetch(
-        self, peer: NodeId, spans: list[Span], epoch: int, throttle: Throttle, polite: bool
+        self,
+        ask: Callable[..., Awaitable[Any]],
+        spans: list[Span],
+        epoch: int,
+        throttle: Throttle,
+        polite: bool,
     ) -> int:
         loop, fetched = asyncio.get_running_loop(), 0
         held = [(at, digest_of(at, record)) for at, record in islice(self._scan(spans), LISTED_RECORDS_MAX)]
@@ -105,9 +134,7 @@ class Reconciler:
             await throttle.wait()
             started = loop.time()
             digests = [digest for position, digest in held if position >= cursor]
-            entries, cursor = await self._peers.ask(
-                peer, FETCH, spans, cursor, digests, throttle.chunk_bytes(), epoch=epoch
-            )
+            entries, cursor = await ask(FETCH, spans, cursor, digests, throttle.chunk_bytes())
             throttle.pay(sum(len(position) + len(record) for position, record in entries))
             self._check_epoch(epoch)
             with self._courtesy.working():

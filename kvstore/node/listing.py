@@ -52,7 +52,7 @@ class Lister:
             if obstacle := membership.why_not_ready():
                 raise NotReady(obstacle)
             topology = membership.topology
-            gathering = self._gather(topology, cursor, prefix, limit, values)
+            gathering = self._gather(topology, cursor, prefix, limit, values, deadline)
             timer = loop.call_at(deadline, gathering.ended.set)
             await gathering.ended.wait()
             timer.cancel()
@@ -63,7 +63,7 @@ class Lister:
             await asyncio.sleep(RETRY_S)
 
     def _gather(
-        self, topology: Topology, cursor: bytes, prefix: bytes, limit: int, values: bool
+        self, topology: Topology, cursor: bytes, prefix: bytes, limit: int, values: bool, deadline: float
     ) -> "_Gathering":
         if self._placements.topology is not topology:
             self._placements = Placements(topology, self._links.membership.me.id)
@@ -78,7 +78,7 @@ class Lister:
         share = min(limit, limit * topology.ring.copies * 5 // (4 * max(1, len(nodes))) + 16)
         for node in nodes:
             args = (cursor, gathering.limit, prefix, share, values)
-            self._links.peers.call(node, SCAN, args, gathering.on_reply, topology.epoch)
+            self._links.peers.call(node, SCAN, args, gathering.on_reply, topology.epoch, deadline)
         return gathering
 
     def _assemble(self, gathering: "_Gathering", limit: int) -> Page:

@@ -32,7 +32,7 @@ from kvstore.versions import tidied
 Candidate = tuple[Position, int]  # With the digest of the record.
 
 DOUBTS = Method("doubts", tuple[list[Candidate], int], fenced=True, durable=True, bulk=True, timeout_s=5)
-MARK = Method("mark", tuple[()], durable=True, timeout_s=60)
+MARK = Method("mark", tuple[()], durable=True, timeout_s=90)  # It may wait out two request time-outs.
 FENCE = Method("fence", tuple[list[tuple[NodeId, Mark]]], fenced=True, durable=True)
 STRAYS = Method("strays", tuple[list[Position]], fenced=True, durable=True, bulk=True, timeout_s=5)
 PURGE = Method("purge", tuple[list[Candidate], int], fenced=True, durable=True, bulk=True, timeout_s=5)

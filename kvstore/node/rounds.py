@@ -139,14 +139,15 @@ class Round:
         if self._links.gossip.health(node) != "down":
             self._expected.add(node)
         owners = self._audience.placement.owners
-        if node in owners:
-            self._links.peers.call(
-                node, self._methods[0], (self._items,), self._on_reply, self._topology.epoch
-            )
-        else:
+        method, stand_in_method = self._methods
+        args: tuple[Any, ...] = (self._items,)
+        if node not in owners:
             # Standing in for a removed owner, it keeps the hint for whoever owns the key next.
-            args = (self._items, [owner for owner in owners if owner not in self._owners] or [ANYONE])
-            self._links.peers.call(node, self._methods[1], args, self._on_reply, self._topology.epoch)
+            method = stand_in_method
+            args += ([owner for owner in owners if owner not in self._owners] or [ANYONE],)
+        self._links.peers.call(
+            node, method, args, self._on_reply, self._topology.epoch, self._audience.deadline
+        )
 
     def _on_reply(self, node: NodeId, failure: CallFailed | None, result: Any) -> None:
         is_owner = node in self._audience.placement.owners

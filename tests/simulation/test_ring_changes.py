@@ -169,8 +169,9 @@ async def test_nothing_returns_from_a_former_owner(world):
     assert await nodes[0].keys() == []
 
 
+@pytest.mark.parametrize("cut_s", [0, 2])
 @scenario()
-async def test_a_hand_over_ends_however_long_the_throttle_makes_it(world):
+async def test_a_hand_over_ends_however_long_the_throttle_makes_it(world, cut_s):
     *stayers, leaver = await loaded(world, 4)
     world.network.mute(leaver, b"absorb")
     await stayers[0].admin("leave", leaver.name)
@@ -178,8 +179,14 @@ async def test_a_hand_over_ends_however_long_the_throttle_makes_it(world):
     # Its copies are now stale, so they differ from the owners' on every attempt.
     await asyncio.gather(*(stayers[0].put(key, b"new") for key in KEYS))
     await stayers[0].admin("throttle", held_bytes(leaver) // 60)
-    world.network.heal()
-    assert await world.until(lambda: leaver.node.membership.removed, timeout_s=90) > 50
+    started = world.now
+    while not leaver.node.membership.removed:
+        assert world.now - started < 150
+        world.network.partition([leaver], stayers)
+        await asyncio.sleep(cut_s)
+        world.network.heal()
+        await asyncio.sleep(20)
+    assert world.now - started > 50
 
 
 @scenario(tombstone_grace_s=1, rebalance_rate=3000, give_up_move_after_s=3)

@@ -210,3 +210,11 @@ async def test_expired_siblings_do_not_pile_up(world):
         await world.rng.choice(nodes).put("k", bytes(1000), "none", ttl_s=1)
         await asyncio.sleep(0.5)
     assert all(0 < len(node.values("k")) <= 6 for node in nodes)
+
+
+@scenario(request_timeout_s=30)
+async def test_a_write_waits_for_slow_owners_as_long_as_the_request_time_out_allows(world):
+    nodes = await world.found(3)
+    for node in nodes:
+        node.disk.sync_s = 5
+    assert (await nodes[0].put("key", b"value", quorum=STRICT)).strict
