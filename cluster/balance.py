@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cluster.ring import Member, NodeId, Ring, zone_quota
+from cluster.ring import Member, NodeId, zone_quota
 
 
 def fair_shares(members: Sequence[Member], replicas: int) -> dict[NodeId, float]:
@@ -25,11 +25,6 @@ def fair_shares(members: Sequence[Member], replicas: int) -> dict[NodeId, float]
         for zone, zone_share in zip(zones.values(), zone_shares, strict=True)
         for member, share in zip(zone, _divide(zone_share, [(m.weight, 0, 1) for m in zone]), strict=True)
     }
-
-
-def fullest_over_fair(ring: Ring) -> float:
-    fair = fair_shares(ring.members, ring.copies)
-    return max(share / fair[node] for node, share in ring.shares().items())
 
 
 def zones_covered(members: Sequence[Member], replicas: int) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cluster.errors import CallFailed, Reason
 from cluster.membership import Membership
 from cluster.peers import Method, Peers
-from cluster.ports import Entry, Environment, RecordStore, StateStore, synced
+from cluster.ports import Environment, RecordStore, StateStore, first_batch, synced
 from cluster.reconcile import Reconciler, Spans
 from cluster.ring import NodeId, Span, cell_start, joined, spans_of
 from cluster.tasks import Tasks, outcomes
@@ -104,13 +104,7 @@ class Handover:
     async def _discard(self, topology: Topology, span: Span) -> None:
         start, end = cell_start(span[0]), cell_start(span[1])
         while self._membership.topology is topology:
-            entries: list[Entry] = []
-            size = 0
-            for entry in self._records.scan(start, end):
-                entries.append(entry)
-                size += len(entry[1])
-                if len(entries) >= DISCARD_RECORDS or size >= DISCARD_BYTES:
-                    break
+            entries = first_batch(self._records.scan(start, end), DISCARD_RECORDS, DISCARD_BYTES)
             if not entries:
                 return
             self._records.discard(entries)

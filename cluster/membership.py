@@ -6,6 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from cluster.balance import spread_warning
+from cluster.errors import CallFailed, Reason
 from cluster.ports import StateStore
 from cluster.ring import Member, NodeId
 from cluster.topology import Topology
@@ -44,6 +45,10 @@ class Membership:
         if obstacle and obstacle != self.obstacle:
             log.warning("not ready: %s", obstacle)
         self.obstacle = obstacle
+
+    def check_epoch(self, epoch: int) -> None:
+        if epoch != self.topology.epoch:
+            raise CallFailed(Reason.OTHER_EPOCH)
 
     def watch(self, watcher: Callable[[Topology], None]) -> None:
         """Call `watcher` with the previous topology, right after each change."""

@@ -254,7 +254,7 @@ class Peers:
         method, handler = self._handlers[name]
         try:
             if method.fenced:
-                self._check_epoch(epoch)
+                self._membership.check_epoch(epoch)
             result = handler(*args)
         except CallFailed as failure:
             reply(failure, None)
@@ -267,10 +267,6 @@ class Peers:
         else:
             result.close()
             reply(CallFailed(Reason.BUSY, "too many calls are running"), None)
-
-    def _check_epoch(self, epoch: int) -> None:
-        if epoch != self._membership.topology.epoch:
-            raise CallFailed(Reason.OTHER_EPOCH)
 
     async def _await_result(
         self, method: Method, work: Coroutine[Any, Any, Any], reply: Callable[[CallFailed | None, Any], None]

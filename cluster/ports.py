@@ -4,7 +4,7 @@ Durations are measured on the running event loop, which the simulator replaces t
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol, TypeVar
@@ -86,3 +86,15 @@ async def synced(state: StateStore, *, since: int | None = None) -> None:
     state.after_sync(lambda failure: None if done.done() else done.set_result(failure))
     if failure := await done:
         raise CallFailed(failure.reason, failure.detail)
+
+
+def first_batch(entries: Iterable[Entry], records_max: int, bytes_max: int) -> list[Entry]:
+    """The start of a scan, through the entry that reaches either limit."""
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        batch.append(entry)
+        size += len(entry[1])
+        if len(batch) >= records_max or size >= bytes_max:
+            break
+    return batch

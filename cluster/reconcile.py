@@ -136,17 +136,13 @@ class Reconciler:
             digests = [digest for position, digest in held if position >= cursor]
             entries, cursor = await ask(FETCH, spans, cursor, digests, throttle.chunk_bytes())
             throttle.pay(sum(len(position) + len(record) for position, record in entries))
-            self._check_epoch(epoch)
+            self._membership.check_epoch(epoch)
             with self._courtesy.working():
                 self._records.merge(entries)
             fetched += len(entries)
             if polite:
                 await asyncio.sleep(loop.time() - started)
         return fetched
-
-    def _check_epoch(self, epoch: int) -> None:
-        if epoch != self._membership.topology.epoch:
-            raise CallFailed(Reason.OTHER_EPOCH)
 
     def _scan(self, spans: list[Span], cursor: bytes = b"") -> Iterator[Entry]:
         for start, end in spans:

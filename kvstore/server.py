@@ -58,10 +58,10 @@ class ServerSettings:
 
 
 def run(server: ServerSettings, settings: Settings) -> None:
-    """Serve until SIGTERM or SIGINT."""
+    """Serve until SIGTERM or SIGINT. Raises `SettingsError` or `StartupError` if it cannot start."""
     try:
         uvloop.run(_serve(server, settings))
-    except (DirectoryError, SettingsError, OSError) as error:
+    except (DirectoryError, OSError) as error:
         raise StartupError(str(error)) from error
     except DiskDamaged as error:
         raise StartupError(f"stored data is damaged ({error}); {DAMAGE_REMEDY}") from error
@@ -121,18 +121,18 @@ def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> t
         last_advertise if listen == last_listen and not server.listen else listen
     )
     if is_wildcard(advertise):
-        raise StartupError(f"peers cannot connect to {advertise}; pass --advertise HOST:PORT")
+        raise SettingsError(f"peers cannot connect to {advertise}; pass --advertise HOST:PORT")
     if not is_loopback(listen):
         if not server.secrets:
-            raise StartupError(
+            raise SettingsError(
                 f"listening on {listen} needs a cluster secret; pass --secret-file or --secret"
             )
         if not (server.tokens or server.allow_anonymous):
-            raise StartupError(
+            raise SettingsError(
                 f"listening on {listen} needs --tokens-file, or --allow-anonymous to let anyone in"
             )
         if not (settings.join or stored_state(disk, "topology")):
-            raise StartupError(
+            raise SettingsError(
                 f"a new node on {listen} needs --join; to found a cluster alone, name only itself"
             )
     return listen, advertise

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from tests.support.api import put_op
-from tests.support.processes import Cluster, wait_until
+from tests.support.processes import Cluster, kvstore, wait_until
 
 
 def values(count, size, name="k"):
@@ -71,6 +71,7 @@ def test_a_full_disk_acknowledges_nothing_unstored_and_recovers_by_itself(tmp_pa
             stored[key] = value
         assert "No space left" in response.json()["failed"]["n1"]
         assert "free space" in other.member("n1")["problem"]
+        assert b"free space" in kvstore("wait", "--timeout", "0s", "--url", other.url).stderr
 
         full.kill()
         full.start().wait_ready()

@@ -109,9 +109,9 @@ def test_a_cut_off_file_changes_nothing_and_a_pipe_saves_what_it_can(lone, targe
 
 
 def test_a_record_that_the_node_refuses_is_named_by_its_line(lone, target):
-    done = run(lone, "import", "-", stdin=whole(*(line(f"k{n}") for n in range(1001)), line("a\tb")))
+    done = run(lone, "import", "-", stdin=whole(*(line(f"k{n}") for n in range(1001)), line("k1000")))
     assert done.returncode == 1
-    assert b"line 1003: a key cannot" in done.stderr
+    assert b"line 1003: the key appears twice" in done.stderr
     assert len(list(target.keys())) == 1000
 
 
@@ -132,6 +132,8 @@ def test_a_cut_at_any_byte_is_noticed():
         (whole(line(), line().replace(b'"key",', b'"\xe9",')), "line 3: .*(UTF|utf)-8"),
         (whole(line(), b"{oops\n"), "line 3: JSON is malformed"),
         (whole(b'{"key":' + b"[" * 100_000 + b"\n"), "line 2"),
+        (whole(line(), line("")), "line 3: a key is 1 to 1024 bytes"),
+        (whole(line("a\tb")), "line 2: a key cannot"),
         (whole(line(value="*")), "line 2: Invalid base64"),
         (whole(line(expires="2030-01-01T00:00:00Z")), "line 2: .*unknown field `expires`"),
         (whole(line(expires_at="2030-01-01T00:00:00")), "line 2: .*no zone"),

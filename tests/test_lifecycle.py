@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvstore import Client
 from tests.support.processes import Cluster, connect, free_port, kvstore, request_head, wait_until
 
 SLOW_SYNC_S = 0.4
@@ -45,11 +46,11 @@ def used_directory(tmp_path_factory):
     return cluster[0].directory
 
 
-def refusal(directory, *flags):
+def refusal(directory, *flags, status=2):
     result = kvstore(
         "node", "--data-dir", directory, "--listen", f"127.0.0.1:{free_port()}", *flags, timeout_s=30
     )
-    assert result.returncode in (1, 2)
+    assert result.returncode == status  # systemd starts it again after 1, but not after 2.
     (line,) = result.stderr.decode().splitlines()
     return line
 
@@ -98,6 +99,16 @@ def test_a_restart_needs_only_the_directory_at_any_address(tmp_path):
         assert moved.http.get("/v1/local/k").content == stayed.http.get("/v1/kv/k?r=all").content == b"v"
 
 
+def test_wait_passes_only_once_a_restarted_node_has_the_writes_that_no_hint_kept(tmp_path):
+    with Cluster(tmp_path, flags=["--max-hints", "1KiB"]) as cluster, Client(cluster[0].url) as client:
+        away, count = cluster[2], 20_000
+        away.kill()
+        client.put_many({f"k{index}": b"v" for index in range(count)})
+        away.start()
+        waited = kvstore("wait", "--json", "--url", cluster[0].url)
+        assert [member["keys"] for member in json.loads(waited.stdout)["members"]] == [count] * 3
+
+
 @pytest.mark.parametrize("flag", ["--name", "--zone", "--weight", "--vnodes", "--replicas"])
 def test_a_flag_that_contradicts_the_directory_is_an_error(used_directory, flag):
     line = refusal(used_directory, flag, "2")
@@ -119,16 +130,20 @@ def test_an_unsafe_or_broken_start_is_refused(tmp_path, flags, remedy):
     assert remedy in refusal(tmp_path, "--name", "n", *flags.replace(":1", f":{free_port()}").split())
 
 
+def test_a_new_node_needs_a_name(tmp_path):
+    assert "needs --name" in refusal(tmp_path)
+
+
 def test_an_unknown_format_is_left_untouched(tmp_path):
     (tmp_path / "FORMAT").write_text("99\n")
-    assert "format '99'" in refusal(tmp_path, "--name", "n")
+    assert "format '99'" in refusal(tmp_path, "--name", "n", status=1)
     assert [file.name for file in tmp_path.iterdir()] == ["FORMAT"]
 
 
 def test_a_directory_or_port_in_use_is_refused(cluster, tmp_path):
     node = cluster[0]
-    assert "in use by another kvstore process" in refusal(node.directory)
-    assert "cannot listen" in refusal(tmp_path, "--name", "n", "--listen", node.address)
+    assert "in use by another kvstore process" in refusal(node.directory, status=1)
+    assert "cannot listen" in refusal(tmp_path, "--name", "n", "--listen", node.address, status=1)
     dev = kvstore("dev", "--nodes", 1, "--port", node.address.split(":")[1], "--data-dir", tmp_path)
     assert (dev.returncode, dev.stdout) == (1, b"")
     assert b"--port" in dev.stderr

@@ -9,8 +9,9 @@ from cluster.errors import ChangeRefused, NoMajority
 from cluster.plan import Plan
 from kvstore.api.exchange import Exchange, answer
 from kvstore.api.values import Values
+from kvstore.limits import WEIGHT_MAX, WEIGHT_MIN
 from kvstore.node.assembly import Node
-from kvstore.node.settings import RATE_MAX, RATE_MIN, WEIGHT_MAX, WEIGHT_MIN
+from kvstore.node.settings import RATE_MAX, RATE_MIN
 from kvstore.problems import NoRoute, QuorumFailed, Refused
 
 BODY_BYTES_MAX = 64 << 10

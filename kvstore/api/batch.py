@@ -7,8 +7,9 @@ from aiohttp import web
 
 from kvstore.api.access import Role
 from kvstore.api.exchange import Exchange, answer, problem_fields
-from kvstore.api.params import checked_key, needs_context, quorum_of
+from kvstore.api.params import needs_context, quorum_of
 from kvstore.api.values import Values, described
+from kvstore.limits import checked_key
 from kvstore.node.assembly import Node
 from kvstore.node.quorum import Quorum
 from kvstore.node.reads import Allowance, Read, Reading

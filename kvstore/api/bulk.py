@@ -10,8 +10,9 @@ from aiohttp import web
 from cluster.ring import key_at
 from kvstore.api.batch import BYTES_MAX, OPERATION_BYTES, OPERATIONS_MAX
 from kvstore.api.exchange import Exchange, answer, problem_answer
-from kvstore.api.params import checked_key, cursor_of, cursor_text, whole_number
+from kvstore.api.params import cursor_of, cursor_text, whole_number
 from kvstore.api.values import EPOCH, Values, described
+from kvstore.limits import checked_key
 from kvstore.node.assembly import Node
 from kvstore.node.listing import Page
 from kvstore.node.quorum import Quorum

@@ -1,21 +1,19 @@
 """Turns the text of a request into checked values. Each failure names its cause."""
 
 import base64
-import re
 from collections.abc import Collection
 from urllib.parse import parse_qsl, unquote_to_bytes
 
+from kvstore.limits import KEY_BYTES_MAX, checked_key
 from kvstore.node.quorum import ALL, MAJORITY, Quorum
 from kvstore.problems import BadRequest
 
-KEY_BYTES_MAX = 1024
 HEADER_VALUE_MAX = 1024
 TTL_MAX_S = 100 * 365 * 24 * 3600
 CURSOR_FORMAT = b"\x01"
 
 DEFAULT_QUORUM = Quorum()
 _NAMED_SIZES = {"one": 1, "majority": MAJORITY, "all": ALL}
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
 def key_in_path(raw: str) -> bytes:
@@ -25,15 +23,6 @@ def key_in_path(raw: str) -> bytes:
         except UnicodeError:
             raise BadRequest("the key is not UTF-8; percent-encode its UTF-8 bytes") from None
     return checked_key(raw)
-
-
-def checked_key(text: str) -> bytes:
-    key = text.encode()
-    if not 0 < len(key) <= KEY_BYTES_MAX:
-        raise BadRequest(f"a key is 1 to {KEY_BYTES_MAX} bytes long, and this one is {len(key)}")
-    if text in (".", "..") or (not text.isprintable() and _CONTROL.search(text)):
-        raise BadRequest("a key cannot be '.' or '..', or contain control characters")
-    return key
 
 
 def query_of(raw: str, allowed: Collection[str]) -> dict[str, str]:

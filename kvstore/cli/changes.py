@@ -23,6 +23,7 @@ from kvstore.cli.output import (
 from kvstore.cli.parsing import Exit, fail, size
 from kvstore.cli.watching import Status, member_named, show_move, statuses
 from kvstore.client import Unavailable
+from kvstore.limits import WEIGHT_MAX, WEIGHT_MIN
 
 Name = Annotated[str, typer.Argument(help="A member, as `status` names it.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -87,7 +88,9 @@ def remove(
 def reweight(
     connection: Connection,
     name: Name,
-    weight: Annotated[float, typer.Argument(help="Its share, relative to others.", min=0.01, max=100)],
+    weight: Annotated[
+        float, typer.Argument(help="Its share, relative to others.", min=WEIGHT_MIN, max=WEIGHT_MAX)
+    ],
     yes: Yes = False,
     dry_run: DryRun = False,
     no_wait: NoWait = False,

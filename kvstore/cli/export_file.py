@@ -11,6 +11,8 @@ from typing import IO, NamedTuple, TypeVar
 import msgspec
 
 from kvstore.client import Record
+from kvstore.limits import checked_key
+from kvstore.problems import BadRequest
 
 FORMAT = "kvstore-export"
 FORMAT_VERSION = 1
@@ -105,6 +107,10 @@ def _parsed(number: int, line: bytes, shape: type[T]) -> T:
 
 
 def _checked(number: int, record: Record) -> Record:
+    try:
+        checked_key(record.key)
+    except BadRequest as error:
+        raise BadLine(number, error.detail) from None
     if not record.siblings:
         raise BadLine(number, "a key needs at least one sibling")
     for sibling in record.siblings:

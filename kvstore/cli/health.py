@@ -88,7 +88,7 @@ def wait(
     timeout: Timeout = "60s",  # type: ignore[assignment]  # Defaults pass through their parser too.
     as_json: AsJson = False,
 ) -> None:
-    """Return when all members are up and settled: the gate of a rolling restart."""
+    """Return when all members are up, settled and caught up: the gate of a rolling restart."""
     if ready and nodes:
         raise typer.BadParameter("--ready asks one node alone, so it cannot count --nodes")
     with connection.client(timeout_s=min(ANSWER_TIMEOUT_S, max(timeout, 1))) as client:
@@ -114,11 +114,17 @@ def _obstacle(now: Status, nodes: int) -> str | None:
         return f"{now['node']} is not ready: {now['problem']}"
     if ailing := [f"{m['name']} is {m['health']}" for m in now["members"] if m["health"] != "up"]:
         return ", ".join(ailing)
+    if troubled := [f"{m['name']}: {m['problem']}" for m in now["members"] if m["problem"]]:
+        return "; ".join(troubled)
     if len(now["members"]) < nodes:
         return f"the cluster has {len(now['members'])} of {nodes} members"
     if now["move"]:
         return f"a move is running, {move_text(now['move'])}"
-    return None if now["settled"] else "a ring change or hints are still waiting"
+    if not now["settled"]:
+        return "a ring change or hints are still waiting"
+    # That no hints are left proves nothing: past --max-hints they are dropped.
+    behind = [f"{m['name']} is catching up" for m in now["members"] if m["repair"]["catching_up"]]
+    return ", ".join(behind) or None
 
 
 @connected

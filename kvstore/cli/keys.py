@@ -14,8 +14,7 @@ from kvstore.cli.output import AsJson, print_json, printable
 from kvstore.cli.parsing import Exit, duration, fail
 from kvstore.client import Siblings
 from kvstore.client.models import QuorumSize
-
-VALUE_BYTES_MAX = 32 << 20  # The most that a node can be set to take.
+from kvstore.limits import VALUE_BYTES_MAX
 
 
 def _quorum(text: str) -> QuorumSize:

@@ -8,6 +8,8 @@ import typer
 
 from kvstore.cli.output import AsJson, print_json, say
 from kvstore.cli.parsing import Exit, fail, read_text
+from kvstore.limits import checked_key
+from kvstore.problems import BadRequest
 
 if TYPE_CHECKING:
     from kvstore.lab.comparison import Comparison
@@ -84,9 +86,6 @@ def _weights(text: str) -> dict[str, float]:
 
 def _read_keys(path: Path) -> list[str]:
     """Distinct keys, by the store's own rules. Spaces are part of a key; blank lines are skipped."""
-    from kvstore.api.params import checked_key
-    from kvstore.problems import BadRequest
-
     keys: dict[str, None] = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():

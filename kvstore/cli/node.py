@@ -11,6 +11,7 @@ import typer
 
 from kvstore.addresses import split_address
 from kvstore.cli.parsing import Exit, credentials, duration, fail, flag, read_text, size
+from kvstore.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.logs import LogFormat, LogLevel, configure
 
 if TYPE_CHECKING:
@@ -46,7 +47,9 @@ _DURATION: dict[str, Any] = {"parser": duration, "metavar": "DURATION"}
 
 
 def node(
-    data_dir: Annotated[Path, flag("data-dir", "Where the data is. A restart needs nothing else.", _NODE)],
+    data_dir: Annotated[
+        Path, flag("data-dir", "Holds the data, and remembers the node and its cluster.", _NODE)
+    ],
     name: Annotated[str | None, flag("name", "Unique in the cluster.", _NODE, **_LABEL)] = None,
     zone: Annotated[
         str | None, flag("zone", "Copies of a key go to distinct zones.", _NODE, **_LABEL)
@@ -78,7 +81,9 @@ def node(
     ] = None,
     weight: Annotated[
         float | None,
-        flag("weight", "Its share, relative to others. Default: 1.", _CLUSTER, min=0.01, max=100),
+        flag(
+            "weight", "Its share, relative to others. Default: 1.", _CLUSTER, min=WEIGHT_MIN, max=WEIGHT_MAX
+        ),
     ] = None,
     vnodes: Annotated[
         int | None, flag("vnodes", "Tokens per unit of weight. Default: 128.", _CLUSTER, min=1, max=2048)
@@ -124,14 +129,14 @@ def node(
     """Run one node."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server takes the signal over.
     from kvstore import server
-    from kvstore.node.settings import Settings
+    from kvstore.node.settings import Settings, SettingsError
 
     if tokens_file and allow_anonymous:
         fail("pass --tokens-file or --allow-anonymous, not both", Exit.USAGE)
     if not 0 < request_timeout <= 30:
         fail("--request-timeout must be above 0 and at most 30s", Exit.USAGE)
-    if max_value > 32 << 20:
-        fail("--max-value must be at most 32MiB", Exit.USAGE)
+    if max_value > VALUE_BYTES_MAX:
+        fail(f"--max-value must be at most {VALUE_BYTES_MAX >> 20}MiB", Exit.USAGE)
     server_tls, peer_tls = _tls(tls_cert, tls_key, tls_ca)
     server_settings = server.ServerSettings(
         data_dir=data_dir,
@@ -161,6 +166,8 @@ def node(
     configure(log_format, log_level)
     try:
         server.run(server_settings, settings)
+    except SettingsError as error:
+        fail(str(error), Exit.USAGE)
     except server.StartupError as error:
         fail(str(error))
 

@@ -97,7 +97,7 @@ class Node:
 
         self._handoff = Handoff(links, hints, records, stats)
         self._anti_entropy = AntiEntropy(links, reconciler, stats, env, settings.repair_interval_s)
-        store.on_reload(self._anti_entropy.request_round)
+        store.on_reload(self._anti_entropy.catch_up)
         self._purger = Purger(links, records, hints, settings, stats, self.now_ms)
         self.observer = Observer(links, env, self._report, self._rate)
         self.admin = Admin(links, agreement, self.observer, env, self._rate)
@@ -148,6 +148,7 @@ class Node:
             problem=self.store.problem or self.membership.obstacle,
             progress=self._rebalancer.progress(),
             repair_peers_left=self._anti_entropy.peers_left,
+            catching_up=self._anti_entropy.catching_up,
             repaired_records=self.stats.anti_entropy_records,
             requests_per_s=self.traffic.requests_per_s,
             replica_operations_per_s=self.traffic.replica_operations_per_s,

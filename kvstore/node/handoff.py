@@ -1,10 +1,9 @@
 """Delivers hints. One is dropped only when its target has synced it, or when others have taken its place."""
 
 import asyncio
-from collections.abc import Iterable
 
 from cluster.peers import Method
-from cluster.ports import Entry
+from cluster.ports import Entry, first_batch
 from cluster.ring import NodeId, cell_at
 from cluster.tasks import outcomes
 from kvstore.node.rounds import Links
@@ -31,7 +30,9 @@ class Handoff:
 
     async def _deliver_all(self, target: NodeId) -> None:
         loop, cursor = self._links.loop, b""
-        while self._links.membership.belongs and (batch := _first_batch(self._hints.scan(target, cursor))):
+        while self._links.membership.belongs and (
+            batch := first_batch(self._hints.scan(target, cursor), BATCH_RECORDS, BATCH_BYTES)
+        ):
             started = loop.time()
             await self._deliver(target, batch)
             cursor = batch[-1][0] + b"\0"
@@ -54,14 +55,3 @@ class Handoff:
             await self._links.peers.ask(target, DELIVER, owned, epoch=topology.epoch)
             self._hints.exchange([(target, *entry) for entry in owned], [])
             self._stats.hints_delivered += len(owned)
-
-
-def _first_batch(entries: Iterable[Entry]) -> list[Entry]:
-    batch: list[Entry] = []
-    size = 0
-    for entry in entries:
-        batch.append(entry)
-        size += len(entry[1])
-        if len(batch) >= BATCH_RECORDS or size >= BATCH_BYTES:
-            break
-    return batch

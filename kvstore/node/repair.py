@@ -33,6 +33,8 @@ class AntiEntropy:
         self._interval_s = interval_s
         self._throttle = Throttle(lambda: RATE)
         self._due: dict[NodeId, object] = {}  # The value tells a request from a later one.
+        # Those not yet compared with since this node may have missed writes. A routine round adds none.
+        self._unchecked = set(links.membership.topology.voters)
         self._next_round = 0.0
         self._shared: tuple[Topology | None, dict[NodeId, list[Span]]] = (None, {})
         links.peers.serve(REPAIR_NOW, self.request_round)
@@ -42,9 +44,18 @@ class AntiEntropy:
     def peers_left(self) -> int:
         return sum(map(self._links.gossip.is_up, self._due))
 
+    @property
+    def catching_up(self) -> bool:
+        return any(map(self._links.gossip.is_up, self._unchecked))
+
+    def catch_up(self) -> None:
+        self.request_round()
+        self._unchecked = set(self._due)
+
     def request_round(self) -> None:
         self._next_round = self._links.loop.time() + self._interval_s * (1 + self._env.rng.random() / 4)
         self._due = dict.fromkeys(self._links.membership.topology.voters, object())
+        self._unchecked.intersection_update(self._due)
 
     async def run(self) -> None:
         membership = self._links.membership
@@ -58,6 +69,7 @@ class AntiEntropy:
                     await self._pull_from(peer)
                     if self._due.get(peer) is request:
                         del self._due[peer]
+                        self._unchecked.discard(peer)
 
     async def _pull_from(self, peer: NodeId) -> None:
         membership = self._links.membership
@@ -75,6 +87,7 @@ class AntiEntropy:
 
     def _on_return(self, node: NodeId) -> None:
         if node == self._links.membership.me.id:
-            self.request_round()
+            self.catch_up()
         else:
             self._due[node] = object()
+            self._unchecked.add(node)

@@ -12,13 +12,12 @@ from cluster.topology import Topology
 
 SIBLINGS_MAX = 64
 SIBLING_BYTES_FACTOR = 4
-WEIGHT_MIN, WEIGHT_MAX = 0.01, 100.0
 RATE_MIN, RATE_MAX = 1, 1 << 50
 DEFAULT_ZONE = "default"
 
 
 class SettingsError(Exception):
-    """A setting is missing, or contradicts the data directory."""
+    """A setting is missing, unsafe, or contradicts the data directory."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,7 @@ class Report(msgspec.Struct, kw_only=True):
     problem: str | None = None
     progress: Progress | None = None
     repair_peers_left: int = 0
+    catching_up: bool = False
     repaired_records: int = 0
     requests_per_s: float = 0
     replica_operations_per_s: float = 0
@@ -124,7 +125,11 @@ class Observer:
             "hints": sum(count for _, count in last.hints),
             "requests_per_s": round(now.requests_per_s),
             "replica_operations_per_s": round(now.replica_operations_per_s),
-            "repair": {"peers_left": now.repair_peers_left, "records_fetched": last.repaired_records},
+            "repair": {
+                "peers_left": now.repair_peers_left,
+                "records_fetched": last.repaired_records,
+                "catching_up": now.catching_up,
+            },
             "problem": last.problem,
         }
 

@@ -32,6 +32,34 @@ async def repair(world):
     await asyncio.sleep(3)
 
 
+@pytest.mark.parametrize("fault", ["restart", "freeze"])
+@scenario()
+async def test_a_node_reports_catching_up_until_it_is_whole(world, healing_only_by, fault):
+    healing_only_by("anti-entropy")
+    first, _, away = await world.found(3)
+
+    async def catching_up():
+        return any(member["repair"]["catching_up"] for member in (await away.status())["members"])
+
+    await asyncio.sleep(3)
+    await first.admin("repair")
+    assert not await catching_up()  # A routine round is no reason to hold up a rolling restart.
+    leave, come_back = (
+        (away.lose_power, away.start) if fault == "restart" else (away.loop.freeze, away.loop.thaw)
+    )
+    leave()
+    for key in KEYS:
+        await first.put(key, b"v")
+    await asyncio.sleep(10)
+    come_back()
+    await world.until(lambda: first.node.gossip.is_up(away.id), step_s=0.01)
+    for _ in range(500):
+        if not await catching_up():
+            break
+        await asyncio.sleep(0.01)
+    assert whole(world) and not await catching_up()
+
+
 @scenario()
 async def test_stand_ins_never_make_a_key_look_absent(world):
     nodes = await world.found(6)
