@@ -1,4 +1,4 @@
-"""Limits that the node, the client and the command line share. Importing this loads no server code."""
+"""Limits that the node and the command line share."""
 
 import re
 
