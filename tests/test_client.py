@@ -15,6 +15,7 @@ import trustme
 
 import kvstore
 from kvstore import NO_CONTEXT, AsyncClient, Client
+from kvstore.limits import KEY_BYTES_MAX
 from tests.support.processes import Cluster, free_port, wait_until
 
 AWKWARD_KEYS = ["a/b", "a//b", "a/", "a/../b", "a+b", "a b", "a%20b", "a?b#c", "...", "é", "e\u0301", "鍵"]
@@ -81,6 +82,12 @@ def test_an_empty_value_is_a_value_and_reads_alike_in_a_batch(client, key):
     client.put(key, b"")
     assert client.get(key) == client.get_many([key])[key]
     assert (client.get(key).value, client.get(key).content_type) == (b"", "application/octet-stream")
+
+
+def test_the_client_takes_the_longest_key_that_a_node_does(client, key):
+    longest = key.ljust(KEY_BYTES_MAX, "k")
+    client.put(longest, "value")
+    assert client.get(longest).text == "value"
 
 
 def test_awkward_keys_stay_distinct(client, key):
