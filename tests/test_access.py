@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from tests.support.api import batch, pages, problem, put_op
-from tests.support.processes import Cluster, connect, kvstore, request_head, wait_until
+from tests.support.processes import Cluster, connect, kvstore, request_head, tls_flags, wait_until
 
 SECRET = "secret-7f3a91"
 TOKENS = """
@@ -45,19 +45,6 @@ THROTTLE = ("POST", "/v1/admin/throttle", {"rate": 1000})
 
 def bearer(credential):
     return {"Authorization": f"Bearer {credential}"}
-
-
-def tls_flags(directory, issuer, trusted, host="127.0.0.1"):
-    directory.mkdir()
-    certificate = issuer.issue_cert(host)
-    files = {
-        "cert": certificate.cert_chain_pems[0],
-        "key": certificate.private_key_pem,
-        "ca": trusted.cert_pem,
-    }
-    for name, pem in files.items():
-        pem.write_to_path(directory / name)
-    return [part for name in files for part in (f"--tls-{name}", directory / name)]
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ import msgpack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvstore.api.sending import SLICE_BYTES
 from tests.support.api import batch, pages, problem, put_op, raw
 from tests.support.processes import Cluster, connect, request_head, wait_until
 
@@ -88,8 +89,10 @@ def test_an_answer_is_the_same_whether_the_connection_stays_open_or_not(http, ur
     )
 
 
-def test_pipelined_answers_keep_their_bounds_and_an_old_client_is_hung_up_on(cluster, url):
-    requests = [request_head("PUT", url, "Content-Length: 5") + b"value"]
+@pytest.mark.parametrize("size", [5, SLICE_BYTES - 1, SLICE_BYTES, 3 * SLICE_BYTES + 1])
+def test_pipelined_answers_keep_their_bounds_and_an_old_client_is_hung_up_on(cluster, url, size):
+    value = (b"value" * size)[:size]
+    requests = [request_head("PUT", url, f"Content-Length: {size}") + value]
     requests += [request_head(method, url) for method in ("HEAD", "GET")]
     with connect(cluster[0]) as connection:
         connection.sendall(b"".join(requests) + f"GET {url} HTTP/1.0\r\n\r\n".encode())
@@ -98,8 +101,8 @@ def test_pipelined_answers_keep_their_bounds_and_an_old_client_is_hung_up_on(clu
         b"HTTP/1.1 204 No Content",
         b"HTTP/1.1 200 OK",
         b"HTTP/1.1 200 OK",
-        b"valueHTTP/1.0 200 OK",
-        b"value",
+        value + b"HTTP/1.0 200 OK",
+        value,
     ]
     assert [part.partition(b"\r\n")[0] for part in parts] == starts
 

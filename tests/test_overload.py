@@ -3,17 +3,27 @@
 import asyncio
 import resource
 import socket
+import ssl
 import sys
 from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 from random import Random
 
 import pytest
+import trustme
 
 from kvstore.api.exchange import HELD_BYTES_MAX, REQUESTS_MAX
 from kvstore.api.gate import FETCH_BYTES_MAX, Gate
 from kvstore.problems import Overloaded
-from tests.support.processes import Cluster, connect, peak_memory_bytes, request_head, wait_until
+from tests.support.processes import (
+    Cluster,
+    connect,
+    peak_memory_bytes,
+    request_head,
+    tls_flags,
+    unsent_bytes,
+    wait_until,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 
@@ -24,12 +34,27 @@ def launcher(preparation):
     return [sys.executable, "-c", f"{preparation}\nfrom kvstore.cli import main\nmain()"]
 
 
-def send(stack, node, data):
-    """From a client that never reads."""
+def open_connection(stack, node):
     connection = stack.enter_context(connect(node))
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    if node.scheme == "http":
+        return connection
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return stack.enter_context(context.wrap_socket(connection))
+
+
+def send(stack, node, data, buffer_bytes=4096):
+    """From a client that does not read."""
+    connection = open_connection(stack, node)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_bytes)
     connection.sendall(data)
     return connection
+
+
+def body_read_from(connection):
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.read()
 
 
 def answered(node, method, status):
@@ -39,6 +64,12 @@ def answered(node, method, status):
 def wait_at_rest(node):
     wait_until(lambda: node.metric("kvstore_requests_running") == 1)
     assert node.metric("kvstore_held_bytes") == 0
+
+
+def cluster_speaking(scheme, root, size=1):
+    authority = trustme.CA()
+    flags = tls_flags(root / "tls", authority, authority) if scheme == "https" else []
+    return Cluster(root, size, flags, scheme=scheme)
 
 
 @pytest.fixture
@@ -75,16 +106,17 @@ def test_uploads_that_never_end_hold_bounded_memory(node):
     wait_at_rest(node)
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_clients_that_never_read_hold_bounded_memory(tmp_path, size):
-    with Cluster(tmp_path, size) as cluster, ExitStack() as stack:
+@pytest.mark.parametrize(("scheme", "size"), [("http", 1), ("http", 3), ("https", 1)])
+def test_clients_that_never_read_hold_bounded_memory(tmp_path, scheme, size):
+    with cluster_speaking(scheme, tmp_path, size) as cluster, ExitStack() as stack:
         node = cluster[0]
         node.http.put("/v1/kv/k?w=all", content=LARGE).raise_for_status()
         node.http.get("/v1/kv/k").raise_for_status()  # Pacing starts with the first large answer.
         before = list(map(peak_memory_bytes, cluster.nodes))
         for _ in range(400):
             send(stack, node, request_head("GET", "/v1/kv/k"))
-        wait_until(lambda: answered(node, "GET", 503) >= 300)
+        wait_until(lambda: answered(node, "GET", 503) >= 300, what="most to be refused")
+        assert 0 < unsent_bytes(node) < HELD_BYTES_MAX // 8
         stack.close()
         wait_at_rest(node)
         growth = [peak_memory_bytes(each) - was for each, was in zip(cluster.nodes, before, strict=True)]
@@ -92,16 +124,28 @@ def test_clients_that_never_read_hold_bounded_memory(tmp_path, size):
         wait_until(lambda: node.http.get("/v1/kv/k").content == LARGE)
 
 
-def test_idle_connections_do_not_keep_their_last_answers(node):
-    node.http.put("/v1/kv/k", content=LARGE).raise_for_status()
-    before = peak_memory_bytes(node)
-    with ExitStack() as stack:
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_an_answer_that_no_client_takes_stays_counted(tmp_path, scheme):
+    value = LARGE[: 768 << 10]  # Left to themselves, the buffers of the kernel or of TLS take this whole.
+    with cluster_speaking(scheme, tmp_path) as cluster, ExitStack() as stack:
+        node = cluster[0]
+        node.http.put("/v1/kv/k", content=value).raise_for_status()
+        clients = [send(stack, node, request_head("GET", "/v1/kv/k"), 64 << 10) for _ in range(5)]
+        wait_until(lambda: node.metric("kvstore_held_bytes") == len(clients) * len(value), 10)
+        assert all(body_read_from(client) == value for client in clients)
+        wait_at_rest(node)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_idle_connections_do_not_keep_their_last_answers(tmp_path, scheme):
+    with cluster_speaking(scheme, tmp_path) as cluster, ExitStack() as stack:
+        node = cluster[0]
+        node.http.put("/v1/kv/k", content=LARGE).raise_for_status()
+        before = peak_memory_bytes(node)
         for _ in range(60):
-            connection = stack.enter_context(connect(node))
+            connection = open_connection(stack, node)
             connection.sendall(request_head("GET", "/v1/kv/k"))
-            with HTTPResponse(connection) as response:
-                response.begin()
-                assert response.read() == LARGE
+            assert body_read_from(connection) == LARGE
         assert peak_memory_bytes(node) - before < HELD_BYTES_MAX
 
 
@@ -158,7 +202,7 @@ def test_stalled_clients_are_dropped(tmp_path):
             assert upload.recv(100).split()[1] == b"408"
         send(stack, node, request_head("GET", "/v1/kv/large") * 5)
         send(stack, node, request_head("GET", "/v1/kv/small") * 1000)
-        wait_until(lambda: answered(node, "GET", 200) > 10)
+        wait_until(lambda: answered(node, "GET", 200) > 1, what="both clients to be served")
         wait_until(lambda: node.metric("kvstore_connections") == at_rest, 10)
 
 

@@ -11,6 +11,7 @@ from typing import cast
 from aiohttp import web
 
 from kvstore.api.exchange import CLIENT_PATIENCE_S, Load, problem_answer
+from kvstore.api.sending import limit_buffers
 from kvstore.problems import BadRequest
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,9 @@ class _Connection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._abort = cast(asyncio.Transport, transport).abort
+        transport = cast(asyncio.Transport, transport)
+        limit_buffers(transport)
+        self._abort = transport.abort
         self._server.load.connections += 1
         if self._server.load.connections > self._server.connections_max:
             self._abort()

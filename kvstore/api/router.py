@@ -3,7 +3,6 @@
 It routes on the raw path, because a general router would normalise or decode keys.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
@@ -17,11 +16,12 @@ from kvstore.api.access import Access, Role
 from kvstore.api.admin import AdminRoute
 from kvstore.api.batch import BatchRoute
 from kvstore.api.bulk import BulkRoutes
-from kvstore.api.exchange import CLIENT_PATIENCE_S, REQUESTS_MAX, Exchange, Load, answer, problem_answer
+from kvstore.api.exchange import REQUESTS_MAX, Exchange, Load, answer, problem_answer
 from kvstore.api.gate import Gate
 from kvstore.api.kv import KeyRoutes
 from kvstore.api.metrics import Metrics
 from kvstore.api.quick import SMALL_ANSWER_BYTES, Answer, QuickAnswer
+from kvstore.api.sending import send_in_slices
 from kvstore.api.values import Values
 from kvstore.api.views import ViewRoutes
 from kvstore.node.assembly import Node
@@ -118,7 +118,7 @@ class Router:
                 if size > SMALL_ANSWER_BYTES:
                     if method != "POST":  # `overloaded` promises that nothing was changed.
                         exchange.hold(size)
-                    await _send_within_patience(request, response)
+                    await send_in_slices(request, response)
         except Problem as problem:
             response = problem_answer(problem)
         finally:
@@ -150,15 +150,3 @@ class Router:
 
 def _readable(handler: Handler, role: Role = Role.READ, gate: Gate | None = None) -> dict[str, Endpoint]:
     return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, gate))
-
-
-async def _send_within_patience(request: web.BaseRequest, response: Answer) -> None:
-    try:
-        async with asyncio.timeout(CLIENT_PATIENCE_S):
-            await response.prepare(request)
-            request.writer.send_headers()  # Or the body would be copied, to join it to them.
-            await response.write_eof()
-    except OSError:
-        if request.transport:
-            request.transport.abort()
-    response.body = None  # An idle connection keeps its last response.

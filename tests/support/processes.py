@@ -58,6 +58,19 @@ def kvstore(*arguments, stdin=b"", env=None, timeout_s=120):
     )
 
 
+def tls_flags(directory, issuer, trusted, host="127.0.0.1"):
+    directory.mkdir()
+    certificate = issuer.issue_cert(host)
+    files = {
+        "cert": certificate.cert_chain_pems[0],
+        "key": certificate.private_key_pem,
+        "ca": trusted.cert_pem,
+    }
+    for name, pem in files.items():
+        pem.write_to_path(directory / name)
+    return [part for name in files for part in (f"--tls-{name}", directory / name)]
+
+
 class NodeProcess:
     def __init__(self, root, name, zone, flags=(), *, command=KVSTORE, scheme="http", **client_options):
         self.name, self.zone, self.flags, self.command = name, zone, list(flags), command
@@ -220,3 +233,10 @@ def peak_memory_bytes(node):
         line.split(":", 1) for line in Path(f"/proc/{node.process.pid}/status").read_text().splitlines()
     )
     return int(fields["VmHWM"].split()[0]) << 10
+
+
+def unsent_bytes(node):
+    """What the kernel has queued on the connections that the node accepted. Linux only."""
+    port = int(node.address.rpartition(":")[2])
+    sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    return sum(int(row[4].partition(":")[0], 16) for row in sockets if row[1].endswith(f":{port:04X}"))
