@@ -101,7 +101,7 @@ def test_uploads_that_never_end_hold_bounded_memory(node):
     with ExitStack() as stack:
         for _ in range(120):
             send(stack, node, almost + LARGE[:-1])
-        assert answered(node, "PUT", 503) >= 80
+        wait_until(lambda: answered(node, "PUT", 503) >= 80, what="most to be refused")
         assert peak_memory_bytes(node) - before < 2 * HELD_BYTES_MAX
     wait_at_rest(node)
 
