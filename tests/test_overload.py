@@ -195,14 +195,14 @@ def test_stalled_clients_are_dropped(tmp_path):
     with Cluster(tmp_path, 1, command=impatient) as cluster, ExitStack() as stack:
         node = cluster[0]
         node.http.put("/v1/kv/large", content=LARGE)
-        node.http.put("/v1/kv/small", content=LARGE[:30_000])
+        node.http.put("/v1/kv/small", content=LARGE[:8_000])
         at_rest = node.metric("kvstore_connections")
         with connect(node) as upload:
             upload.sendall(request_head("PUT", "/v1/kv/k", "Content-Length: 1"))
             assert upload.recv(100).split()[1] == b"408"
         send(stack, node, request_head("GET", "/v1/kv/large") * 5)
         send(stack, node, request_head("GET", "/v1/kv/small") * 1000)
-        wait_until(lambda: answered(node, "GET", 200) > 1, what="both clients to be served")
+        wait_until(lambda: answered(node, "GET", 200) > 10)
         wait_until(lambda: node.metric("kvstore_connections") == at_rest, 10)
 
 
