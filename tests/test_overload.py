@@ -6,7 +6,6 @@ import socket
 import ssl
 import sys
 from contextlib import ExitStack, suppress
-from http.client import HTTPResponse
 from random import Random
 
 import pytest
@@ -15,6 +14,7 @@ import trustme
 from kvstore.api.exchange import HELD_BYTES_MAX, REQUESTS_MAX
 from kvstore.api.gate import FETCH_BYTES_MAX, Gate
 from kvstore.problems import Overloaded
+from tests.support.api import read_answer
 from tests.support.processes import (
     Cluster,
     connect,
@@ -49,12 +49,6 @@ def send(stack, node, data, buffer_bytes=4096):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_bytes)
     connection.sendall(data)
     return connection
-
-
-def body_read_from(connection):
-    with HTTPResponse(connection) as response:
-        response.begin()
-        return response.read()
 
 
 def answered(node, method, status):
@@ -132,7 +126,7 @@ def test_an_answer_that_no_client_takes_stays_counted(tmp_path, scheme):
         node.http.put("/v1/kv/k", content=value).raise_for_status()
         clients = [send(stack, node, request_head("GET", "/v1/kv/k"), 64 << 10) for _ in range(5)]
         wait_until(lambda: node.metric("kvstore_held_bytes") == len(clients) * len(value), 10)
-        assert all(body_read_from(client) == value for client in clients)
+        assert all(read_answer(client) == (200, value) for client in clients)
         wait_at_rest(node)
 
 
@@ -145,7 +139,7 @@ def test_idle_connections_do_not_keep_their_last_answers(tmp_path, scheme):
         for _ in range(60):
             connection = open_connection(stack, node)
             connection.sendall(request_head("GET", "/v1/kv/k"))
-            assert body_read_from(connection) == LARGE
+            assert read_answer(connection) == (200, LARGE)
         assert peak_memory_bytes(node) - before < HELD_BYTES_MAX
 
 

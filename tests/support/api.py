@@ -17,9 +17,13 @@ def problem(response):
 def raw(node, method, target, *headers, body=b""):
     with connect(node) as connection:
         connection.sendall(request_head(method, target, f"Content-Length: {len(body)}", *headers) + body)
-        with HTTPResponse(connection) as response:
-            response.begin()
-            return response.status, response.read()
+        return read_answer(connection)
+
+
+def read_answer(connection):
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.read()
 
 
 def batch(http, *ops, **query):
