@@ -1,6 +1,7 @@
 """Runs many seeds, or replays one with its faults and the nodes' logs."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -16,7 +17,42 @@ def attempt(seed):
     try:
         return run.run()
     except Exception:
-        return Outcome([traceback.format_exc()], run.faults, 0, 0, 0, 0)
+        return Outcome([f"crashed: {traceback.format_exc()}"], run.faults)
+
+
+def prepare_worker():
+    logging.disable()
+    gc.freeze()
+    gc.set_threshold(200_000, 1, 1)
+
+
+def replay(seed):
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    outcome = attempt(seed)
+    print(*outcome.faults, *outcome.violations, sep="\n")
+    return bool(outcome.violations)
+
+
+def run_batch(seeds, jobs):
+    totals, paths = Counter(seeds=len(seeds), failed=0), Counter()
+    with ProcessPoolExecutor(jobs, initializer=prepare_worker) as pool:
+        for seed, outcome in zip(seeds, pool.map(attempt, seeds, chunksize=10), strict=True):
+            if outcome.violations:
+                found = outcome.violations[0]
+                shown = found if len(found) < 600 else f"{found[:200]} ... {found[-400:]}"
+                print(f"seed {seed} failed (see it with --replay {seed}): {shown}", flush=True)
+            totals.update(
+                failed=bool(outcome.violations),
+                faults=len(outcome.faults),
+                epochs=outcome.epochs,
+                writes_acknowledged=outcome.writes_acknowledged,
+            )
+            paths.update({path: bool(count) for path, count in outcome.paths.items()})
+    print(", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in totals.items()))
+    print("seeds that reached each rare path:")
+    for path, count in paths.most_common():
+        print(f"{count or 'NONE':>8}  {path}")
+    return bool(totals["failed"])
 
 
 def main():
@@ -27,28 +63,8 @@ def main():
     parser.add_argument("--replay", type=int, metavar="SEED")
     options = parser.parse_args()
     if options.replay is not None:
-        logging.basicConfig(level=logging.INFO, format="%(message)s")
-        outcome = attempt(options.replay)
-        print(*outcome.faults, *outcome.violations, sep="\n")
-        return bool(outcome.violations)
-    totals = Counter(seeds=options.seeds, failed=0)
-    seeds = range(options.first, options.first + options.seeds)
-    with ProcessPoolExecutor(options.jobs, initializer=logging.disable) as pool:
-        for seed, outcome in zip(seeds, pool.map(attempt, seeds, chunksize=10), strict=True):
-            if outcome.violations:
-                print(
-                    f"seed {seed} failed (see it with --replay {seed}): {outcome.violations[0][-900:]}",
-                    flush=True,
-                )
-            totals.update(
-                failed=bool(outcome.violations),
-                faults=len(outcome.faults),
-                epochs=outcome.epochs,
-                writes_acknowledged=outcome.writes_acknowledged,
-                records_purged=outcome.purged,
-            )
-    print(", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in totals.items()))
-    return bool(totals["failed"])
+        return replay(options.replay)
+    return run_batch(range(options.first, options.first + options.seeds), options.jobs)
 
 
 if __name__ == "__main__":

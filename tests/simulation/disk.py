@@ -1,38 +1,59 @@
-"""A disk in memory that can be slow or full, and that loses unsynced writes with the power."""
+"""A disk in memory that can be slow, full or damaged, and that loses unsynced writes with the power."""
 
+from collections import defaultdict
+
+import msgspec
 from sortedcontainers import SortedDict
 
-from kvstore.storage.disk import DiskError
+from kvstore.storage.disk import HINTS, RECORDS, STATE, DiskDamaged, DiskError
+
+SYNC_S = 0.002
+LOSS = STATE + b"loss"
 
 
 class SimulatedDisk:
+    """Damage spares the named values, of which a real directory keeps a second copy."""
+
     def __init__(self, rng):
         self._rng = rng
         self.data = SortedDict()
-        self._undo = []  # For each unsynced write, oldest first: what it replaced.
+        self.ever_synced = defaultdict(list)  # By position: each record or hint that reached the platter.
+        self._undo = []  # For each unsynced write, oldest first: its changes, and what they replaced.
         self._writes = 0
         self._refusing = False
+        self._older = {}  # What older files hold, and what damage to newer ones brings back.
+        self.bad_block = None  # The start and end of the keys that cannot be read.
         self.full = False
-        self.sync_s = 0.002
+        self.sync_s = SYNC_S
+        self.stalled = False  # Whether the sync that runs is a slow one.
+        self.format = 1
         self.loop = None
 
     def get(self, key):
+        if self.bad_block and self.bad_block[0] <= key < self.bad_block[1]:
+            raise DiskDamaged("block checksum mismatch")
         return self.data.get(key)
 
     def scan(self, start, end):
-        return ((key, self.data[key]) for key in self.data.irange(start, end, inclusive=(True, False)))
+        bad = self.bad_block and self.bad_block[0] < end and start < self.bad_block[1]
+        for key in self.data.irange(start, self.bad_block[0] if bad else end, inclusive=(True, False)):
+            yield key, self.data[key]
+        if bad:
+            raise DiskDamaged("block checksum mismatch")
 
     def write(self, changes):
         if self.full or self._refusing:
             self._refusing = True  # Like RocksDB, until it is reopened.
             raise DiskError("No space left on device")
-        self._undo.append(self._apply(changes))
+        changes = list(changes)
+        self._undo.append((changes, self._apply(changes)))
         self._writes += 1
 
     def delete_range(self, start, end):
-        self.write([(key, None) for key, _ in self.scan(start, end)])
+        self.write([(key, None) for key in self.data.irange(start, end, inclusive=(True, False))])
 
-    def sync(self, done):
+    def sync(self, done, state=None):
+        self.stalled = self.sync_s > SYNC_S
         self.loop.call_later(self.sync_s * (0.5 + self._rng.random()), self._end_sync, self._writes, done)
 
     def reopen(self):
@@ -43,20 +64,75 @@ class SimulatedDisk:
     def reclaim(self):
         pass
 
+    def mark_format(self, version):
+        if self.full:
+            raise DiskError("No space left on device")
+        self.format = max(self.format, version)
+
+    def salvage(self, done):
+        self.loop.call_later(0.3 * self._rng.random(), self._end_salvage, done)
+
+    async def scrub(self, *, slowly):
+        if self.bad_block:
+            raise DiskDamaged("block checksum mismatch")
+
     def lose_power(self):
         """Some of the unsynced writes survive, in order."""
         survivors = self._rng.choice([0, self._rng.randint(0, len(self._undo))])
-        for replaced in reversed(self._undo[survivors:]):
+        for _, replaced in reversed(self._undo[survivors:]):
             self._apply(reversed(replaced))
+        self._keep(survivors)
         self._undo, self._refusing = [], False
 
+    def age(self):
+        """Leave the present contents behind in an older file."""
+        self._older = dict(self.data)
+
+    def spoil(self, start, end):
+        self.bad_block = (start, min(end, STATE))
+
+    def lose_files(self):
+        """While no node runs: the log, or a table, is gone. Nothing tells which keys it had."""
+        keys = [b"", *self.data.irange(b"", STATE), STATE]
+        some = sorted(min(key, STATE) for key in self._rng.sample(keys, 2))
+        self._fall_back(*self._rng.choice([(b"", STATE), some]))
+        self._note_loss("a file is missing", b"", b"\xff")
+
+    def _end_salvage(self, done):
+        if self.full:
+            done(DiskError("No space left on device"))
+            return
+        self._keep(len(self._undo))
+        if self.bad_block:
+            self._fall_back(*self.bad_block)
+            self._note_loss("block checksum mismatch", *self.bad_block)
+        self.bad_block = None
+        done(None)
+
+    def _fall_back(self, start, end):
+        for key in list(self.data.irange(start, end, inclusive=(True, False))):
+            del self.data[key]
+        self.data.update({key: value for key, value in self._older.items() if start <= key < end})
+
+    def _note_loss(self, cause, start, end):
+        earlier = msgspec.msgpack.decode(self.data[LOSS])["ranges"] if self.data.get(LOSS) else []
+        self.data[LOSS] = msgspec.msgpack.encode({"cause": cause, "ranges": [*earlier, (start, end)]})
+
     def _end_sync(self, writes, done):
+        self.stalled = False
         if self.full and self._rng.random() < 0.5:
             self._refusing = True
             done(DiskError("Input/output error"))
         else:
-            del self._undo[: max(0, len(self._undo) - (self._writes - writes))]
+            self._keep(max(0, len(self._undo) - (self._writes - writes)))
             done(None)
+
+    def _keep(self, count):
+        for changes, _ in self._undo[:count]:
+            for key, value in changes:
+                if value and key[:1] in (RECORDS, HINTS):
+                    self.ever_synced[key[1 if key[:1] == RECORDS else 9 :]].append(value)
+        del self._undo[:count]
 
     def _apply(self, changes):
         replaced = []

@@ -1,7 +1,6 @@
 """Virtual time. Each simulated process has its own event loop, so it can be frozen or killed alone."""
 
 import asyncio
-from contextvars import copy_context
 from heapq import heappop, heappush
 from itertools import count
 
@@ -14,13 +13,19 @@ class Scheduler:
         self._events = []
         self._order = count()
 
-    def add(self, when, loop, event):
-        heappush(self._events, (when, next(self._order), loop, event))
+    def add(self, delay, loop, callback, args, context):
+        event = Event()
+        event.callback, event.args, event.context = callback, args, context
+        heappush(self._events, (self.now + delay, next(self._order), loop, event))
+        return event
+
+    def put_back(self, loop, event):
+        heappush(self._events, (self.now, next(self._order), loop, event))
 
     def run_until(self, future):
-        events, running = self._events, None
+        events, errors, running, done = self._events, self.errors, None, future.done
         try:
-            while not future.done():
+            while not done():
                 when, _, loop, event = heappop(events)
                 if event.callback is None or loop.dead:
                     continue
@@ -32,9 +37,12 @@ class Scheduler:
                 if loop is not running:
                     asyncio._set_running_loop(running := loop)
                 self.steps += 1
-                event.context.run(event.callback, *event.args)
-                if self.errors:
-                    raise self.errors[0]
+                if event.context is None:
+                    event.callback(*event.args)
+                else:
+                    event.context.run(event.callback, *event.args)
+                if errors:
+                    raise errors[0]
         finally:
             asyncio._set_running_loop(None)
         return future.result()
@@ -43,9 +51,6 @@ class Scheduler:
 class Event:
     __slots__ = ("args", "callback", "context")
 
-    def __init__(self, callback, args, context):
-        self.callback, self.args, self.context = callback, args, context
-
     def cancel(self):
         self.callback = self.args = None
 
@@ -53,7 +58,6 @@ class Event:
 class Loop(asyncio.AbstractEventLoop):
     def __init__(self, scheduler):
         self._scheduler = scheduler
-        self._context = copy_context()
         self.frozen = None  # While frozen, the events that came due.
         self.dead = False
         self.tasks = []
@@ -62,15 +66,13 @@ class Loop(asyncio.AbstractEventLoop):
         return self._scheduler.now
 
     def call_soon(self, callback, *args, context=None):
-        return self.call_at(self._scheduler.now, callback, *args, context=context)
+        return self._scheduler.add(0, self, callback, args, context)
 
     def call_later(self, delay, callback, *args, context=None):
-        return self.call_at(self._scheduler.now + delay, callback, *args, context=context)
+        return self._scheduler.add(delay if delay > 0 else 0, self, callback, args, context)
 
     def call_at(self, when, callback, *args, context=None):
-        event = Event(callback, args, self._context if context is None else context)
-        self._scheduler.add(max(when, self._scheduler.now), self, event)
-        return event
+        return self.call_later(when - self._scheduler.now, callback, *args, context=context)
 
     def create_future(self):
         return asyncio.Future(loop=self)
@@ -93,4 +95,4 @@ class Loop(asyncio.AbstractEventLoop):
     def thaw(self):
         events, self.frozen = self.frozen or [], None
         for event in events:
-            self._scheduler.add(self._scheduler.now, self, event)
+            self._scheduler.put_back(self, event)

@@ -26,8 +26,12 @@ SLOPPY, STRICT = Quorum(), Quorum(strict=True)
 
 
 class Answer:
-    def __init__(self, outcome, context):
-        self.context, self.strict = context, outcome.strict
+    def __init__(self, outcome, context, operation, topology):
+        self.context, self.strict, self.topology = context, outcome.strict, topology
+        self.record, self.retried = (
+            getattr(operation, "record", None),
+            bool(getattr(operation, "cancelled", ())),
+        )
         self.values = sorted(version.value for version in getattr(outcome, "versions", ()))
 
 
@@ -37,10 +41,11 @@ class Machine:
     def __init__(self, world, settings):
         self._world = world
         self.settings = settings
-        self.disk = SimulatedDisk(world.rng)
+        self.disk = world.new_disk()
         self.clock_offset_s = 0.0
         self.node = self.loop = self.port = None
         self._calls = {}
+        self._starts = 0
 
     def __repr__(self):
         return self.name
@@ -50,8 +55,21 @@ class Machine:
     topology = property(lambda self: self.node.membership.topology)
     id = property(lambda self: self.node.membership.me.id)
     ready = property(lambda self: self.node is not None and not self.node.membership.why_not_ready())
+    mending = False
+    knows_the_time = True
+
+    @property
+    def is_still_filling(self):
+        """Whether this is a joiner that no move can have ended with."""
+        return (
+            self.ready
+            and self._starts == 1
+            and self.id not in self.topology.voters
+            and not self.node._rebalancer._done_move
+        )
 
     def start(self, **settings):
+        self._starts += 1
         world = self._world
         self.settings = replace(self.settings, **settings)
         self.loop = self.disk.loop = Loop(world.scheduler)
@@ -60,7 +78,9 @@ class Machine:
         asyncio._set_running_loop(self.loop)
         try:
             self.node = Node(self.settings, self.disk, env)
+            world.nodes.append(self.node)
             self.node.start()
+            world.on_start(self)
         finally:
             asyncio._set_running_loop(world.loop)
         return self
@@ -82,7 +102,7 @@ class Machine:
 
     def empty(self):
         self.lose_power()
-        self.disk = SimulatedDisk(self._world.rng)
+        self.disk = self._world.new_disk()
 
     async def call(self, work):
         """Run `work(node)` on the node's own loop, and return or raise its outcome."""
@@ -143,16 +163,19 @@ class Machine:
         return self.call(lambda node: getattr(node.admin, command)(*args, **options))
 
     def record(self, key):
-        return self.disk.get(RECORDS + position_of(key.encode()))
+        return self.disk.data.get(RECORDS + position_of(key.encode()))
 
     def values(self, key):
         return sorted(version.value for version in decode(self.record(key)).versions)
 
+    def has_synced(self, key):
+        return self.record(key) in self.disk.ever_synced[position_of(key.encode())]
+
     def stored_keys(self):
-        return [key[9:].decode() for key, _ in self.disk.scan(RECORDS, end_of(RECORDS))]
+        return [key[9:].decode() for key in self.disk.data.irange(RECORDS, end_of(RECORDS), (True, False))]
 
     def hint_count(self):
-        return sum(1 for _ in self.disk.scan(HINTS, end_of(HINTS)))
+        return sum(1 for _ in self.disk.data.irange(HINTS, end_of(HINTS), (True, False)))
 
     def _wall_clock(self):
         return WALL_START_S + self._world.now + self.clock_offset_s
@@ -165,7 +188,10 @@ class World:
         self.loop = Loop(self.scheduler)
         self.network = SimulatedNetwork(self.rng)
         self.machines = []
+        self.disks = []  # Also those that were thrown away.
+        self.nodes = []  # Also those that have stopped.
         self.dead_loops = []
+        self.on_start = lambda machine: None
         self._settings = {"vnodes": 4, **settings}
 
     now = property(lambda self: self.scheduler.now)
@@ -176,8 +202,8 @@ class World:
         finally:
             self._dispose()
 
-    async def found(self, size, zones="abc"):
-        founders = [self.machine(zones[index % len(zones)]) for index in range(size)]
+    async def found(self, size, zones="abc", **settings):
+        founders = [self.machine(zones[index % len(zones)], **settings) for index in range(size)]
         for machine in founders:
             machine.start(join=tuple(founder.address for founder in founders))
         await self.until(lambda: all(machine.ready for machine in founders))
@@ -194,6 +220,10 @@ class World:
         }
         self.machines.append(Machine(self, Settings(**{**self._settings, **own, **settings})))
         return self.machines[-1]
+
+    def new_disk(self):
+        self.disks.append(SimulatedDisk(self.rng))
+        return self.disks[-1]
 
     def members(self):
         return [machine for machine in self.machines if machine.ready]
@@ -242,6 +272,8 @@ async def _answer(node, key, operation):
     return Answer(
         outcome,
         contexts.issue(outcome.clock, outcome.dots, key.encode(), node.membership.topology.cluster_key),
+        operation,
+        node.membership.topology,
     )
 
 

@@ -12,6 +12,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
+CLOCK_GRAIN_S = 0.01
+
 
 @dataclass(eq=False)
 class Op:
@@ -48,6 +50,8 @@ class History:
         self._now = now
         self.clock_error_s = clock_error_s
         self.ops = []
+        # Keys that were only written under right clocks, which then order what quorums do not.
+        self.ordered_by_clocks = set()
         self._refused = set()
 
     def put(self, key, based_on=None, *, ttl_s=None, majority=True):
@@ -77,7 +81,7 @@ class History:
         return sum(op.kind in ("put", "delete") and op.end < inf for op in self.ops)
 
     def violations(self):
-        """One line for each, starting with its kind: lost, stale, phantom, dishonest, siblings or listing."""
+        """One line for each, starting with its kind: lost, stale, phantom, dishonest and so on."""
         by_key, listings = defaultdict(list), []
         for op in self.ops:
             if op.kind == "list":
@@ -90,6 +94,8 @@ class History:
         found += [f"phantom: {key} in {op}" for op in listings for key in op.values if key not in by_key]
         for key, ops in by_key.items():
             checker = _KeyChecker(ops, self.clock_error_s)
+            if key in self.ordered_by_clocks:
+                found += checker.check_clock_order([op for op in ops if op.final])
             for op in ops:
                 if op.kind == "get" and op.end < inf:
                     found += checker.check_read(op)
@@ -134,6 +140,13 @@ class _KeyChecker:
             yield f"dishonest: a 404 without the owners' answers: {read}"
         if read.ordered or read.final or (read.majority and not read.values):
             yield from self._check_nothing_lost(read, read.values)
+
+    def check_clock_order(self, final_reads):
+        overwrites = [w for w in self._writes if w.based_on is None and w.majority and w.end < inf]
+        for read in final_reads:
+            for put in filter(None, map(self._puts.get, read.values)):
+                if later := next((w for w in overwrites if put.end + CLOCK_GRAIN_S < w.start), None):
+                    yield f"misordered: {read} returned {put}, though {later} came later by every clock"
 
     def check_listed(self, listing, key):
         if key not in listing.values:
