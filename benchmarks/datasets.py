@@ -11,15 +11,15 @@ from random import Random
 import numpy
 
 from cluster.errors import CallFailed, Reason
+from cluster.placement.ring import position_of, token_of
 from cluster.ports import synced
-from cluster.ring import position_of, token_of
-from kvstore.encoding import encode
+from kvstore.model.encoding import encode
+from kvstore.model.versions import Version, overwritten
 from kvstore.stats import Stats
 from kvstore.storage.directory import claimed
 from kvstore.storage.records import Records
 from kvstore.storage.rocks import RocksDisk
 from kvstore.storage.store import Store
-from kvstore.versions import Version, overwritten
 
 VALUE_BYTES = 256
 BATCH = 1000

@@ -10,7 +10,7 @@ from random import Random
 from typing import Protocol, TypeVar
 
 from cluster.errors import CallFailed, Reason
-from cluster.hashtree import HashTree
+from cluster.moves.hashtree import HashTree
 
 T = TypeVar("T")
 Entry = tuple[bytes, bytes]  # A position and the record stored there.

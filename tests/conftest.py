@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+from kvstore.healing.anti_entropy import AntiEntropy
+from kvstore.healing.handoff import Handoff
+from kvstore.requests.reads import Reader
 from tests.support.processes import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,3 +23,24 @@ def cluster(tmp_path_factory):
 def missing():
     """Call this when a tool is absent: it skips the test, except in CI, where that is a failure."""
     return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+async def idle(*_):
+    pass
+
+
+@pytest.fixture
+def healing_only_by(monkeypatch):
+    """Switches off the ways of healing that are not named, since they hide each other's bugs."""
+
+    def keep(*kept):
+        ways = {
+            "hints": (Handoff, "run", idle),
+            "read repair": (Reader, "_repair", lambda *_: None),
+            "anti-entropy": (AntiEntropy, "run", idle),
+        }
+        monkeypatch.undo()
+        for way in ways.keys() - kept:
+            monkeypatch.setattr(*ways[way])
+
+    return keep

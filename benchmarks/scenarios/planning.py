@@ -10,9 +10,9 @@ from typer import Option
 
 from benchmarks.options import Rounds
 from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
-from cluster import changes
-from cluster.ring import Member
-from cluster.topology import Topology
+from cluster.placement import changes
+from cluster.placement.ring import Member
+from cluster.placement.topology import Topology
 
 TICK_S = 0.001
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvstore.version import VERSION
+from kvstore.release import VERSION
 
 # Each command's module and its panel in the help.
 _COMMANDS = {

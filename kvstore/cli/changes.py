@@ -23,7 +23,7 @@ from kvstore.cli.output import (
 from kvstore.cli.parsing import Exit, fail, size
 from kvstore.cli.watching import Status, member_named, show_move, statuses
 from kvstore.client import Unavailable
-from kvstore.limits import WEIGHT_MAX, WEIGHT_MIN
+from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
 
 Name = Annotated[str, typer.Argument(help="A member, as `status` names it.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]

@@ -11,8 +11,8 @@ from typing import IO, NamedTuple, TypeVar
 import msgspec
 
 from kvstore.client import Record
-from kvstore.limits import checked_key
-from kvstore.problems import BadRequest
+from kvstore.model.limits import checked_key
+from kvstore.model.problems import BadRequest
 
 FORMAT = "kvstore-export"
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from kvstore.cli.output import AsJson, print_json, printable
 from kvstore.cli.parsing import Exit, duration, fail
 from kvstore.client import Siblings
 from kvstore.client.models import QuorumSize
-from kvstore.limits import VALUE_BYTES_MAX
+from kvstore.model.limits import VALUE_BYTES_MAX
 
 
 def _quorum(text: str) -> QuorumSize:

@@ -8,8 +8,8 @@ import typer
 
 from kvstore.cli.output import AsJson, print_json, say
 from kvstore.cli.parsing import Exit, fail, read_text
-from kvstore.limits import checked_key
-from kvstore.problems import BadRequest
+from kvstore.model.limits import checked_key
+from kvstore.model.problems import BadRequest
 
 if TYPE_CHECKING:
     from kvstore.lab.comparison import Comparison

@@ -11,11 +11,11 @@ import typer
 
 from kvstore.addresses import split_address
 from kvstore.cli.parsing import Exit, credentials, duration, fail, flag, read_text, size
-from kvstore.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
-from kvstore.logs import LogFormat, LogLevel, configure
+from kvstore.model.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
+from kvstore.node.logs import LogFormat, LogLevel, configure
 
 if TYPE_CHECKING:
-    from kvstore.api.access import Token
+    from kvstore.http.access import Token
 
 DEFAULT_ADDRESS = "127.0.0.1:7001"
 NAME_LENGTH_MAX = 64
@@ -128,8 +128,8 @@ def node(
 ) -> None:
     """Run one node."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server takes the signal over.
-    from kvstore import server
-    from kvstore.node.settings import Settings, SettingsError
+    from kvstore.node import server
+    from kvstore.settings import Settings, SettingsError
 
     if tokens_file and allow_anonymous:
         fail("pass --tokens-file or --allow-anonymous, not both", Exit.USAGE)
@@ -173,7 +173,7 @@ def node(
 
 
 def _tokens(path: Path) -> "tuple[Token, ...]":
-    from kvstore.api.access import TokensFile
+    from kvstore.http.access import TokensFile
 
     try:
         tokens = msgspec.toml.decode(read_text(path), type=TokensFile).token

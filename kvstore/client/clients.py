@@ -16,7 +16,7 @@ from kvstore.client.models import Quorums, QuorumSize
 from kvstore.client.operations import Operations
 from kvstore.client.routing import Router
 from kvstore.client.steps import Pause, Reply, Send, Steps
-from kvstore.version import VERSION
+from kvstore.release import VERSION
 
 DEFAULT_URL = "http://127.0.0.1:7001"
 CONNECT_TIMEOUT_S = 2.0

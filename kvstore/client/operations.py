@@ -23,7 +23,7 @@ from kvstore.client.models import (
 from kvstore.client.routing import Patience, Router
 from kvstore.client.steps import Reply, Request, Steps
 
-KEY_BYTES_MAX = 1024  # Repeats kvstore.limits, which would load the server's errors.
+KEY_BYTES_MAX = 1024  # Repeats kvstore.model.limits, which would load the server's errors.
 UNTYPED = "application/octet-stream"  # As a single read reports a value that was stored without a type.
 SLOW_CALL_TIMEOUT_S = 60.0  # Pages and admin commands take longer than one quorum.
 

@@ -16,8 +16,8 @@ import jump
 import mmh3
 from uhashring import HashRing
 
-from cluster.allocation import allocate
-from cluster.ring import CELL_SHIFT, Member, Ring, token_of
+from cluster.placement.allocation import allocate
+from cluster.placement.ring import CELL_SHIFT, Member, Ring, token_of
 
 Weights = Mapping[str, float]  # By node name, in steps of 0.01.
 

@@ -1,1 +1,1 @@
-"""One node, without its HTTP server. The simulator runs exactly this code."""
+"""One running node: its parts put together, and the process around them."""

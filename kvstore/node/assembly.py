@@ -3,41 +3,41 @@
 import asyncio
 from functools import partial
 
-from cluster import changes
-from cluster.agreement import Agreement
-from cluster.courtesy import Courtesy
-from cluster.director import Director
-from cluster.entry import Entry
-from cluster.gossip import Gossip
-from cluster.handover import Handover
-from cluster.membership import Membership
-from cluster.peers import Peers
+from cluster.membership.agreement import Agreement
+from cluster.membership.gossip import Gossip
+from cluster.membership.joining import Entry
+from cluster.membership.spread import TopologySpread
+from cluster.membership.view import Membership
+from cluster.moves.cleanup import Handover
+from cluster.moves.director import Director
+from cluster.moves.pacing import Courtesy
+from cluster.moves.rebalancer import Rebalancer
+from cluster.moves.reconcile import Reconciler
+from cluster.moves.throttle import Throttle
+from cluster.placement import changes
+from cluster.placement.ring import CELLS
 from cluster.ports import Environment
-from cluster.rebalancer import Rebalancer
-from cluster.reconcile import Reconciler
-from cluster.ring import CELLS
-from cluster.spread import TopologySpread
+from cluster.rpc.peers import Peers
 from cluster.tasks import Tasks
-from cluster.throttle import Throttle
-from kvstore.node.admin import Admin
-from kvstore.node.coordinator import Coordinator
-from kvstore.node.handoff import Handoff
-from kvstore.node.listing import Lister
-from kvstore.node.purge import Purger
-from kvstore.node.reads import Reader
-from kvstore.node.repair import AntiEntropy
-from kvstore.node.replica import Replica, Stamps
-from kvstore.node.rounds import Links
-from kvstore.node.settings import Settings, identity
-from kvstore.node.status import Observer, Report
-from kvstore.node.traffic import WINDOW_S, Traffic
-from kvstore.node.writes import Writer
+from kvstore.admin.commands import Admin
+from kvstore.admin.status import Observer, Report
+from kvstore.healing.anti_entropy import AntiEntropy
+from kvstore.healing.handoff import Handoff
+from kvstore.healing.purge import Purger
+from kvstore.release import VERSION
+from kvstore.requests.coordinator import Coordinator
+from kvstore.requests.listing import Lister
+from kvstore.requests.reads import Reader
+from kvstore.requests.replica import Replica, Stamps
+from kvstore.requests.rounds import Links
+from kvstore.requests.traffic import WINDOW_S, Traffic
+from kvstore.requests.writes import Writer
+from kvstore.settings import Settings, identity
 from kvstore.stats import Stats
 from kvstore.storage.disk import Disk
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Records
 from kvstore.storage.store import Store
-from kvstore.version import VERSION
 
 RECLAIM_AFTER_BYTES = 1 << 20
 

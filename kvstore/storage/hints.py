@@ -6,9 +6,9 @@ from functools import reduce
 import msgspec
 
 from cluster.errors import CallFailed, Reason
+from cluster.placement.ring import CELLS, NodeId, cell_start
 from cluster.ports import Entry
-from cluster.ring import CELLS, NodeId, cell_start
-from kvstore.encoding import merge_encoded
+from kvstore.model.encoding import merge_encoded
 from kvstore.storage.disk import HINT_TOTALS, HINTS
 from kvstore.storage.records import check_entries
 from kvstore.storage.store import Store

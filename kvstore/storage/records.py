@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cluster.errors import CallFailed, Reason
-from cluster.hashtree import HashTree, digest_of
+from cluster.moves.hashtree import HashTree, digest_of
+from cluster.placement.ring import cell_at
 from cluster.ports import Entry
-from cluster.ring import cell_at
-from kvstore.encoding import LIVE, UNTIDY, decode, flags_of, has_dead_entries, merge_encoded
+from kvstore.model.encoding import LIVE, UNTIDY, decode, flags_of, has_dead_entries, merge_encoded
 from kvstore.storage.disk import DUE, RECORDS, Change
 from kvstore.storage.store import Store
 from kvstore.storage.treelog import TreeLog

@@ -7,7 +7,7 @@ once all pages have been saved the older journal is deleted. A start loads the p
 import sys
 from array import array
 
-from cluster.hashtree import PAGE_CELLS, PAGES, HashTree
+from cluster.moves.hashtree import PAGE_CELLS, PAGES, HashTree
 from kvstore.storage.disk import JOURNAL, LEAVES, Change
 from kvstore.storage.store import Store
 

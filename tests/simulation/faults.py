@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from cluster.errors import ClusterError
-from kvstore.problems import Problem
+from kvstore.model.problems import Problem
 from kvstore.storage.disk import RECORDS
 from tests.simulation.disk import SYNC_S
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from cluster import changes
-from cluster.gossip import ROUND_S
+from cluster.membership.gossip import ROUND_S
+from cluster.placement import changes
 from tests.simulation.world import World
 
 IDLE_S = 3

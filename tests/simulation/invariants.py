@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from cluster.ring import cell_at, position_of, spans_of
-from kvstore.encoding import merge_encoded
-from kvstore.node.quorum import ALL, MAJORITY
+from cluster.placement.ring import cell_at, position_of, spans_of
+from kvstore.model.encoding import merge_encoded
+from kvstore.requests.quorum import ALL, MAJORITY
 from tests.simulation.disk import SYNC_S
 
 NOTICE_S = 3  # By when a removed node that can reach a member has done so.

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from kvstore.node.quorum import ALL, MAJORITY, Quorum
-from kvstore.problems import Problem
+from kvstore.model.problems import Problem
+from kvstore.requests.quorum import ALL, MAJORITY, Quorum
 from tests.support.history import NOTHING_SEEN, History
 
 KEYS = ["cart/1", "cart/2", "cart/3", "plain/1", "plain/2", "plain/3", "mixed/1", "mixed/2"]

@@ -1,12 +1,12 @@
 """Faults planted in the product from outside, to show that the simulator and its checker catch them."""
 
-from cluster.hashtree import digest_of
-from cluster.peers import Peers
-from kvstore.node.purge import Purger
-from kvstore.node.quorum import Placement
-from kvstore.node.reads import Reader
-from kvstore.node.replica import Replica
-from kvstore.node.writes import Writer
+from cluster.moves.hashtree import digest_of
+from cluster.rpc.peers import Peers
+from kvstore.healing.purge import Purger
+from kvstore.requests.quorum import Placement
+from kvstore.requests.reads import Reader
+from kvstore.requests.replica import Replica
+from kvstore.requests.writes import Writer
 
 
 def acknowledge_before_the_sync(patch):

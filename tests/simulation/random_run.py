@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from random import Random
 
 from cluster.errors import ClusterError
-from kvstore.node.quorum import Quorum
-from kvstore.problems import Problem
+from kvstore.model.problems import Problem
+from kvstore.requests.quorum import Quorum
 from tests.simulation.clocks import Clocks
 from tests.simulation.faults import DAMAGE, OUTAGES, RING_CHANGES, Faults
 from tests.simulation.invariants import Invariants, lacks_a_write_quorum

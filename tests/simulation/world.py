@@ -5,18 +5,18 @@ from dataclasses import replace
 from inspect import Signature, signature
 from random import Random
 
+from cluster.placement.ring import cell_at, position_of
 from cluster.ports import Environment
-from cluster.ring import cell_at, position_of
-from kvstore import contexts
-from kvstore.encoding import decode
+from kvstore.model import contexts
+from kvstore.model.encoding import decode
+from kvstore.model.problems import NotReady, Problem
+from kvstore.model.versions import NO_DOT, Version
 from kvstore.node.assembly import Node
-from kvstore.node.quorum import Quorum
-from kvstore.node.reads import Read
-from kvstore.node.settings import Settings
-from kvstore.node.writes import Write
-from kvstore.problems import NotReady, Problem
+from kvstore.requests.quorum import Quorum
+from kvstore.requests.reads import Read
+from kvstore.requests.writes import Write
+from kvstore.settings import Settings
 from kvstore.storage.disk import HINTS, RECORDS, end_of
-from kvstore.versions import NO_DOT, Version
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.network import Port, SimulatedNetwork
 from tests.simulation.scheduler import Loop, Scheduler

@@ -1,0 +1,167 @@
+"""How a node comes to belong to a cluster: by founding one, joining one, or replacing a member."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+
+from cluster.errors import ChangeRefused, ClusterError
+from cluster.membership.agreement import Agreement
+from cluster.membership.gossip import Gossip
+from cluster.membership.spread import TopologySpread
+from cluster.membership.view import Membership
+from cluster.placement import changes
+from cluster.placement.ring import Member, NodeId
+from cluster.ports import Environment, StateStore, synced
+from cluster.rpc.peers import Header, Method, Peers
+from cluster.tasks import outcomes
+
+HELLO = Method("hello", tuple[()], for_strangers=True, durable=True, timeout_s=1.0)
+ADDRESSES = Method("addresses", tuple[()])
+
+DEFAULT_REPLICAS = 3
+RETRY_S = 0.1
+BLOCKED_RETRY_S = 1.0
+QUIET_WAIT_S = 3.0  # Founders start a moment apart; only a longer wait is worth a warning.
+
+
+class Greeting(msgspec.Struct):
+    member: Member
+    cluster_id: str
+    replicas: int | None
+    founders: list[NodeId]  # Who answered at the addresses of its join list, if all did.
+
+
+class Entry:
+    def __init__(
+        self,
+        membership: Membership,
+        peers: Peers,
+        spread: TopologySpread,
+        agreement: Agreement,
+        gossip: Gossip,
+        state: StateStore,
+        env: Environment,
+        *,
+        seeds: Sequence[str],
+        replicas: int | None,
+        replaces: str | None,
+    ) -> None:
+        self._membership = membership
+        self._me = membership.me
+        self._peers = peers
+        self._spread = spread
+        self._agreement = agreement
+        self._gossip = gossip
+        self._state = state
+        self._env = env
+        self._seeds = seeds
+        self._replicas = replicas
+        self._replaces = replaces
+        self._founders: list[NodeId] = []
+        self._impostor = False
+        peers.serve(HELLO, self._on_hello)
+        peers.serve(ADDRESSES, lambda: [(n, membership.address_of(n)) for n in membership.topology.nodes])
+        peers.on_mistaken_identity = self._on_mistaken_identity
+
+    async def run(self) -> None:
+        """Runs for the node's whole life, since a joiner whose move gave up on it must ask again."""
+        membership, loop = self._membership, asyncio.get_running_loop()
+        started = loop.time()
+        while not membership.removed and not self._impostor:
+            if membership.belongs:
+                membership.report_obstacle(None)
+                await asyncio.sleep(BLOCKED_RETRY_S)
+                continue
+            try:
+                await (self._join() if membership.topology.cluster_id else self._find_or_found())
+            except ClusterError as error:
+                if loop.time() - started > QUIET_WAIT_S or membership.topology.cluster_id:
+                    membership.report_obstacle(str(error))
+                await asyncio.sleep(BLOCKED_RETRY_S if membership.obstacle else RETRY_S)
+
+    async def _find_or_found(self) -> None:
+        await synced(self._state)  # A node must not forget an id that others have heard.
+        answers = await outcomes(*(self._peers.ask(seed, HELLO) for seed in self._seeds))
+        greetings = [msgspec.msgpack.decode(a, type=Greeting) for a in answers if isinstance(a, bytes)]
+        for greeting in greetings:
+            if greeting.cluster_id:
+                await self._spread.agree_with(greeting.member.address)
+                return
+        if silent := [
+            f"{seed} ({a})" for seed, a in zip(self._seeds, answers, strict=True) if not isinstance(a, bytes)
+        ]:
+            raise ChangeRefused(f"waiting for {', '.join(silent)}")
+        founders = {greeting.member.id: greeting.member for greeting in greetings} or {self._me.id: self._me}
+        self._founders = sorted(founders)
+        await self._found(sorted(founders.values(), key=lambda member: member.name), greetings)
+
+    async def _found(self, founders: list[Member], greetings: list[Greeting]) -> None:
+        replicas = {greeting.replicas for greeting in greetings} - {None} or {self._replicas}
+        if self._me.id not in self._founders:
+            raise ChangeRefused("waiting for the nodes of --join to found their cluster")
+        if len({member.name for member in founders}) < len(founders):
+            raise ChangeRefused("two nodes of --join have the same --name")
+        if len(replicas) > 1:
+            raise ChangeRefused("the nodes of --join were given different --replicas")
+        if any(greeting.founders != self._founders for greeting in greetings):
+            raise ChangeRefused("waiting for every node of --join to see the same list")
+        if founders[0].id != self._me.id:
+            raise ChangeRefused(f"waiting for {founders[0].name} to found the cluster")
+        found = partial(changes.found, founders, replicas.pop() or DEFAULT_REPLICAS, self._env.rng)
+        self._membership.adopt(await self._env.offload(found))
+
+    async def _join(self) -> None:
+        await self._learn_addresses()
+        topology = self._membership.topology
+        if self._replicas not in (None, topology.replicas):
+            raise ChangeRefused(
+                f"the cluster keeps {topology.replicas} copies; drop --replicas {self._replicas}"
+            )
+        if not self._membership.belongs:
+            replaced = await self._member_to_replace()
+            await self._agreement.change(partial(changes.join, joiner=self._me, replaces=replaced))
+        self._membership.report_obstacle(None)
+
+    async def _learn_addresses(self) -> None:
+        """The topology says where members were when they joined; a member knows where they are now."""
+        nodes = self._membership.topology.nodes.values()
+        for address in dict.fromkeys([*self._seeds, *(member.address for member in nodes)]):
+            if address == self._me.address:
+                continue
+            try:
+                await self._spread.agree_with(address)
+                known = dict(await self._peers.ask(address, ADDRESSES))
+            except ClusterError:
+                continue
+            for node in known.keys() & self._membership.topology.nodes.keys():
+                self._membership.note_address(node, known[node])
+            return
+
+    async def _member_to_replace(self) -> NodeId | None:
+        member = self._membership.topology.named(self._replaces or self._me.name)
+        if member is None:
+            if self._replaces and not self._state.load("replacing"):
+                raise ChangeRefused(f"--replace {self._replaces}: the cluster has no member of that name")
+            return None
+        if not self._replaces and self._membership.address_of(member.id) != self._me.address:
+            return None
+        if await self._gossip.answers(member.id):
+            raise ChangeRefused(f"{member.name} still answers, so it cannot be replaced; stop it first")
+        self._state.save("replacing", member.name.encode())
+        return member.id
+
+    def _on_hello(self) -> bytes:
+        greeting = Greeting(self._me, self._membership.topology.cluster_id, self._replicas, self._founders)
+        return msgspec.msgpack.encode(greeting)
+
+    def _on_mistaken_identity(self, header: Header) -> None:
+        topology = self._membership.topology
+        alone = list(topology.nodes) == [self._me.id]
+        if alone and header.target_name == self._me.name and header.cluster_id != topology.cluster_id:
+            self._impostor = True
+            self._membership.report_obstacle(
+                f"another cluster knows this node as its member {self._me.name}, but it has founded one of "
+                "its own; empty the data directory and start it with --join naming a member of that cluster"
+            )

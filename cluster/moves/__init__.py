@@ -1,0 +1,1 @@
+"""Moves arcs between nodes when the ring changes. Records are opaque bytes here."""

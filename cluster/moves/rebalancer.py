@@ -1,0 +1,141 @@
+"""The gaining node's side of a move: it pulls the arcs that it will own, and reports its progress."""
+
+import asyncio
+import logging
+from collections import deque
+from functools import partial
+from typing import NamedTuple
+
+from cluster.errors import CallFailed
+from cluster.membership.gossip import Gossip
+from cluster.membership.view import Membership
+from cluster.moves.reconcile import Reconciler
+from cluster.moves.throttle import Throttle
+from cluster.placement.ring import NodeId, Span
+from cluster.placement.topology import Topology
+from cluster.placement.transfers import Intake, intakes
+from cluster.ports import Environment, RecordStore, StateStore, synced
+from cluster.rpc.peers import Method, Peers
+from cluster.tasks import Tasks, together
+
+log = logging.getLogger(__name__)
+
+MOVE_DONE = Method("move_done", tuple[()], timeout_s=1.0)
+
+STREAMS = 3
+RETRY_S = 0.5
+
+
+class Progress(NamedTuple):
+    move: int
+    bytes_done: int
+    bytes_total: int
+    bytes_per_s: float
+    last_error: str | None
+
+
+class Rebalancer:
+    def __init__(
+        self,
+        membership: Membership,
+        peers: Peers,
+        gossip: Gossip,
+        reconciler: Reconciler,
+        records: RecordStore,
+        state: StateStore,
+        throttle: Throttle,
+        env: Environment,
+        tasks: Tasks,
+    ) -> None:
+        self._membership = membership
+        self._gossip = gossip
+        self._reconciler = reconciler
+        self._records = records
+        self._state = state
+        self._throttle = throttle
+        self._env = env
+        self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
+        self._running: asyncio.Task[None] | None = None
+        self._done_move = 0
+        self._reset()
+        peers.serve(MOVE_DONE, lambda: self._done_move)
+        membership.watch(self._on_topology)
+
+    def start(self) -> None:
+        if self._running:
+            self._running.cancel()
+        self._reset()
+        topology = self._membership.topology
+        self._running = self._tasks.spawn(self._run(topology)) if topology.move else None
+
+    def progress(self) -> Progress:
+        total = self._bytes_total
+        move = self._membership.topology.move
+        done = total if self._done_move == move else min(total, self._records.tree.size(self._spans))
+        speed = (self._throttle.bytes_paid - self._paid_before) / max(0.1, self._loop.time() - self._started)
+        return Progress(move, done, total, min(speed, self._throttle.rate()), self._last_error)
+
+    def _reset(self) -> None:
+        self._spans: list[Span] = []
+        self._bytes_total = 0
+        self._last_error: str | None = None
+        self._started, self._paid_before = self._loop.time(), self._throttle.bytes_paid
+
+    def _on_topology(self, previous: Topology) -> None:
+        topology = self._membership.topology
+        if topology.rate != previous.rate:
+            self._started, self._paid_before = self._loop.time(), self._throttle.bytes_paid
+        state = topology.states.get(self._membership.me.id)
+        if (state == "joining" and topology.move != previous.move) or not (state or self._membership.removed):
+            # Between two moves a joiner may miss purges, so what it copied could revive deleted keys.
+            self._records.wipe()
+        if topology.move != previous.move:
+            self.start()
+
+    async def _run(self, topology: Topology) -> None:
+        work = await self._env.offload(partial(intakes, topology, self._membership.me.id))
+        self._spans = [span for intake in work for span in intake.spans]
+        for intake in work:
+            self._bytes_total += await self._size_of(intake)
+        queue = deque(work)
+        await together(*(self._stream(queue) for _ in range(STREAMS)))
+        self._done_move = topology.move
+
+    async def _size_of(self, intake: Intake) -> int:
+        """An estimate for the progress bar, so a source that does not answer is no obstacle."""
+        for source in filter(self._gossip.is_up, intake.sources):
+            try:
+                return await self._reconciler.size_at(source, intake.spans, self._membership.topology.epoch)
+            except CallFailed:
+                continue
+        return 0
+
+    async def _stream(self, queue: deque[Intake]) -> None:
+        while queue:
+            await self._take_in(queue.popleft())
+
+    async def _take_in(self, intake: Intake) -> None:
+        """The first source sends the data; the others only what it lacked."""
+        merged: list[NodeId] = []
+        while len(merged) < intake.needed:
+            sources = [source for source in intake.sources if source not in merged]
+            for source in sorted(sources, key=lambda source: not self._gossip.is_up(source)):
+                if len(merged) < intake.needed and await self._pull(source, intake.spans):
+                    merged.append(source)
+            if len(merged) < intake.needed:
+                await asyncio.sleep(RETRY_S)
+
+    async def _pull(self, source: NodeId, spans: list[Span]) -> bool:
+        topology, failures = self._membership.topology, self._state.failures
+        try:
+            await self._reconciler.pull(source, spans, topology.epoch, self._throttle)
+            await synced(self._state, since=failures)
+        except CallFailed as failure:
+            if self._membership.topology is topology:
+                error = f"{self._membership.me.name} from {topology.name_of(source)}: {failure}"
+                if error != self._last_error:
+                    log.warning("the transfer to %s; it will resume", error)
+                self._last_error = error
+            return False
+        return True

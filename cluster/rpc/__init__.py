@@ -1,0 +1,1 @@
+"""Typed calls between nodes, the frames that carry them, and the links that carry the frames."""

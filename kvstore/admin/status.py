@@ -1,0 +1,166 @@
+"""The cluster's status, put together from a fresh report by each member."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from cluster.moves.rebalancer import Progress
+from cluster.placement.balance import spread_warning
+from cluster.placement.ring import Member, NodeId
+from cluster.placement.topology import Topology
+from cluster.ports import Environment
+from cluster.rpc.peers import Method
+from cluster.tasks import outcomes
+from kvstore.requests.rounds import Links
+from kvstore.requests.traffic import KEYS_REPORTED
+
+REPORT = Method("report", tuple[()], timeout_s=0.5)
+
+
+class Report(msgspec.Struct, kw_only=True):
+    """What a node says of itself. Encoded by field name, so fields can be added."""
+
+    version: str = ""
+    epoch: int = 0
+    keys: int = 0
+    stored_bytes: int = 0
+    hints: list[tuple[NodeId, int]] = []
+    holds_only_its_own: bool = True
+    problem: str | None = None
+    progress: Progress | None = None
+    repair_peers_left: int = 0
+    catching_up: bool = False
+    repaired_records: int = 0
+    requests_per_s: float = 0
+    replica_operations_per_s: float = 0
+    hot_keys: list[tuple[bytes, float]] = []
+
+
+class Observer:
+    def __init__(
+        self, links: Links, env: Environment, own_report: Callable[[], Report], rate: Callable[[], int]
+    ) -> None:
+        self._links = links
+        self._env = env
+        self._rate = rate
+        self._last: dict[NodeId, Report] = {}
+        self._shares: tuple[Topology | None, dict[NodeId, float]] = (None, {})
+        links.peers.serve(REPORT, lambda: msgspec.msgpack.encode(own_report()))
+
+    async def reports(self) -> dict[NodeId, Report]:
+        """From the members that answer now."""
+        nodes = [n for n in self._links.membership.topology.nodes if self._links.gossip.health(n) != "down"]
+        answers = await outcomes(*(self._links.peers.ask(node, REPORT) for node in nodes))
+        fresh = {
+            node: msgspec.msgpack.decode(answer, type=Report)
+            for node, answer in zip(nodes, answers, strict=True)
+            if isinstance(answer, bytes)
+        }
+        known = self._links.membership.topology.nodes
+        self._last = {node: report for node, report in (self._last | fresh).items() if node in known}
+        return fresh
+
+    async def bytes_per_copy(self) -> int:
+        """About how much one copy of all the data takes."""
+        reports, shares = await self.reports(), await self.shares(self._links.membership.topology)
+        share = sum(shares.get(node, 0) for node in reports)
+        return (
+            int(sum(r.stored_bytes for node, r in reports.items() if node in shares) / share) if share else 0
+        )
+
+    async def shares(self, topology: Topology) -> dict[NodeId, float]:
+        if self._shares[0] is not topology:
+            self._shares = (
+                topology,
+                await self._env.offload(topology.ring.shares) if topology.members else {},
+            )
+        return self._shares[1]
+
+    async def status(self, key_prefix: bytes = b"") -> dict[str, Any]:
+        membership = self._links.membership
+        topology = membership.topology
+        fresh = await self.reports() if membership.belongs else {}
+        shares = await self.shares(topology)
+        hot: Counter[bytes] = Counter()
+        for report in fresh.values():
+            hot.update({key: round(rate) for key, rate in report.hot_keys if key.startswith(key_prefix)})
+        members = sorted(topology.nodes.values(), key=lambda member: member.name)
+        return {
+            "cluster_id": topology.cluster_id or None,
+            "node": membership.me.name,
+            "ready": not membership.why_not_ready(),
+            "problem": membership.why_not_ready(),
+            "epoch": topology.epoch,
+            "replicas": topology.replicas,
+            "settled": membership.belongs and _settled(topology, fresh),
+            "move": _move(topology, fresh, self._last),
+            "last_abort": topology.last_abort,
+            "rebalance_rate": self._rate(),
+            "warnings": list(filter(None, [spread_warning(topology.members, topology.replicas)])),
+            "members": [self._member(topology, member, shares, fresh) for member in members],
+            "hot_keys": [
+                {"key": key.decode(errors="replace"), "requests_per_s": rate}
+                for key, rate in hot.most_common(KEYS_REPORTED)
+            ],
+        }
+
+    def _member(
+        self, topology: Topology, member: Member, shares: dict[NodeId, float], fresh: dict[NodeId, Report]
+    ) -> dict[str, Any]:
+        health = self._links.gossip.health(member.id)
+        last, now = self._last.get(member.id, Report()), fresh.get(member.id, Report())
+        return {
+            "name": member.name,
+            "zone": member.zone,
+            "address": self._links.membership.address_of(member.id),
+            "version": last.version or None,
+            "weight": member.weight,
+            "state": topology.states[member.id],
+            "health": "suspect" if health == "up" and member.id not in fresh else health,
+            "share": round(shares.get(member.id, 0), 6),
+            "keys": last.keys,
+            "bytes": last.stored_bytes,
+            "hints": sum(count for _, count in last.hints),
+            "requests_per_s": round(now.requests_per_s),
+            "replica_operations_per_s": round(now.replica_operations_per_s),
+            "repair": {
+                "peers_left": now.repair_peers_left,
+                "records_fetched": last.repaired_records,
+                "catching_up": now.catching_up,
+            },
+            "problem": last.problem,
+        }
+
+
+def _settled(topology: Topology, fresh: dict[NodeId, Report]) -> bool:
+    all_answer = len(fresh) == len(topology.nodes)
+    return topology.stable and all(
+        report.epoch == topology.epoch
+        # Former copies count as hints, and like them may have to wait for an owner that is down.
+        and (report.holds_only_its_own or not all_answer)
+        and not any(target in fresh or target not in topology.nodes for target, _ in report.hints)
+        for report in fresh.values()
+    )
+
+
+def _move(
+    topology: Topology, fresh: dict[NodeId, Report], last: dict[NodeId, Report]
+) -> dict[str, Any] | None:
+    if not topology.move:
+        return None
+    parts = [r.progress for r in last.values() if r.progress and r.progress.move == topology.move]
+    running = [part for part in parts if part.bytes_done < part.bytes_total]
+    errors = [part.last_error for part in parts if part.last_error]
+    errors += [f"{m.name} does not answer" for m in topology.target if m.id not in fresh]
+    known = all(part.bytes_per_s for part in running)
+    return {
+        "bytes_done": sum(part.bytes_done for part in parts),
+        "bytes_total": sum(part.bytes_total for part in parts),
+        "bytes_per_s": round(sum(part.bytes_per_s for part in running)),
+        "eta_s": round(max([0, *((p.bytes_total - p.bytes_done) / p.bytes_per_s for p in running)]), 1)
+        if known
+        else None,
+        "last_error": errors[0] if errors else None,
+    }

@@ -1,0 +1,81 @@
+"""Who may do what: the cluster secret, tokens with roles and prefixes, and requests from other sites."""
+
+import hashlib
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from kvstore.addresses import is_loopback
+from kvstore.model.problems import Forbidden, Unauthorized
+
+
+class Role(IntEnum):
+    NONE = 0
+    READ = 1
+    WRITE = 2
+    ADMIN = 3
+
+
+class Token(msgspec.Struct, forbid_unknown_fields=True):
+    value: Annotated[str, msgspec.Meta(pattern=r"^\S+$")]
+    role: Literal["read", "write", "admin"]
+    prefix: str = ""
+
+
+class TokensFile(msgspec.Struct, forbid_unknown_fields=True):
+    token: Annotated[list[Token], msgspec.Meta(min_length=1)]
+
+
+class Grant(NamedTuple):
+    role: Role
+    prefix: bytes = b""
+
+    def require(self, role: Role) -> None:
+        if self.role < role:
+            raise Forbidden(f"this needs a token with the role {role.name.lower()}")
+
+    def check_key(self, key: bytes) -> bytes:
+        if self.prefix and not key.startswith(self.prefix):
+            raise Forbidden(f"this token is only for keys that start with {self.prefix.decode()!r}")
+        return key
+
+    def narrowed(self, prefix: bytes) -> bytes:
+        """The part of a listing that this grant may see."""
+        return self.prefix if self.prefix.startswith(prefix) else self.check_key(prefix)
+
+
+def _fingerprint(credential: str) -> bytes:
+    # Looking up a hash takes no longer for a near miss, so timing tells nothing about a token.
+    return hashlib.sha256(credential.encode(errors="surrogateescape")).digest()
+
+
+class Access:
+    def __init__(self, secrets: Sequence[str], tokens: Sequence[Token], *, on_loopback: bool) -> None:
+        self._grants = {_fingerprint(t.value): Grant(Role[t.role.upper()], t.prefix.encode()) for t in tokens}
+        self._grants |= {_fingerprint(secret): Grant(Role.ADMIN) for secret in secrets}
+        self._anonymous = Grant(Role.NONE if tokens else Role.WRITE if secrets else Role.ADMIN)
+        self._local_names_only = on_loopback and not tokens
+
+    def grant(self, request: web.BaseRequest, role: Role) -> Grant:
+        headers = request.headers
+        if "Origin" in headers:
+            self._check_origin(request)
+        if self._anonymous.role >= role:
+            return self._anonymous
+        scheme, _, credential = headers.get("Authorization", "").partition(" ")
+        grant = self._grants.get(_fingerprint(credential.strip())) if scheme.lower() == "bearer" else None
+        if grant is None:
+            wanted = "the cluster secret or an admin token" if role is Role.ADMIN else "a valid token"
+            raise Unauthorized(f"send {wanted} as 'Authorization: Bearer ...'")
+        grant.require(role)
+        return grant
+
+    def _check_origin(self, request: web.BaseRequest) -> None:
+        host = request.headers.get("Host", "").lower()
+        # A page can point its own name at 127.0.0.1, and would then pass for the same site.
+        rebound = self._local_names_only and not is_loopback(host)
+        if rebound or request.headers["Origin"].lower() not in (f"http://{host}", f"https://{host}"):
+            raise Forbidden("requests from the pages of other sites are refused")

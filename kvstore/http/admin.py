@@ -1,0 +1,117 @@
+"""`POST /v1/admin/{command}`: the operator's commands."""
+
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from cluster.errors import ChangeRefused, NoMajority
+from cluster.placement.plan import Plan
+from kvstore.http.exchange import Exchange, answer
+from kvstore.http.values import Values
+from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
+from kvstore.model.problems import NoRoute, QuorumFailed, Refused
+from kvstore.node.assembly import Node
+from kvstore.settings import RATE_MAX, RATE_MIN
+
+BODY_BYTES_MAX = 64 << 10
+
+Weight = Annotated[float, Meta(ge=WEIGHT_MIN, le=WEIGHT_MAX)]
+
+
+class Command(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Leave(Command):
+    name: str
+    force: bool = False
+    dry_run: bool = False
+
+
+class Remove(Command):
+    names: Annotated[list[str], Meta(min_length=1)]
+    force: bool = False
+    dry_run: bool = False
+
+
+class Reweight(Command):
+    name: str
+    weight: Weight
+    dry_run: bool = False
+
+
+class Newcomer(Command):
+    name: str
+    zone: str
+    weight: Weight = 1.0
+
+
+class WhatIf(Command):
+    add: Annotated[list[Newcomer], Meta(max_length=64)] = []
+    remove: list[str] = []
+
+
+class SetRate(Command):
+    rate: Annotated[int, Meta(ge=RATE_MIN, le=RATE_MAX)]
+
+
+class Abort(Command):
+    pass
+
+
+class Repair(Command):
+    pass
+
+
+COMMANDS: dict[str, type[Command]] = {
+    "leave": Leave,
+    "remove": Remove,
+    "reweight": Reweight,
+    "plan": WhatIf,
+    "throttle": SetRate,
+    "abort": Abort,
+    "repair": Repair,
+}
+
+
+class AdminRoute:
+    def __init__(self, node: Node, values: Values) -> None:
+        self._node = node
+        self._values = values
+
+    async def post(self, exchange: Exchange) -> web.Response:
+        if exchange.tail not in COMMANDS:
+            raise NoRoute(f"there is no such admin command; there are {', '.join(COMMANDS)}")
+        exchange.query()
+        command = await exchange.parsed_body(COMMANDS[exchange.tail], BODY_BYTES_MAX, "the command")
+        self._values.check_ready()
+        try:
+            plan = await self._run(command)
+        except ChangeRefused as error:
+            raise Refused(str(error)) from error
+        except NoMajority as error:
+            raise QuorumFailed(
+                f"{error}; bring members back, or remove all the dead ones at once with --force. "
+                "The change may still take effect"
+            ) from error
+        return answer({"epoch": self._node.membership.topology.epoch, "plan": plan})
+
+    async def _run(self, command: Command) -> Plan | None:
+        admin = self._node.admin
+        match command:
+            case Leave(name, force, dry_run):
+                return await admin.leave(name, force=force, dry_run=dry_run)
+            case Remove(names, force, dry_run):
+                return await admin.remove(names, force=force, dry_run=dry_run)
+            case Reweight(name, weight, dry_run):
+                return await admin.reweight(name, weight, dry_run=dry_run)
+            case WhatIf(add, remove):
+                return await admin.plan([(node.name, node.zone, node.weight) for node in add], remove)
+            case SetRate(rate):
+                await admin.throttle(rate)
+            case Abort():
+                await admin.abort()
+            case Repair():
+                await admin.repair()
+        return None

@@ -1,0 +1,108 @@
+"""The node's counters, as Prometheus metrics."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvstore.http.exchange import Exchange, Load
+from kvstore.node.assembly import Node
+from kvstore.stats import BUCKETS_S, Durations
+from kvstore.storage.rocks import RocksDisk
+
+
+class Metrics(Collector):
+    def __init__(self, node: Node, disk: RocksDisk, load: Load) -> None:
+        self._load = load
+        self._node = node
+        self._disk = disk
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    async def get(self, exchange: Exchange) -> web.Response:
+        return web.Response(
+            body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        node, stats = self._node, self._node.stats
+        for name, help_text, count in self._counters():
+            yield CounterMetricFamily(f"kvstore_{name}", help_text, count)
+        for name, help_text, level in self._gauges():
+            yield GaugeMetricFamily(f"kvstore_{name}", help_text, level)
+
+        requests = CounterMetricFamily(
+            "kvstore_requests", "HTTP requests.", labels=["route", "method", "status"]
+        )
+        for (route, method, status), count in stats.requests.items():
+            requests.add_metric([route, method, str(status)], count)
+        yield requests
+        sent = CounterMetricFamily(
+            "kvstore_peer_sent_bytes", "Calls and replies sent to peers.", labels=["method"]
+        )
+        for method, count in node.peers.bytes_sent.items():
+            sent.add_metric([method], count)
+        yield sent
+        members = GaugeMetricFamily("kvstore_members", "Members, as this node sees them.", labels=["health"])
+        healths = Counter[str](map(node.gossip.health, node.membership.topology.nodes))
+        for health in ("up", "suspect", "down"):
+            members.add_metric([health], healths[health])
+        yield members
+
+        by_route: dict[tuple[str, ...], Durations] = {
+            (route,): durations for route, durations in stats.request_seconds.items()
+        }
+        yield _histogram("request", "Time to answer a request.", by_route, ["route"])
+        yield _histogram("sync", "Time of a sync to disk.", {(): stats.sync_seconds}, [])
+        yield _histogram(
+            "loop_lag", "How late the event loop runs a timer.", {(): stats.loop_lag_seconds}, []
+        )
+
+    def _counters(self) -> list[tuple[str, str, int]]:
+        stats = self._node.stats
+        return [
+            ("operations", "Reads and writes coordinated, also within batches.", stats.operations),
+            ("replica_operations", "Reads and writes served as an owner.", stats.replica_operations),
+            ("quorum_failures", "Operations that too few nodes answered.", stats.quorum_failures),
+            ("sloppy_answers", "Answers that counted a stand-in.", stats.sloppy_answers),
+            ("sibling_answers", "Reads that found siblings.", stats.sibling_answers),
+            ("hints_delivered", "Hints that their target has synced.", stats.hints_delivered),
+            ("hints_dropped", "Hints not kept for lack of space.", stats.hints_dropped),
+            ("read_repairs", "Records sent to stale owners by reads.", stats.read_repairs),
+            ("anti_entropy_records", "Records fetched by anti-entropy.", stats.anti_entropy_records),
+            ("purged_records", "Records purged or pruned.", stats.purged_records),
+            ("transfer_received_bytes", "Records received for ring changes.", self._node.throttle.bytes_paid),
+        ]
+
+    def _gauges(self) -> list[tuple[str, str, float]]:
+        node, topology = self._node, self._node.membership.topology
+        return [
+            ("ready", "1 while the node can coordinate requests.", not node.membership.why_not_ready()),
+            ("epoch", "The newest epoch that the node knows.", topology.epoch),
+            ("move_running", "1 during a move.", bool(topology.move)),
+            ("keys", "Keys that the node holds a value of.", node.records.live_keys),
+            ("hints", "Hints that wait on the node.", sum(node.hints.counts.values())),
+            ("hint_bytes", "Their size.", node.hints.size_bytes),
+            ("disk_healthy", "1 while the disk takes writes.", not node.store.problem),
+            ("disk_used_bytes", "The size of the database.", self._disk.used_bytes()),
+            ("disk_free_bytes", "Free space on its file system.", self._disk.free_bytes()),
+            ("connections", "Open connections from clients and peers.", self._load.connections),
+            ("requests_running", "Requests being served.", self._load.requests),
+            ("held_bytes", "Bodies and answers held for them.", self._load.held_bytes),
+            ("tasks", "Running background tasks and groups of operations.", len(node.tasks)),
+        ]
+
+
+def _histogram(
+    name: str, help_text: str, series: Mapping[tuple[str, ...], Durations], labels: list[str]
+) -> Metric:
+    family = HistogramMetricFamily(f"kvstore_{name}_seconds", help_text, labels=labels)
+    for values, durations in series.items():
+        buckets = zip([*map(str, BUCKETS_S), "+Inf"], accumulate(durations.counts), strict=True)
+        family.add_metric(values, list(buckets), durations.total_s)
+    return family

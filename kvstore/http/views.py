@@ -1,0 +1,87 @@
+"""Routes that show the cluster, and the static files of the dashboard."""
+
+import mimetypes
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from cluster.placement.ring import CELL_SHIFT, Member, last_token_of, token_of
+from cluster.placement.topology import Topology
+from cluster.ports import Offload
+from kvstore.http.exchange import JSON, NO_STORE, Exchange, answer
+from kvstore.http.params import key_in_path
+from kvstore.http.values import Values
+from kvstore.model.problems import NoRoute
+from kvstore.node.assembly import Node
+
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'"
+
+
+class ViewRoutes:
+    def __init__(self, node: Node, values: Values, offload: Offload) -> None:
+        self._node = node
+        self._membership = node.membership
+        self._values = values
+        self._offload = offload
+        self._tokens: tuple[Topology | None, msgspec.Raw] = (None, msgspec.Raw())
+        self._ui = {file.name: file for file in files("kvstore").joinpath("ui").iterdir() if file.is_file()}
+
+    async def status(self, exchange: Exchange) -> web.Response:
+        exchange.query()
+        return answer(await self._node.observer.status(exchange.grant.prefix))
+
+    async def ring(self, exchange: Exchange) -> web.Response:
+        exchange.query()
+        self._values.check_ready()
+        topology = self._membership.topology
+        if self._tokens[0] is not topology:
+            self._tokens = (topology, await self._offload(lambda: _tokens(topology)))
+        nodes = [{**self._described(member), "weight": member.weight} for member in topology.members]
+        return answer(
+            {
+                "epoch": topology.epoch,
+                "replicas": topology.replicas,
+                "nodes": nodes,
+                "tokens": self._tokens[1],
+            }
+        )
+
+    async def locate(self, exchange: Exchange) -> web.Response:
+        token = token_of(exchange.grant.check_key(key_in_path(exchange.tail)))
+        exchange.query()
+        self._values.check_ready()
+        topology = self._membership.topology
+        members = {member.id: member for member in topology.members}
+        owners = [self._described(members[node]) for node in topology.ring.owners(token >> CELL_SHIFT)]
+        return answer({"token": token, "owners": owners})
+
+    async def openapi(self, exchange: Exchange) -> web.Response:
+        return web.Response(
+            body=files("kvstore.http").joinpath("openapi.json").read_bytes(), content_type=JSON
+        )
+
+    async def ui(self, exchange: Exchange) -> web.Response:
+        file = self._ui.get(exchange.tail or "index.html")
+        if file is None:
+            raise NoRoute("the dashboard has no such file; it is at /ui")
+        return web.Response(
+            body=file.read_bytes(),
+            content_type=mimetypes.guess_type(file.name)[0],
+            charset="utf-8",
+            headers={**NO_STORE, "Content-Security-Policy": _PAGE_POLICY},
+        )
+
+    def _described(self, member: Member) -> dict[str, Any]:
+        address = self._membership.address_of(member.id) or member.address
+        return {"name": member.name, "zone": member.zone, "address": address}
+
+
+def _tokens(topology: Topology) -> msgspec.Raw:
+    names = {member.id: member.name for member in topology.members}
+    parts = []
+    for cell in topology.ring.cells:  # One at a time: a single long call would hold the GIL throughout.
+        owners = [names[node] for node in topology.ring.owners(cell)]
+        parts.append(msgspec.json.encode({"token": last_token_of(cell), "node": owners[0], "owners": owners}))
+    return msgspec.Raw(b"[" + b",".join(parts) + b"]")

@@ -1,0 +1,190 @@
+"""Runs one node as a process: the real disk, network and clock, and the HTTP server in front."""
+
+import asyncio
+import gc
+import logging
+import signal
+import ssl
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+import uvloop
+from aiohttp import web
+
+from cluster.errors import CallFailed
+from cluster.placement.ring import CELLS
+from cluster.ports import Environment, synced
+from cluster.rpc.links import WebSocketNetwork
+from kvstore.addresses import is_loopback, is_wildcard, split_address
+from kvstore.http.access import Access, Token
+from kvstore.http.connections import HttpServer
+from kvstore.http.exchange import Load
+from kvstore.http.metrics import Metrics
+from kvstore.http.router import Router
+from kvstore.node.assembly import Node
+from kvstore.settings import Settings, SettingsError
+from kvstore.storage.directory import DirectoryError, claimed
+from kvstore.storage.disk import DiskDamaged, DiskError
+from kvstore.storage.rocks import RocksDisk
+from kvstore.storage.store import DAMAGE_REMEDY, stored_state
+
+log = logging.getLogger(__name__)
+
+NOTICE_S = 0.5  # Between failing /readyz and closing the port, so that balancers can steer away.
+FINISH_S = 4.0
+LAG_PROBE_S = 0.25
+SHRINK_PROBE_S = 2.0
+FRAME_VALUES_MAX = 64  # A record can merge the siblings of several sides of a partition.
+
+
+class StartupError(Exception):
+    """The node cannot start. The message says why and what to do."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    data_dir: Path
+    listen: str | None = None  # None: where it listened last, or else the default.
+    advertise: str | None = None
+    secrets: tuple[str, ...] = ()
+    tokens: tuple[Token, ...] = ()
+    allow_anonymous: bool = False
+    server_tls: ssl.SSLContext | None = None
+    peer_tls: ssl.SSLContext | None = None
+
+
+def run(server: ServerSettings, settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT. Raises `SettingsError` or `StartupError` if it cannot start."""
+    try:
+        uvloop.run(_serve(server, settings))
+    except (DirectoryError, OSError) as error:
+        raise StartupError(str(error)) from error
+    except DiskDamaged as error:
+        raise StartupError(f"stored data is damaged ({error}); {DAMAGE_REMEDY}") from error
+    except (DiskError, CallFailed) as error:
+        raise StartupError(f"cannot open {server.data_dir}: {error}") from error
+
+
+async def _serve(server: ServerSettings, settings: Settings) -> None:
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    async with AsyncExitStack() as stack:
+        disk = RocksDisk(stack.enter_context(claimed(server.data_dir)))
+        stack.callback(disk.close)
+        settings = replace(settings, join=_seeds(settings, disk))
+        listen, advertise = _addresses(server, settings, disk)
+        network = WebSocketNetwork(
+            cluster_secrets=_link_secrets(server),
+            tls=server.peer_tls,
+            frame_bytes_max=max(64 << 20, FRAME_VALUES_MAX * settings.value_bytes_max),
+        )
+        stack.push_async_callback(network.close)
+        env = Environment(time.time, Random(), network, asyncio.to_thread)
+        node = Node(replace(settings, address=advertise), disk, env)
+        access = Access(server.secrets, server.tokens, on_loopback=is_loopback(listen))
+        load = Load()
+        router = Router(node, access, load, Metrics(node, disk, load), network, env.offload)
+        runner = web.ServerRunner(HttpServer(router.handle, load), shutdown_timeout=0.5)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        stack.callback(network.hang_up)
+        site = web.TCPSite(runner, *split_address(listen), ssl_context=server.server_tls, backlog=1024)
+        try:
+            await site.start()
+        except OSError as error:
+            raise StartupError(f"cannot listen on {listen}: {error.strerror or error}") from error
+        node.store.save("listen", listen.encode())
+        node.store.save("advertise", advertise.encode())
+        node.store.save("join", ",".join(settings.join).encode())
+        stack.push_async_callback(_stop_node, node)
+        node.start()
+        node.tasks.spawn(_measure_lag(node))
+        node.tasks.spawn(_compact_when_shrunk(node, disk))
+        _tune_collector()
+        me, scheme = node.membership.me, "https" if server.server_tls else "http"
+        log.info("node %s of zone %s serves at %s://%s", me.name, me.zone, scheme, advertise)
+        await stop.wait()
+        log.info("stopping")
+        await _drain(router, site)
+
+
+def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> tuple[str, str]:
+    """Where to listen and what to advertise, once it is clear that this is safe."""
+    last_listen, last_advertise = (stored_state(disk, name).decode() for name in ("listen", "advertise"))
+    listen = server.listen or last_listen or settings.address
+    advertise = server.advertise or (
+        last_advertise if listen == last_listen and not server.listen else listen
+    )
+    if is_wildcard(advertise):
+        raise SettingsError(f"peers cannot connect to {advertise}; pass --advertise HOST:PORT")
+    if not is_loopback(listen):
+        if not server.secrets:
+            raise SettingsError(
+                f"listening on {listen} needs a cluster secret; pass --secret-file or --secret"
+            )
+        if not (server.tokens or server.allow_anonymous):
+            raise SettingsError(
+                f"listening on {listen} needs --tokens-file, or --allow-anonymous to let anyone in"
+            )
+        if not (settings.join or stored_state(disk, "topology")):
+            raise SettingsError(
+                f"a new node on {listen} needs --join; to found a cluster alone, name only itself"
+            )
+    return listen, advertise
+
+
+def _seeds(settings: Settings, disk: RocksDisk) -> tuple[str, ...]:
+    """A node that is restarted while it waits to join must not take itself for a cluster of one."""
+    if settings.join or stored_state(disk, "topology"):
+        return settings.join
+    return tuple(filter(None, stored_state(disk, "join").decode().split(",")))
+
+
+def _link_secrets(server: ServerSettings) -> Sequence[str]:
+    """With tokens and no secret, the tokens stand in for it, or the peer link would bypass them."""
+    if server.secrets or not server.tokens:
+        return server.secrets
+    unlimited = [token.value for token in server.tokens if token.role == "admin" and not token.prefix]
+    return unlimited or ["".join(sorted(token.value for token in server.tokens))]
+
+
+def _tune_collector() -> None:
+    """Requests make few cycles, so frequent collections would only add latency."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+
+
+async def _measure_lag(node: Node) -> None:
+    while True:
+        due = time.monotonic() + LAG_PROBE_S
+        await asyncio.sleep(LAG_PROBE_S)
+        node.stats.loop_lag_seconds.observe(max(0, time.monotonic() - due))
+
+
+async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
+    while True:
+        await asyncio.sleep(SHRINK_PROBE_S)
+        if not node.store.problem:
+            disk.note_live_bytes(node.records.tree.size([(0, CELLS)]) + node.hints.size_bytes)
+
+
+async def _drain(router: Router, site: web.TCPSite) -> None:
+    router.stopping = True
+    await asyncio.sleep(NOTICE_S)
+    await site.stop()
+    for _ in range(int(FINISH_S / 0.02)):
+        await asyncio.sleep(0.02)
+        if not router.load.requests:
+            return
+
+
+async def _stop_node(node: Node) -> None:
+    await node.stop()
+    with suppress(CallFailed, TimeoutError):
+        async with asyncio.timeout(1):
+            await synced(node.store)

@@ -1,0 +1,1 @@
+"""Serves clients' requests, whatever their transport. `service.py` is the way in."""

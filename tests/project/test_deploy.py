@@ -1,0 +1,101 @@
+"""The files in deploy/ and the operator's pages, checked by their own tools and against real nodes."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.processes import ENVIRONMENT, free_port, kvstore
+
+ROOT = Path(__file__).parents[2]
+ALERTS = ROOT / "deploy/alerts.yml"
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture
+def check(missing):
+    def run(tool, *arguments, stdin=""):
+        if not shutil.which(tool):
+            missing(f"{tool} is not installed")
+        result = subprocess.run([tool, *arguments], input=stdin, capture_output=True, text=True, timeout=60)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def scrape(cluster):
+    cluster[0].http.put("/v1/kv/deploy/scraped", content=b"1").raise_for_status()
+    return cluster[0].http.get("/metrics").raise_for_status().text
+
+
+def named_in(path, pattern):
+    return set(re.findall(pattern, (ROOT / path).read_text()))
+
+
+def test_prometheus_accepts_the_alert_rules(check):
+    check("promtool", "check", "rules", ALERTS)
+
+
+def test_prometheus_accepts_a_scrape(check, scrape):
+    check("promtool", "check", "metrics", stdin=scrape)
+
+
+def test_every_metric_in_an_alert_exists(scrape):
+    served = {sample.name for family in text_string_to_metric_families(scrape) for sample in family.samples}
+    used = named_in(ALERTS, r"kvstore_\w+")
+    assert used
+    assert used <= served
+
+
+def test_the_docs_describe_every_metric_and_alert(scrape):
+    served = set(re.findall(r"# TYPE (kvstore_\w+)", scrape))
+    assert named_in("docs/monitoring.md", r"`(kvstore_\w+)`") == served
+    assert named_in("docs/monitoring.md", r"`(Kvstore\w+)`") == named_in(ALERTS, r"alert: (\w+)")
+
+
+def test_every_variable_is_a_flag_of_node_and_every_flag_is_documented():
+    usage = kvstore("node", "--help", env={"COLUMNS": "400"}).stdout.decode()
+    variables = set(re.findall(r"KVSTORE_\w+", usage))
+    for path in ("deploy/Dockerfile", "deploy/node.env", "deploy/kvstore.service", "docker-compose.yml"):
+        assert named_in(path, r"KVSTORE_\w+") <= variables, path
+    flags = {variable.removeprefix("KVSTORE_").lower().replace("_", "-") for variable in variables}
+    assert named_in("docs/deployment.md", r"(?m)^\| `--([\w-]+)") == flags
+
+
+def test_systemd_accepts_the_unit(check, tmp_path):
+    unit = tmp_path / "kvstore.service"  # A copy, since systemd also checks that the program exists.
+    text = (ROOT / "deploy" / unit.name).read_text()
+    unit.write_text(text.replace("/opt/kvstore/bin", str(BIN)))
+    # A setting that systemd does not know is only a warning.
+    assert unit.name not in check("systemd-analyze", "verify", unit).stderr
+
+
+def test_the_operations_page_runs_as_written(tmp_path):
+    first_port = free_port(9)
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL))
+    script = re.sub(r"\b700(\d)\b", lambda port: str(first_port + int(port[1]) - 1), script)
+    variables = {"PATH": f"{BIN}:{os.environ['PATH']}", "KVSTORE_URL": f"http://127.0.0.1:{first_port}"}
+    with subprocess.Popen(
+        ["bash", "-exc", script.replace("|| break", "")],
+        cwd=tmp_path,
+        env=ENVIRONMENT | variables,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as shell:
+        try:
+            printed, _ = shell.communicate(timeout=400)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert shell.returncode == 0
+    assert b"still here" in printed
+    assert [log.name for log in tmp_path.glob("*.log") if "Traceback" in log.read_text()] == []

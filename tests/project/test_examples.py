@@ -1,0 +1,44 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from examples.shopping_cart import Cart, merge
+from kvstore import Client
+from tests.support.processes import Cluster
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def lines_printed_by(script, node):
+    done = subprocess.run([sys.executable, EXAMPLES / script, node.url], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_sessions_end_by_log_out_and_by_expiry(cluster):
+    printed = lines_printed_by("session_store.py", cluster[0])
+    assert printed == ["logged in: ada", "logged out: None", "expired: None"]
+
+
+def test_concurrent_writers_lose_no_item_of_the_cart(cluster):
+    assert lines_printed_by("shopping_cart.py", cluster[0]) == ["5 apple", "5 bread", "5 milk"]
+
+
+def test_a_stale_sibling_does_not_bring_a_removed_item_back(cluster):
+    with Client(cluster[0].url) as client:
+        cart = Cart(client, "stale")
+        cart.add("cake")
+        stale = client.get("cart/stale")
+        cart.remove("cake")
+        client.put("cart/stale", merge([stale.value, b'{"other": "tea"}']), context=stale.context)
+        assert len(client.read("cart/stale").siblings) == 2
+        assert cart.items() == {"tea": 1}
+
+
+def test_the_client_guide_runs_as_written(tmp_path):
+    guide = (EXAMPLES.parent / "docs" / "client.md").read_text()
+    script = "".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL))
+    with Cluster(tmp_path, 1) as lone:
+        script = script.replace("http://127.0.0.1:7001", lone[0].url)
+        assert subprocess.check_output([sys.executable, "-c", script], text=True) == "hello\ngreeting hello\n"
