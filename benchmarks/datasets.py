@@ -16,6 +16,7 @@ from cluster.ports import synced
 from kvstore.model.encoding import encode
 from kvstore.model.versions import Version, overwritten
 from kvstore.stats import Stats
+from kvstore.storage.damage import Damage
 from kvstore.storage.directory import claimed
 from kvstore.storage.records import Records
 from kvstore.storage.rocks import RocksDisk
@@ -38,10 +39,9 @@ def dataset(cache, keys):
     if not path.exists():
         print(f"Writing {keys:,} keys to {path}", flush=True)
         draft = path.with_suffix(".draft")
-        with claimed(draft) as database:
-            if database.exists():
-                shutil.rmtree(database)
-            asyncio.run(_fill(database, keys))
+        shutil.rmtree(draft, ignore_errors=True)
+        with claimed(draft) as directory:
+            asyncio.run(_fill(directory, keys))
             draft.rename(path)
     return path
 
@@ -55,11 +55,11 @@ def clone(source, target):
     shutil.copytree(source, target, copy_function=place)
 
 
-async def _fill(database, keys):
-    disk = RocksDisk(database)
+async def _fill(directory, keys):
+    disk = RocksDisk(directory)
     try:
         store = Store(disk, Stats())
-        records = Records(store, lambda: time.time_ns() // 1_000_000)
+        records = Records(store, Damage(store, Stats(), time.monotonic), lambda: time.time_ns() // 1_000_000)
         entries = _entries(keys)
         while batch := list(islice(entries, BATCH)):
             await _merge(records, batch)

@@ -10,8 +10,9 @@ class Reason(StrEnum):
     UNREACHABLE = "unreachable"
     BUSY = "busy"
     STORAGE = "storage"
+    DAMAGED = "damaged"
     OTHER_EPOCH = "other_epoch"
-    FENCED = "fenced"
+    BEHIND_BARRIER = "fenced"
     WRONG_NODE = "wrong_node"
     OTHER_CLUSTER = "other_cluster"
     REMOVED = "removed"
@@ -37,3 +38,7 @@ class NoMajority(ClusterError):
 
 class ChangeRefused(ClusterError):
     """A ring change makes no sense or is unsafe. The message says what to do instead."""
+
+
+class UnsafeChange(ChangeRefused):
+    """A ring change would cost copies, zones or writes. The message says which; the remedy is the caller's."""

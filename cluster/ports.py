@@ -1,19 +1,17 @@
 """All that a node needs from the outside world. The simulator hands in its own versions.
 
-Durations are measured on the running event loop, which the simulator replaces too.
+Timers run on the running event loop, which the simulator replaces too.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol, TypeVar
 
 from cluster.errors import CallFailed, Reason
-from cluster.moves.hashtree import HashTree
 
 T = TypeVar("T")
-Entry = tuple[bytes, bytes]  # A position and the record stored there.
 SyncCallback = Callable[[CallFailed | None], None]
 
 
@@ -34,14 +32,15 @@ class Offload(Protocol):
 
 @dataclass(frozen=True)
 class Environment:
-    wall_clock: Callable[[], float]
+    wall_clock: Callable[[], float]  # This machine's idea of the time, which may be wrong and may jump.
+    monotonic_clock: Callable[[], float]  # Unlike the event loop's, it also runs within a callback.
     rng: Random
     network: Network
     offload: Offload
 
 
 class StateStore(Protocol):
-    """Small named values. They reach the disk in order with the records."""
+    """Small named values. They reach the disk in order with the records, and outlive damage to it."""
 
     @property
     def failures(self) -> int:
@@ -52,30 +51,11 @@ class StateStore(Protocol):
     def save(self, name: str, value: bytes) -> None:
         """Never raises: a failure shows in the next `after_sync`."""
 
+    def mark_level(self, level: int) -> None:
+        """Before any later write, make releases below this feature level refuse the data. Never raises."""
+
     def after_sync(self, callback: SyncCallback) -> None:
         """Call back once everything written so far is on disk, or cannot be."""
-
-
-class RecordStore(Protocol):
-    """Records that can be merged, in ring order. Each method may raise `CallFailed`."""
-
-    @property
-    def tree(self) -> HashTree: ...
-
-    @property
-    def watermark(self) -> int:
-        """A number that must travel with the records: a receiver keeps the highest that it has seen."""
-
-    def raise_watermark(self, watermark: int) -> None: ...
-
-    def scan(self, start: bytes, end: bytes) -> Iterator[Entry]: ...
-
-    def merge(self, entries: Sequence[Entry]) -> None: ...
-
-    def discard(self, entries: Sequence[Entry]) -> None:
-        """Forget records that were just scanned."""
-
-    def wipe(self) -> None: ...
 
 
 async def synced(state: StateStore, *, since: int | None = None) -> None:
@@ -86,15 +66,3 @@ async def synced(state: StateStore, *, since: int | None = None) -> None:
     state.after_sync(lambda failure: None if done.done() else done.set_result(failure))
     if failure := await done:
         raise CallFailed(failure.reason, failure.detail)
-
-
-def first_batch(entries: Iterable[Entry], records_max: int, bytes_max: int) -> list[Entry]:
-    """The start of a scan, through the entry that reaches either limit."""
-    batch: list[Entry] = []
-    size = 0
-    for entry in entries:
-        batch.append(entry)
-        size += len(entry[1])
-        if len(batch) >= records_max or size >= bytes_max:
-            break
-    return batch

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Never, TypeVar
 
 from cluster.errors import ClusterError
 
@@ -14,12 +14,12 @@ T = TypeVar("T")
 class Tasks:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._running: dict[asyncio.Task[Any], None] = {}  # Ordered, so that shutdown is repeatable.
+        self._running: dict[asyncio.Task[object], None] = {}  # Ordered, so that shutdown is repeatable.
 
     def __len__(self) -> int:
         return len(self._running)
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn(self, work: Coroutine[object, Never, T]) -> asyncio.Task[T]:
         task = self._loop.create_task(work)
         self._running[task] = None
         task.add_done_callback(self._finished)
@@ -45,7 +45,7 @@ class Tasks:
             except Exception as error:
                 self._report(error)
 
-    def _finished(self, task: asyncio.Task[Any]) -> None:
+    def _finished(self, task: asyncio.Task[object]) -> None:
         del self._running[task]
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, ClusterError):

@@ -7,12 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from cluster.placement.ring import Member
-from cluster.placement.topology import Topology
+from cluster.placement.topology import LEVEL, Topology
 from cluster.ports import StateStore
 
-SIBLINGS_MAX = 64
-SIBLING_BYTES_FACTOR = 4
-RATE_MIN, RATE_MAX = 1, 1 << 50
 DEFAULT_ZONE = "default"
 
 
@@ -39,6 +36,14 @@ class Settings:
     hint_bytes_max: int = 1 << 30  # Past it, anti-entropy alone brings an owner up to date.
     repair_interval_s: float = 30.0
     give_up_move_after_s: float = 60.0  # Long enough for a gaining node to restart and resume.
+    scrub_interval_s: float = (
+        3600.0  # The pause between two scrubs. Shorter finds rot sooner, and reads more.
+    )
+    hold_level: bool = False
+
+    @property
+    def level_offered(self) -> int:
+        return LEVEL - 1 if self.hold_level else LEVEL
 
 
 def identity(settings: Settings, state: StateStore, rng: Random) -> Member:

@@ -33,3 +33,9 @@ class Stats:
     read_repairs: int = 0
     anti_entropy_records: int = 0
     purged_records: int = 0
+    purges_interrupted: int = 0
+    retries: int = 0
+    damage_found: int = 0
+    mended_records: int = 0
+    ghosts_dropped: int = 0
+    scrubs: int = 0

@@ -1,33 +1,52 @@
-"""Decides each epoch by one instance of Paxos among the voters of the epoch before."""
+"""Decides each epoch by one instance of Paxos among the voters of the epoch before.
+
+Every edit of the topology passes through `Agreement.change`, and so meets the rule for a safe one.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from cluster.errors import CallFailed, NoMajority
-from cluster.membership.spread import TopologySpread
-from cluster.membership.view import Membership
-from cluster.placement.ring import NodeId
+from cluster.errors import CallFailed, NoMajority, UnsafeChange
+from cluster.membership.mesh import Mesh
+from cluster.placement import safety
+from cluster.placement.ring import NodeId, majority
 from cluster.placement.topology import Topology
-from cluster.placement.transfers import majority
 from cluster.ports import Environment, StateStore
-from cluster.rpc.peers import Method, Peers
+from cluster.rpc.methods import Message, Method, Request
 
 Ballot = tuple[int, NodeId]
-
-PREPARE = Method("prepare", tuple[Ballot], fenced=True, durable=True)
-ACCEPT = Method("accept", tuple[Ballot, bytes], fenced=True, durable=True)
+Edit = Callable[[Topology], Topology]
 
 PATIENCE_S = 6.0
 BACKOFF_S = 0.25
 
 
+class Prepare(Message):
+    ballot: Ballot
+
+
+class Accept(Message):
+    ballot: Ballot
+    value: bytes
+
+
+class Standing(Message):
+    """A voter's answer. It has granted a ballot if that is the one that it has promised."""
+
+    promised: Ballot
+    accepted: Ballot
+    value: bytes
+
+
+PREPARE = Method("prepare", Prepare, Standing, same_epoch=True, durable=True)
+ACCEPT = Method("accept", Accept, Standing, same_epoch=True, durable=True)
+
+
 class Vote(msgspec.Struct):
-    """An acceptor's state. It is synced before any reply that depends on it."""
+    """A voter's state. It is synced before any reply that depends on it."""
 
     epoch: int = 0
     promised: Ballot = (0, 0)
@@ -36,41 +55,30 @@ class Vote(msgspec.Struct):
 
 
 class Agreement:
-    def __init__(
-        self,
-        membership: Membership,
-        peers: Peers,
-        spread: TopologySpread,
-        state: StateStore,
-        env: Environment,
-    ) -> None:
-        self._membership = membership
-        self._peers = peers
-        self._spread = spread
+    def __init__(self, mesh: Mesh, state: StateStore, env: Environment) -> None:
+        self._membership, self._peers, self._spread = mesh.membership, mesh.peers, mesh.spread
         self._state = state
         self._env = env
         stored = state.load("vote")
         self._vote = msgspec.msgpack.decode(stored, type=Vote) if stored else Vote()
         self._round = 0
-        self._loop = asyncio.get_running_loop()
+        self._loop = mesh.loop
         self._last_activity = self._loop.time()
-        peers.serve(PREPARE, self._on_prepare)
-        peers.serve(ACCEPT, self._on_accept)
+        self.proposals_adopted = 0  # Other proposers' values that this node has carried on.
+        self._peers.serve(PREPARE, self._on_prepare)
+        self._peers.serve(ACCEPT, self._on_accept)
 
-    async def change(
-        self, edit: Callable[[Topology], Topology], *, given_up: Collection[NodeId] = ()
-    ) -> None:
-        """Agree on `edit` of the newest topology.
+    async def change(self, edit: Edit, *, force: bool = False, given_up: Collection[NodeId] = ()) -> None:
+        """Agree on `edit` of the newest topology. Raises `UnsafeChange` for an unsafe one, unless forced.
 
         If the voters in `given_up` leave no majority, all the others must agree instead.
         """
         deadline = self._loop.time() + PATIENCE_S
         while True:
             current = self._membership.topology
-            edited = await self._env.offload(partial(edit, current))
-            if edited is current:
+            proposal = await self._env.offload(partial(_proposal, edit, current, force))
+            if proposal is None:
                 return
-            proposal = replace(edited, epoch=current.epoch + 1).encode()
             voters = [voter for voter in current.voters if voter not in given_up]
             needed = min(majority(len(current.voters)), len(voters))
             decided = await self._propose(current.epoch, proposal, voters, needed) if voters else None
@@ -95,49 +103,77 @@ class Agreement:
         self._round += 1
         # The random part keeps a ballot from being used twice, even across a restart.
         ballot = (self._round, self._env.rng.getrandbits(63))
-        promises = await self._poll(voters, needed, PREPARE, (ballot,), epoch)
+        promises = await self._poll(voters, needed, PREPARE, Prepare(ballot), ballot, epoch)
         if not promises:
             return None
-        value = max(promises)[1] or value
-        return value if await self._poll(voters, needed, ACCEPT, (ballot, value), epoch) else None
+        value = self._value_to_propose(promises, value)
+        return (
+            value if await self._poll(voters, needed, ACCEPT, Accept(ballot, value), ballot, epoch) else None
+        )
+
+    def _value_to_propose(self, promises: list[Standing], own: bytes) -> bytes:
+        """A value that any voter has accepted may already be decided, so the latest such one goes first."""
+        value = max(promises, key=lambda promise: promise.accepted).value or own
+        self.proposals_adopted += value != own
+        return value
 
     async def _poll(
-        self, voters: list[NodeId], needed: int, method: Method, args: tuple[Any, ...], epoch: int
-    ) -> list[tuple[Ballot, bytes]]:
-        """What `needed` voters that granted the ballot had accepted before; nothing if too few did."""
-        granted: list[tuple[Ballot, bytes]] = []
+        self,
+        voters: list[NodeId],
+        needed: int,
+        method: Method[Request, Standing],
+        request: Request,
+        ballot: Ballot,
+        epoch: int,
+    ) -> list[Standing]:
+        """The answers of `needed` voters that granted the ballot; nothing if too few did."""
+        granted: list[Standing] = []
         denied = 0
         decided = asyncio.Event()
 
-        def on_reply(_: NodeId, failure: CallFailed | None, result: Any) -> None:
+        def on_reply(_: NodeId, standing: Standing | CallFailed) -> None:
             nonlocal denied
-            if not failure and result[0] == args[0]:
-                granted.append(result[1:])
+            if isinstance(standing, CallFailed):
+                denied += 1
+            elif standing.promised == ballot:
+                granted.append(standing)
             else:
                 denied += 1
-                self._round = max(self._round, 0 if failure else result[0][0])
+                self._round = max(self._round, standing.promised[0])
             if len(granted) >= needed or denied > len(voters) - needed:
                 decided.set()
 
         for voter in voters:
-            self._peers.call(voter, method, args, on_reply, epoch)
+            self._peers.call(voter, method, request, on_reply, epoch)
         await decided.wait()
         return granted if len(granted) >= needed else []
 
-    def _on_prepare(self, ballot: Ballot) -> tuple[Ballot, Ballot, bytes]:
+    def _on_prepare(self, prepare: Prepare) -> Standing:
         vote, self._last_activity = self._current_vote(), self._loop.time()
-        vote.promised = max(vote.promised, ballot)
-        self._state.save("vote", msgspec.msgpack.encode(vote))
-        return vote.promised, vote.accepted, vote.value
+        vote.promised = max(vote.promised, prepare.ballot)
+        self._save(vote)
+        return Standing(vote.promised, vote.accepted, vote.value)
 
-    def _on_accept(self, ballot: Ballot, value: bytes) -> tuple[Ballot, Ballot, bytes]:
+    def _on_accept(self, accept: Accept) -> Standing:
         vote = self._current_vote()
-        if ballot >= vote.promised:
-            vote.promised, vote.accepted, vote.value = ballot, ballot, value
-            self._state.save("vote", msgspec.msgpack.encode(vote))
-        return vote.promised, vote.accepted, b""
+        if accept.ballot >= vote.promised:
+            vote.promised, vote.accepted, vote.value = accept.ballot, accept.ballot, accept.value
+            self._save(vote)
+        return Standing(vote.promised, vote.accepted, b"")
+
+    def _save(self, vote: Vote) -> None:
+        self._state.save("vote", msgspec.msgpack.encode(vote))
 
     def _current_vote(self) -> Vote:
         if self._vote.epoch != self._membership.topology.epoch:
             self._vote = Vote(self._membership.topology.epoch)
         return self._vote
+
+
+def _proposal(edit: Edit, current: Topology, force: bool) -> bytes | None:
+    edited = edit(current)
+    if edited is current:
+        return None
+    if not force and (risks := safety.risks(current, edited)):
+        raise UnsafeChange(" and ".join(risks))
+    return edited.as_epoch(current.epoch + 1).encode()

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from cluster.errors import CallFailed
 from cluster.membership.health import Health, HealthTable, Rumour
@@ -12,7 +11,8 @@ from cluster.membership.view import Membership
 from cluster.placement.ring import NodeId
 from cluster.placement.topology import Topology
 from cluster.ports import Environment
-from cluster.rpc.peers import ANYONE, Method, Peers
+from cluster.rpc.methods import Message, Method
+from cluster.rpc.peers import ANYONE, Peers
 from cluster.tasks import Tasks, outcomes
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,18 @@ OWN_LAG_S = 0.3
 GREETED_AT_START = 16
 SEED_INTERVAL_S = 2.0
 
-PING = Method("ping", tuple[int, list[Rumour]], timeout_s=0.35)
-PING_FOR = Method("ping_for", tuple[NodeId], timeout_s=0.55)
+
+class News(Message):
+    epoch: int
+    rumours: list[Rumour]  # The first is the sender's word on itself.
+
+
+class Suspect(Message):
+    node: NodeId
+
+
+PING = Method("ping", News, News, timeout_s=0.35)
+PING_FOR = Method("ping_for", Suspect, bool, timeout_s=0.55)
 
 
 class Gossip:
@@ -39,11 +49,11 @@ class Gossip:
         self._loop = asyncio.get_running_loop()
         self._table = HealthTable(Rumour(membership.me.id, membership.boot, False, membership.me.address))
         self._unprobed: list[NodeId] = []
-        self.on_return: Callable[[NodeId], None] = lambda node: None
+        self._return_watchers: list[Callable[[NodeId], None]] = []
         self._track(membership.topology)
         membership.watch(self._track)
         peers.serve(PING, self._on_ping)
-        peers.serve(PING_FOR, self._ping)
+        peers.serve_slowly(PING_FOR, lambda suspect: self._ping(suspect.node))
 
     def start(self, seeds: Sequence[str]) -> None:
         async def find_moved_nodes() -> None:
@@ -55,6 +65,10 @@ class Gossip:
         self._tasks.every(SEED_INTERVAL_S, find_moved_nodes)
         for node in self._sample(self._others(), GREETED_AT_START):
             self._tasks.spawn(self._ping(node))
+
+    def watch_returns(self, watcher: Callable[[NodeId], None]) -> None:
+        """Call `watcher` with each node, this one included, that is back from a restart or an outage."""
+        self._return_watchers.append(watcher)
 
     def health(self, node: NodeId) -> Health:
         return self._table.health(node)
@@ -90,31 +104,31 @@ class Gossip:
 
     async def _ping(self, peer: NodeId | str) -> bool:
         try:
-            epoch, rumours = await self._peers.ask(peer, PING, *self._news_for(peer))
+            news = await self._peers.ask(peer, PING, self._news_for(peer))
         except CallFailed:
             return False
-        self._take_news(epoch, list(map(Rumour._make, rumours)))
+        self._take_news(news)
         return True
 
     async def _ping_indirectly(self, node: NodeId) -> bool:
-        return True in await outcomes(*(self._peers.ask(h, PING_FOR, node) for h in self._helpers(node)))
+        asked = (self._peers.ask(helper, PING_FOR, Suspect(node)) for helper in self._helpers(node))
+        return True in await outcomes(*asked)
 
-    def _on_ping(self, epoch: int, rumours: list[Rumour]) -> tuple[Any, ...]:
-        self._take_news(epoch, rumours)
-        return self._news_for(rumours[0].node if rumours else ANYONE)
+    def _on_ping(self, news: News) -> News:
+        self._take_news(news)
+        return self._news_for(news.rumours[0].node if news.rumours else ANYONE)
 
-    def _news_for(self, peer: NodeId | str) -> tuple[Any, ...]:
-        return self._membership.topology.epoch, self._table.rumours_for(
-            ANYONE if isinstance(peer, str) else peer
-        )
+    def _news_for(self, peer: NodeId | str) -> News:
+        rumours = self._table.rumours_for(ANYONE if isinstance(peer, str) else peer)
+        return News(self._membership.topology.epoch, rumours)
 
-    def _take_news(self, epoch: int, rumours: list[Rumour]) -> None:
+    def _take_news(self, news: News) -> None:
         me = self._table.me
-        self._hear(rumours)
+        self._hear(news.rumours)
         if self._table.me is not me:
-            self.on_return(me.node)  # Others thought that this node was gone.
-        if rumours and epoch > self._membership.topology.epoch:
-            self._spread.agree_with(rumours[0].address)
+            self._announce_return(me.node)  # Others thought that this node was gone.
+        if news.rumours and news.epoch > self._membership.topology.epoch:
+            self._spread.agree_with(news.rumours[0].address)
 
     def _hear(self, rumours: list[Rumour]) -> None:
         for rumour in rumours:
@@ -128,7 +142,11 @@ class Gossip:
             elif not rumour.suspected and before.incarnation + before.suspected:
                 if was == "down":
                     log.info("%s is up", self._membership.topology.name_of(rumour.node))
-                self.on_return(rumour.node)
+                self._announce_return(rumour.node)
+
+    def _announce_return(self, node: NodeId) -> None:
+        for watcher in self._return_watchers:
+            watcher(node)
 
     def _track(self, _previous: Topology) -> None:
         nodes = self._membership.topology.nodes

@@ -5,7 +5,6 @@ rounds. So a node that was frozen or cut off can make others suspect a healthy m
 that, but it can never make them declare one down.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil, log2, log10
 from typing import Literal, NamedTuple
@@ -85,7 +84,7 @@ class HealthTable:
                     fallen.append(node)
         return fallen
 
-    def rumours_for(self, listener: NodeId) -> Iterable[Rumour]:
+    def rumours_for(self, listener: NodeId) -> list[Rumour]:
         """This node's own state, its belief about the listener, and the least told news."""
         limit = REPEATS_PER_DOUBLING * ceil(log2(len(self._beliefs) + 2))
         news = sorted(self._times_told, key=self._times_told.__getitem__)[:RUMOURS_PER_MESSAGE]
@@ -93,4 +92,4 @@ class HealthTable:
             self._times_told[node] += 1
             if self._times_told[node] >= limit:
                 del self._times_told[node]
-        return (self.me, *filter(None, map(self.belief, dict.fromkeys([listener, *news]))))
+        return [self.me, *filter(None, map(self.belief, dict.fromkeys([listener, *news])))]

@@ -6,19 +6,18 @@ from functools import partial
 
 import msgspec
 
-from cluster.errors import ChangeRefused, ClusterError
+from cluster.errors import ChangeRefused, ClusterError, UnsafeChange
 from cluster.membership.agreement import Agreement
-from cluster.membership.gossip import Gossip
-from cluster.membership.spread import TopologySpread
-from cluster.membership.view import Membership
+from cluster.membership.mesh import Mesh
 from cluster.placement import changes
 from cluster.placement.ring import Member, NodeId
 from cluster.ports import Environment, StateStore, synced
-from cluster.rpc.peers import Header, Method, Peers
+from cluster.rpc.frames import Header
+from cluster.rpc.methods import NOTHING, Message, Method
 from cluster.tasks import outcomes
 
-HELLO = Method("hello", tuple[()], for_strangers=True, durable=True, timeout_s=1.0)
-ADDRESSES = Method("addresses", tuple[()])
+HELLO = Method("hello", Message, bytes, for_strangers=True, durable=True, timeout_s=1.0)  # A `Greeting`.
+ADDRESSES = Method("addresses", Message, list[tuple[NodeId, str | None]])
 
 DEFAULT_REPLICAS = 3
 RETRY_S = 0.1
@@ -31,38 +30,37 @@ class Greeting(msgspec.Struct):
     cluster_id: str
     replicas: int | None
     founders: list[NodeId]  # Who answered at the addresses of its join list, if all did.
+    level: int = 1  # The highest that it would found a cluster at.
 
 
-class Entry:
+class Joining:
     def __init__(
         self,
-        membership: Membership,
-        peers: Peers,
-        spread: TopologySpread,
+        mesh: Mesh,
         agreement: Agreement,
-        gossip: Gossip,
         state: StateStore,
         env: Environment,
         *,
         seeds: Sequence[str],
         replicas: int | None,
         replaces: str | None,
+        level: int,
     ) -> None:
-        self._membership = membership
+        self._membership = membership = mesh.membership
         self._me = membership.me
-        self._peers = peers
-        self._spread = spread
+        self._peers = peers = mesh.peers
+        self._spread, self._gossip = mesh.spread, mesh.gossip
         self._agreement = agreement
-        self._gossip = gossip
         self._state = state
         self._env = env
         self._seeds = seeds
         self._replicas = replicas
         self._replaces = replaces
         self._founders: list[NodeId] = []
-        self._impostor = False
+        self._level = level
+        self._impostor = self._has_belonged = False
         peers.serve(HELLO, self._on_hello)
-        peers.serve(ADDRESSES, lambda: [(n, membership.address_of(n)) for n in membership.topology.nodes])
+        peers.serve(ADDRESSES, lambda _: [(n, membership.address_of(n)) for n in membership.topology.nodes])
         peers.on_mistaken_identity = self._on_mistaken_identity
 
     async def run(self) -> None:
@@ -71,6 +69,7 @@ class Entry:
         started = loop.time()
         while not membership.removed and not self._impostor:
             if membership.belongs:
+                self._has_belonged = True
                 membership.report_obstacle(None)
                 await asyncio.sleep(BLOCKED_RETRY_S)
                 continue
@@ -83,7 +82,7 @@ class Entry:
 
     async def _find_or_found(self) -> None:
         await synced(self._state)  # A node must not forget an id that others have heard.
-        answers = await outcomes(*(self._peers.ask(seed, HELLO) for seed in self._seeds))
+        answers = await outcomes(*(self._peers.ask(seed, HELLO, NOTHING) for seed in self._seeds))
         greetings = [msgspec.msgpack.decode(a, type=Greeting) for a in answers if isinstance(a, bytes)]
         for greeting in greetings:
             if greeting.cluster_id:
@@ -109,7 +108,8 @@ class Entry:
             raise ChangeRefused("waiting for every node of --join to see the same list")
         if founders[0].id != self._me.id:
             raise ChangeRefused(f"waiting for {founders[0].name} to found the cluster")
-        found = partial(changes.found, founders, replicas.pop() or DEFAULT_REPLICAS, self._env.rng)
+        level = min([self._level, *(greeting.level for greeting in greetings)])
+        found = partial(changes.found, founders, replicas.pop() or DEFAULT_REPLICAS, self._env.rng, level)
         self._membership.adopt(await self._env.offload(found))
 
     async def _join(self) -> None:
@@ -120,9 +120,28 @@ class Entry:
                 f"the cluster keeps {topology.replicas} copies; drop --replicas {self._replicas}"
             )
         if not self._membership.belongs:
-            replaced = await self._member_to_replace()
-            await self._agreement.change(partial(changes.join, joiner=self._me, replaces=replaced))
+            await self._check_worth_asking_again()
+            await self._ask_to_join(await self._member_to_replace())
         self._membership.report_obstacle(None)
+
+    async def _check_worth_asking_again(self) -> None:
+        topology = self._membership.topology
+        for voter in changes.stayed_down(topology) if self._has_belonged else ():
+            if not await self._gossip.answers(voter):
+                raise ChangeRefused(
+                    f"waiting for {topology.name_of(voter)}, which must receive data in this node's join; "
+                    "start, replace or remove it"
+                )
+
+    async def _ask_to_join(self, replaced: NodeId | None) -> None:
+        await synced(self._state)  # What an earlier join copied must be gone for good before the next.
+        name = self._membership.topology.name_of(replaced or 0)
+        try:
+            await self._agreement.change(partial(changes.join, joiner=self._me, replaces=replaced))
+        except UnsafeChange as error:
+            raise ChangeRefused(
+                f"if this node replaced {name}, {error}; to accept that, run `kvstore remove {name} --force`"
+            ) from error
 
     async def _learn_addresses(self) -> None:
         """The topology says where members were when they joined; a member knows where they are now."""
@@ -132,7 +151,7 @@ class Entry:
                 continue
             try:
                 await self._spread.agree_with(address)
-                known = dict(await self._peers.ask(address, ADDRESSES))
+                known = {node: at for node, at in await self._peers.ask(address, ADDRESSES, NOTHING) if at}
             except ClusterError:
                 continue
             for node in known.keys() & self._membership.topology.nodes.keys():
@@ -152,9 +171,11 @@ class Entry:
         self._state.save("replacing", member.name.encode())
         return member.id
 
-    def _on_hello(self) -> bytes:
-        greeting = Greeting(self._me, self._membership.topology.cluster_id, self._replicas, self._founders)
-        return msgspec.msgpack.encode(greeting)
+    def _on_hello(self, _: Message) -> bytes:
+        cluster_id = self._membership.topology.cluster_id
+        return msgspec.msgpack.encode(
+            Greeting(self._me, cluster_id, self._replicas, self._founders, self._level)
+        )
 
     def _on_mistaken_identity(self, header: Header) -> None:
         topology = self._membership.topology

@@ -7,11 +7,13 @@ import msgspec
 
 from cluster.errors import CallFailed, Reason
 from cluster.placement.balance import spread_warning
-from cluster.placement.ring import Member, NodeId
+from cluster.placement.ring import Member, NodeId, majority
 from cluster.placement.topology import Topology
 from cluster.ports import StateStore
 
 log = logging.getLogger(__name__)
+
+FORCED_OUT_MAX = 16
 
 
 class Membership:
@@ -23,6 +25,10 @@ class Membership:
         self.topology = Topology.decode(stored) if stored else Topology()
         stored = state.load("addresses")
         self._addresses = msgspec.msgpack.decode(stored, type=dict[NodeId, str]) if stored else {}
+        stored = state.load("forced_out")
+        # Where members were when they were removed without a majority. They may still be running.
+        self.forced_out = msgspec.msgpack.decode(stored, type=list[str]) if stored else []
+        state.mark_level(self.topology.level)
         # Rises with every start, whatever the clock does, and orders this node's lives.
         self.boot = max(int.from_bytes(state.load("boot") or b"") + 1, int(wall_s * 1000))
         state.save("boot", self.boot.to_bytes(8))
@@ -60,11 +66,14 @@ class Membership:
         # A forced removal can leave the removed node with epochs that nobody else has.
         if self.removed or (topology.epoch <= previous.epoch and self.me.id not in topology.removed):
             return
+        self._state.mark_level(topology.level)
+        self._note_forced_out(topology)
         self.topology = topology
         # Watchers go first: what they discard must not outlive the topology that made it invalid.
         for watcher in self._watchers:
             watcher(previous)
         self._state.save("topology", topology.encode())
+        self._state.after_sync(lambda failure: None)  # Now, not with whatever is synced next.
         self._announce(previous)
 
     def address_of(self, node: NodeId) -> str | None:
@@ -79,10 +88,19 @@ class Membership:
             self._addresses[node] = address
             self._state.save("addresses", msgspec.msgpack.encode(self._addresses))
 
+    def _note_forced_out(self, topology: Topology) -> None:
+        voters = self.topology.voters
+        gone = [self.address_of(voter) or "" for voter in voters if voter in topology.removed]
+        if gone and len(voters) - len(gone) < majority(len(voters)):
+            self.forced_out = [*self.forced_out, *gone][-FORCED_OUT_MAX:]
+            self._state.save("forced_out", msgspec.msgpack.encode(self.forced_out))
+
     def _announce(self, previous: Topology) -> None:
         topology = self.topology
         activity = "a move is running" if topology.move else "stable" if topology.stable else "changing"
         log.info("epoch %d: %d member(s), %s", topology.epoch, len(topology.members), activity)
+        if previous.cluster_id and topology.level > previous.level:
+            log.info("the cluster has risen to level %d", topology.level)
         if self.removed:
             log.warning("not ready: %s", self.why_not_ready())
         elif topology.members != previous.members and (

@@ -6,18 +6,26 @@ from functools import partial
 from typing import NamedTuple
 
 from cluster.errors import CallFailed, Reason
-from cluster.membership.view import Membership
+from cluster.membership.mesh import Mesh
 from cluster.moves.reconcile import Reconciler, Spans
+from cluster.moves.records import RecordStore, first_batch
 from cluster.moves.throttle import Throttle
-from cluster.placement.ring import NodeId, Span, cell_start, joined, spans_of
+from cluster.placement.ring import CELLS, NodeId, Span, cell_start, joined, spans_of
 from cluster.placement.topology import Topology
 from cluster.placement.transfers import foreign_spans
-from cluster.ports import Environment, RecordStore, StateStore, first_batch, synced
-from cluster.rpc.peers import Method, Peers
+from cluster.ports import Environment, StateStore, synced
+from cluster.rpc.methods import Message, Method
 from cluster.tasks import Tasks, outcomes
 
+
+class FormerArcs(Message):
+    holder: NodeId
+    spans: Spans
+    epoch: int
+
+
 # Under a low throttle this takes any time, so the answer is "not yet" until it is done.
-ABSORB = Method("absorb", tuple[NodeId, Spans, int], fenced=True, bulk=True, timeout_s=5)
+ABSORB = Method("absorb", FormerArcs, bool, same_epoch=True, bulk=True, timeout_s=5)
 NOT_YET_S = 2.0
 TRIES = 10
 
@@ -27,16 +35,14 @@ DISCARD_BYTES = 1 << 20
 
 
 class _Absorption(NamedTuple):
-    spans: list[Span]
-    epoch: int
+    arcs: FormerArcs
     task: asyncio.Task[None]
 
 
-class Handover:
+class Cleanup:
     def __init__(
         self,
-        membership: Membership,
-        peers: Peers,
+        mesh: Mesh,
         reconciler: Reconciler,
         records: RecordStore,
         state: StateStore,
@@ -44,8 +50,7 @@ class Handover:
         env: Environment,
         tasks: Tasks,
     ) -> None:
-        self._membership = membership
-        self._peers = peers
+        self._membership, self._peers = mesh.membership, mesh.peers
         self._reconciler = reconciler
         self._records = records
         self._state = state
@@ -54,7 +59,7 @@ class Handover:
         self._tasks = tasks
         self._clean_at = (0, 0)  # The epoch and the count of disk failures when last found clean.
         self._absorbing: dict[NodeId, _Absorption] = {}  # By former owner.
-        peers.serve(ABSORB, self._on_absorb)
+        mesh.peers.serve_slowly(ABSORB, self._on_absorb)
 
     @property
     def clean(self) -> bool:
@@ -66,6 +71,7 @@ class Handover:
         if self.clean or topology.move or not self._membership.belongs:
             return
         foreign = await self._env.offload(partial(foreign_spans, topology, self._membership.me.id))
+        self._records.check_vouched([(0, CELLS)])
         if self._records.tree.size(foreign):
             arcs = await self._env.offload(partial(self._foreign_arcs, topology))
             step: list[Span] = []
@@ -98,28 +104,31 @@ class Handover:
                 await self._discard(topology, span)
 
     async def _have_absorbed(self, owner: NodeId, spans: list[Span], epoch: int) -> None:
-        while not await self._peers.ask(owner, ABSORB, self._membership.me.id, spans, epoch, epoch=epoch):
+        arcs = FormerArcs(self._membership.me.id, spans, epoch)
+        while not await self._peers.ask(owner, ABSORB, arcs, epoch=epoch):
             pass
 
     async def _discard(self, topology: Topology, span: Span) -> None:
         start, end = cell_start(span[0]), cell_start(span[1])
         while self._membership.topology is topology:
-            entries = first_batch(self._records.scan(start, end), DISCARD_RECORDS, DISCARD_BYTES)
-            if not entries:
+            self._records.check_vouched([span])
+            rows = first_batch(self._records.scan(start, end), DISCARD_RECORDS, DISCARD_BYTES)
+            if not rows:
                 return
-            self._records.discard(entries)
-            start = entries[-1][0]
+            self._records.discard(rows)
+            start = rows[-1][0]
             await asyncio.sleep(0.002)
         raise CallFailed(Reason.OTHER_EPOCH)
 
-    async def _on_absorb(self, holder: NodeId, spans: list[Span], epoch: int) -> bool:
+    async def _on_absorb(self, arcs: FormerArcs) -> bool:
         """An earlier result still holds, because a former owner gains no record within an epoch."""
+        holder = arcs.holder
         absorption = self._absorbing.get(holder)
-        if absorption is None or (absorption.spans, absorption.epoch) != (spans, epoch):
+        if absorption is None or absorption.arcs != arcs:
             if absorption:
                 absorption.task.cancel()
-            task = self._tasks.spawn(self._absorb(holder, spans, epoch))
-            absorption = self._absorbing[holder] = _Absorption(spans, epoch, task)
+            task = self._tasks.spawn(self._absorb(holder, arcs.spans, arcs.epoch))
+            absorption = self._absorbing[holder] = _Absorption(arcs, task)
         await asyncio.wait([absorption.task], timeout=NOT_YET_S)
         if not absorption.task.done() or self._absorbing.get(holder) is not absorption:
             return False

@@ -1,19 +1,17 @@
 """Carries ring changes on: begins a move, ends it, or gives it up. Any voter can do this."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 
-from cluster.membership.agreement import Agreement
-from cluster.membership.gossip import Gossip
-from cluster.membership.view import Membership
+from cluster.membership.agreement import Agreement, Edit
+from cluster.membership.mesh import Mesh
 from cluster.moves.rebalancer import MOVE_DONE
 from cluster.placement import changes
 from cluster.placement.ring import NodeId
 from cluster.placement.topology import Topology
 from cluster.placement.transfers import gaining_nodes
 from cluster.ports import Environment
-from cluster.rpc.peers import Peers
+from cluster.rpc.methods import NOTHING
 from cluster.tasks import outcomes
 
 GATHER_S = 0.5  # Lets nodes that start together share one move.
@@ -21,19 +19,8 @@ TURN_S = 2.0  # Each voter waits this much longer than the one before it, so tha
 
 
 class Director:
-    def __init__(
-        self,
-        membership: Membership,
-        peers: Peers,
-        gossip: Gossip,
-        agreement: Agreement,
-        env: Environment,
-        *,
-        give_up_after_s: float,
-    ) -> None:
-        self._membership = membership
-        self._peers = peers
-        self._gossip = gossip
+    def __init__(self, mesh: Mesh, agreement: Agreement, env: Environment, *, give_up_after_s: float) -> None:
+        self._membership, self._peers, self._gossip = mesh.membership, mesh.peers, mesh.gossip
         self._agreement = agreement
         self._env = env
         self._give_up_after_s = give_up_after_s
@@ -41,7 +28,7 @@ class Director:
         self._changed_at = self._loop.time()
         self._move = 0
         self._awaited: dict[NodeId, float] = {}  # Gaining nodes not yet done, and when each was last up.
-        membership.watch(self._on_topology)
+        mesh.membership.watch(self._on_topology)
 
     async def step(self) -> None:
         topology = self._membership.topology
@@ -64,14 +51,13 @@ class Director:
         wait_s = voters.index(self._membership.me.id) * TURN_S + (0 if topology.move else GATHER_S)
         return self._loop.time() - self._changed_at >= wait_s
 
-    async def _end_of_move(self, topology: Topology) -> Callable[[Topology], Topology] | None:
+    async def _end_of_move(self, topology: Topology) -> Edit | None:
         if self._move != topology.move:
             gainers = await self._env.offload(partial(gaining_nodes, topology))
             self._move, self._awaited = topology.move, dict.fromkeys(gainers, self._loop.time())
         nodes = list(self._awaited)
-        for node, done in zip(
-            nodes, await outcomes(*(self._peers.ask(n, MOVE_DONE) for n in nodes)), strict=True
-        ):
+        moves_done = await outcomes(*(self._peers.ask(node, MOVE_DONE, NOTHING) for node in nodes))
+        for node, done in zip(nodes, moves_done, strict=True):
             if done == topology.move:
                 del self._awaited[node]
             elif self._gossip.health(node) != "down":

@@ -7,20 +7,20 @@ from functools import partial
 from typing import NamedTuple
 
 from cluster.errors import CallFailed
-from cluster.membership.gossip import Gossip
-from cluster.membership.view import Membership
+from cluster.membership.mesh import Mesh
 from cluster.moves.reconcile import Reconciler
+from cluster.moves.records import RecordStore
 from cluster.moves.throttle import Throttle
-from cluster.placement.ring import NodeId, Span
+from cluster.placement.ring import CELLS, NodeId, Span
 from cluster.placement.topology import Topology
 from cluster.placement.transfers import Intake, intakes
-from cluster.ports import Environment, RecordStore, StateStore, synced
-from cluster.rpc.peers import Method, Peers
+from cluster.ports import Environment, StateStore, synced
+from cluster.rpc.methods import Message, Method
 from cluster.tasks import Tasks, together
 
 log = logging.getLogger(__name__)
 
-MOVE_DONE = Method("move_done", tuple[()], timeout_s=1.0)
+MOVE_DONE = Method("move_done", Message, int, timeout_s=1.0)
 
 STREAMS = 3
 RETRY_S = 0.5
@@ -37,9 +37,7 @@ class Progress(NamedTuple):
 class Rebalancer:
     def __init__(
         self,
-        membership: Membership,
-        peers: Peers,
-        gossip: Gossip,
+        mesh: Mesh,
         reconciler: Reconciler,
         records: RecordStore,
         state: StateStore,
@@ -47,8 +45,7 @@ class Rebalancer:
         env: Environment,
         tasks: Tasks,
     ) -> None:
-        self._membership = membership
-        self._gossip = gossip
+        self._membership, self._gossip = mesh.membership, mesh.gossip
         self._reconciler = reconciler
         self._records = records
         self._state = state
@@ -59,8 +56,8 @@ class Rebalancer:
         self._running: asyncio.Task[None] | None = None
         self._done_move = 0
         self._reset()
-        peers.serve(MOVE_DONE, lambda: self._done_move)
-        membership.watch(self._on_topology)
+        mesh.peers.serve(MOVE_DONE, lambda _: self._done_move)
+        mesh.membership.watch(self._on_topology)
 
     def start(self) -> None:
         if self._running:
@@ -86,9 +83,9 @@ class Rebalancer:
         topology = self._membership.topology
         if topology.rate != previous.rate:
             self._started, self._paid_before = self._loop.time(), self._throttle.bytes_paid
-        state = topology.states.get(self._membership.me.id)
-        if (state == "joining" and topology.move != previous.move) or not (state or self._membership.removed):
-            # Between two moves a joiner may miss purges, so what it copied could revive deleted keys.
+        if not (self._membership.belongs or self._membership.removed):
+            # Purges go on without a joiner that was dropped, so what it copied could revive deleted keys.
+            # None runs while a joiner waits, so one that is only planned anew keeps what it has.
             self._records.wipe()
         if topology.move != previous.move:
             self.start()
@@ -100,7 +97,17 @@ class Rebalancer:
             self._bytes_total += await self._size_of(intake)
         queue = deque(work)
         await together(*(self._stream(queue) for _ in range(STREAMS)))
+        await self._wait_mended()
         self._done_move = topology.move
+
+    async def _wait_mended(self) -> None:
+        """An owner that stays counts as one of its own sources."""
+        while True:
+            try:
+                return self._records.check_vouched([(0, CELLS)])
+            except CallFailed as failure:
+                self._last_error = f"{self._membership.me.name}: {failure}"
+            await asyncio.sleep(RETRY_S)
 
     async def _size_of(self, intake: Intake) -> int:
         """An estimate for the progress bar, so a source that does not answer is no obstacle."""

@@ -1,9 +1,9 @@
 """What a balanced ring looks like: each member's fair share, and the limits that zones set on it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from cluster.placement.ring import Member, NodeId, zone_quota
+from cluster.placement.ring import Member, NodeId, majority, zone_quota
 
 
 def fair_shares(members: Sequence[Member], replicas: int) -> dict[NodeId, float]:
@@ -33,10 +33,18 @@ def zones_covered(members: Sequence[Member], replicas: int) -> int:
 
 
 def spread_warning(members: Sequence[Member], replicas: int) -> str | None:
+    """Why the loss of one zone could leave some key without a majority of its owners, if it could."""
     copies, zones = min(replicas, len(members)), zones_covered(members, replicas)
-    if zones >= copies:
+    level, extra = zone_quota(members, copies)
+    most_in_one = min(level + bool(extra), max(Counter(m.zone for m in members).values(), default=0))
+    if copies - most_in_one >= majority(copies) or copies <= 1 or (copies == zones < replicas):
         return None
-    return f"{copies} copies share {zones} zone(s), so losing a zone can lose a quorum; add a zone"
+    if zones < min(copies, 3):
+        return f"{copies} copies share {zones} zone(s), so losing a zone can lose a quorum; add a zone"
+    return (
+        f"one zone holds {most_in_one} of the {copies} copies of a key, so losing a zone can lose a quorum; "
+        + ("add a zone" if copies > zones else "three copies would bear that")
+    )
 
 
 def _divide(total: float, claims: Sequence[tuple[float, float, float]]) -> list[float]:

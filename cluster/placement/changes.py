@@ -1,7 +1,7 @@
 """Every way in which one topology can follow another, as pure functions.
 
 Each returns its argument when there is nothing to do, because an edit may be applied again after
-it has already been agreed.
+it has already been agreed. Whether a result is safe is for `safety` to say.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,15 +10,16 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster.errors import ChangeRefused
+from cluster.placement import safety
 from cluster.placement.allocation import allocate
-from cluster.placement.balance import zones_covered
 from cluster.placement.ring import CELLS, Member, NodeId
-from cluster.placement.topology import Topology, weights
+from cluster.placement.topology import LEVEL, Topology, weights
 
 TOKENS_MAX = CELLS // 4  # Leaves free cells between tokens, which balancing needs.
+_STAYED_DOWN = " stayed down"
 
 
-def found(founders: Sequence[Member], replicas: int, rng: Random) -> Topology:
+def found(founders: Sequence[Member], replicas: int, rng: Random, level: int = LEVEL) -> Topology:
     _check_room(founders)
     return Topology(
         cluster_id=rng.randbytes(8).hex(),
@@ -27,6 +28,7 @@ def found(founders: Sequence[Member], replicas: int, rng: Random) -> Topology:
         replicas=replicas,
         members=allocate(founders, replicas, rng),
         wanted=tuple(founders),
+        level=level,
     )
 
 
@@ -34,8 +36,8 @@ def join(topology: Topology, joiner: Member, replaces: NodeId | None = None) -> 
     if joiner.id in topology.nodes or joiner.id in topology.removed:
         return topology
     if replaces is not None:
-        tokens = next((member.tokens for member in topology.members if member.id == replaces), ())
-        joiner = replace(joiner, tokens=tokens)
+        placed = (*topology.members, *topology.target, *topology.wanted)
+        joiner = replace(joiner, tokens=next((m.tokens for m in placed if m.id == replaces), ()))
         topology = remove(topology, [replaces])
     if topology.named(joiner.name):
         raise ChangeRefused(
@@ -43,13 +45,17 @@ def join(topology: Topology, joiner: Member, replaces: NodeId | None = None) -> 
             f"or pass --replace {joiner.name} if that node is gone for good"
         )
     _check_room([*topology.wanted, joiner])
-    return replace(topology, wanted=(*topology.wanted, joiner))
+    grown = replace(topology, wanted=(*topology.wanted, joiner))
+    return _leave_where_safe(grown, grown, topology.postponed)
 
 
 def leave(topology: Topology, node: NodeId) -> Topology:
     if topology.states.get(node) == "joining":
         return remove(topology, [node])
-    return _with_wanted(topology, _without(topology.wanted, [node]))
+    left = _with_wanted(topology, _without(topology.wanted, [node]))
+    return (
+        left if left is topology else replace(left, postponed=tuple(n for n in left.postponed if n != node))
+    )
 
 
 def remove(topology: Topology, nodes: Collection[NodeId]) -> Topology:
@@ -59,14 +65,10 @@ def remove(topology: Topology, nodes: Collection[NodeId]) -> Topology:
         return topology
     if all(voter in nodes for voter in topology.voters):
         raise ChangeRefused("that would leave no member that holds data")
-    topology = _with_wanted(topology, _without(topology.wanted, nodes) or _survivors(topology, nodes))
-    return replace(
-        topology,
-        target=(),
-        move=0,
-        draining=_without(topology.draining, nodes),
-        removed=(*topology.removed, *nodes),
+    removed = replace(
+        topology, draining=_without(topology.draining, nodes), removed=(*topology.removed, *nodes)
     )
+    return _planned_anew(topology, removed, nodes)
 
 
 def reweight(topology: Topology, node: NodeId, weight: float) -> Topology:
@@ -83,24 +85,43 @@ def throttle(topology: Topology, rate: int) -> Topology:
 
 def abort(topology: Topology) -> Topology:
     """Undo every change that runs or waits, except removals. Joiners are turned away for good."""
-    wanted = _survivors(topology, ())
-    if weights(wanted) == weights(topology.wanted):
+    undone = _undone(topology)
+    if (
+        not topology.postponed
+        and _same_plan(undone, topology)
+        and weights(undone.wanted) == weights(topology.wanted)
+    ):
         return topology
     joiners = [node for node, state in topology.states.items() if state == "joining"]
-    removed = (*topology.removed, *joiners)
-    return replace(topology, target=(), move=0, wanted=wanted, removed=removed, last_abort="by request")
+    return replace(undone, removed=(*topology.removed, *joiners), last_abort="by request")
 
 
 def give_up_move(topology: Topology, down: Collection[NodeId]) -> Topology:
-    """Abort a move that waits for nodes that are down. A joiner among them asks again when it returns."""
-    wanted = _without(topology.wanted, [node for node in down if node not in topology.voters])
-    if not wanted or any(node in topology.voters for node in down):
-        joiners = _without(wanted, topology.voters)
-        wanted = (*_survivors(topology, ()), *joiners)
-    if weights(wanted) == weights(topology.target):
-        return topology  # A removal: planning again would give the same move.
-    names = ", ".join(sorted(map(topology.name_of, down)))
-    return replace(topology, target=(), move=0, wanted=wanted, last_abort=f"{names} stayed down")
+    """Abort a move that waits for nodes that are down, giving up no more than it must.
+
+    A joiner that is dropped asks again. If nothing can be given up safely, as in a removal, the move waits.
+    """
+    if any(node in topology.voters for node in down):
+        undone = _undone(topology)
+        joiners = _without(_placed_joiners(topology), down)
+        ways = [replace(undone, wanted=(*undone.wanted, *joiners)), undone]
+    else:
+        ways = [_planned_anew(topology, topology, down)]
+    for way in ways:
+        if not _same_plan(way, topology) and not safety.risks(topology, way):
+            return replace(way, last_abort=", ".join(sorted(map(topology.name_of, down))) + _STAYED_DOWN)
+    return topology
+
+
+def stayed_down(topology: Topology) -> list[NodeId]:
+    """The voters for which the last move was given up."""
+    names = (topology.last_abort or "").removesuffix(_STAYED_DOWN).split(", ")
+    return [voter for voter in topology.voters if topology.name_of(voter) in names]
+
+
+def raise_level(topology: Topology, level: int, marked: Collection[NodeId]) -> Topology:
+    ready = topology.level < level and all(node in marked for node in topology.nodes)
+    return replace(topology, level=level) if ready else topology
 
 
 def begin_move(topology: Topology, rng: Random) -> Topology:
@@ -113,10 +134,11 @@ def next_ring(topology: Topology, rng: Random) -> tuple[Member, ...]:
     """The wanted members with their tokens, once any running move has ended."""
     held = {member.id: member.tokens for member in topology.target or topology.members}
     taken = {cell for member in topology.wanted for cell in held.get(member.id, ())}
-    drafts = [
-        replace(m, tokens=held.get(m.id) or tuple(cell for cell in m.tokens if cell not in taken))
-        for m in topology.wanted
-    ]
+    drafts = []
+    for member in topology.wanted:
+        tokens = held.get(member.id) or tuple(cell for cell in member.tokens if cell not in taken)
+        taken.update(tokens)
+        drafts.append(replace(member, tokens=tokens))
     return allocate(drafts, topology.replicas, rng)
 
 
@@ -140,15 +162,42 @@ def finish_draining(topology: Topology, node: NodeId) -> Topology:
     return replace(topology, draining=_without(topology.draining, [node]), removed=(*topology.removed, node))
 
 
-def risks(before: Topology, after: Topology) -> list[str]:
-    """What a change would cost in safety. Each of these needs the operator's `--force`."""
-    found = []
-    if len(after.wanted) < min(len(before.wanted), before.replicas):
-        found.append(f"{len(after.wanted)} member(s) would be left to hold {before.replicas} copies")
-    zones = zones_covered(after.wanted, before.replicas)
-    if zones < zones_covered(before.wanted, before.replicas):
-        found.append(f"the copies of each key would span only {zones} zone(s)")
-    return found
+def _undone(topology: Topology) -> Topology:
+    return replace(topology, target=(), move=0, wanted=_survivors(topology), postponed=())
+
+
+def _same_plan(planned: Topology, topology: Topology) -> bool:
+    """Whether `planned` leads where the running move does, if one runs."""
+    return not topology.move or weights(planned.wanted) == weights(topology.target)
+
+
+def _planned_anew(before: Topology, edited: Topology, gone: Collection[NodeId]) -> Topology:
+    """Without the running move and without `gone`. A leave that counted on them is postponed."""
+    staying = {
+        member.id: member for member in (*_survivors(edited), *edited.wanted, *_placed_joiners(edited))
+    }
+    wanted = _without(tuple(staying.values()), gone)
+    leavers = [m.id for m in wanted if m.id in before.postponed or m.id not in weights(before.wanted)]
+    return _leave_where_safe(before, replace(edited, target=(), move=0, wanted=wanted), leavers)
+
+
+def _leave_where_safe(before: Topology, topology: Topology, leavers: Sequence[NodeId]) -> Topology:
+    postponed = []
+    for node in leavers:
+        left = replace(topology, wanted=_without(topology.wanted, [node]))
+        if left.wanted and not safety.shortfalls(before, left):
+            topology = left
+        else:
+            postponed.append(node)
+    return replace(topology, postponed=tuple(postponed))
+
+
+def _placed_joiners(topology: Topology) -> tuple[Member, ...]:
+    """With the tokens of the running move, so that a new plan leaves them what they have copied."""
+    placed = {member.id: member.tokens for member in topology.target}
+    return tuple(
+        replace(m, tokens=placed.get(m.id, m.tokens)) for m in _without(topology.wanted, topology.voters)
+    )
 
 
 def _with_wanted(topology: Topology, wanted: tuple[Member, ...]) -> Topology:
@@ -165,8 +214,8 @@ def _tokenless(members: tuple[Member, ...], nodes: Collection[NodeId]) -> tuple[
     return tuple(replace(member, tokens=()) if member.id in nodes else member for member in members)
 
 
-def _survivors(topology: Topology, lost: Collection[NodeId]) -> tuple[Member, ...]:
-    return _tokenless(_without(topology.members, [*topology.removed, *lost]), topology.voters)
+def _survivors(topology: Topology) -> tuple[Member, ...]:
+    return _tokenless(_without(topology.members, topology.removed), topology.voters)
 
 
 def _check_room(members: Sequence[Member]) -> None:

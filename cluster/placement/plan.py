@@ -1,16 +1,14 @@
 """Describes what a ring change would do, for the operator who has to decide on it."""
 
 from collections import Counter
-from collections.abc import Collection
 from random import Random
 
 from msgspec import Struct
 
-from cluster.placement import changes
+from cluster.placement import changes, safety
 from cluster.placement.balance import spread_warning
 from cluster.placement.ring import CELLS, NodeId, Ring, spans_of
 from cluster.placement.topology import Topology
-from cluster.placement.transfers import majority
 
 
 class ShareChange(Struct):
@@ -39,7 +37,7 @@ def plan(before: Topology, after: Topology, *, bytes_per_copy: int, rate: int, r
         for node in set(new.owners(start)) - set(old.owners(start)):
             gained[node] += (end - start) * bytes_per_copy
     least = sum(max(0, share - old_shares.get(node, 0)) for node, share in new_shares.items())
-    risks = changes.risks(before, after)
+    risks = safety.risks(before, after)
     return Plan(
         nodes=[
             ShareChange(member.name, member.zone, old_shares.get(node, 0), new_shares.get(node, 0))
@@ -50,15 +48,5 @@ def plan(before: Topology, after: Topology, *, bytes_per_copy: int, rate: int, r
         eta_s=round(max(gained.values(), default=0) / CELLS / rate, 1),
         warnings=risks or list(filter(None, [spread_warning(new.members, after.replicas)])),
         needs_force=bool(risks),
-        share_at_risk=share_at_risk(before.ring, after.removed),
+        share_at_risk=safety.share_at_risk(before.ring, after.removed),
     )
-
-
-def share_at_risk(ring: Ring, lost: Collection[NodeId]) -> float:
-    """The fraction of keys of which a whole write quorum is lost."""
-    cells = sum(
-        end - start
-        for start, end in spans_of(ring)
-        if sum(owner in lost for owner in ring.owners(start)) >= majority(ring.copies)
-    )
-    return cells / CELLS

@@ -59,6 +59,25 @@ def joined(spans: Iterable[Span]) -> list[Span]:
     return result
 
 
+def overlap(spans: Iterable[Span], others: Sequence[Span]) -> list[Span]:
+    """The cells that are in both. Here and in `without`, each list is sorted and has no cell twice."""
+    return [
+        (max(start, low), min(end, high))
+        for start, end in spans
+        for low, high in others[max(0, bisect_left(others, (start,)) - 1) : bisect_left(others, (end,))]
+        if max(start, low) < min(end, high)
+    ]
+
+
+def without(spans: Iterable[Span], others: Sequence[Span]) -> list[Span]:
+    edges = [0, *chain.from_iterable(others), CELLS]
+    return overlap(spans, [gap for gap in zip(edges[::2], edges[1::2], strict=True) if gap[0] < gap[1]])
+
+
+def majority(count: int) -> int:
+    return count // 2 + 1
+
+
 class Member(Struct, frozen=True, kw_only=True):
     id: NodeId
     name: str

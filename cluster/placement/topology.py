@@ -4,13 +4,20 @@ from functools import cached_property
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from cluster.placement.ring import Member, NodeId, Ring
 
 State = Literal["joining", "normal", "leaving"]
 
+LEVEL = 2  # The highest feature level that this release knows.
 
-class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+# From level 2 on, the fields are wrapped in an array of one. The first release cannot read that, and so
+# cannot join such a cluster, or pass its topology on without the fields that it does not know.
+_WRAPPER = b"\x91"
+
+
+class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaults=True):
     """The default value stands for no cluster. Encoded by field name, so fields can be added."""
 
     cluster_id: str = ""
@@ -25,13 +32,28 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     removed: tuple[NodeId, ...] = ()  # Refused for ever, even while the ring still has their tokens.
     rate: int | None = None  # Bytes a second; overrides each node's own setting.
     last_abort: str | None = None
+    level: int = 1  # What the members may store and send. The fields below need level 2.
+    postponed: tuple[NodeId, ...] = ()  # Asked to leave, but kept until others can take their place.
 
     def encode(self) -> bytes:
-        return msgspec.msgpack.encode(self)
+        return self._encoded
 
     @staticmethod
     def decode(data: bytes) -> "Topology":
-        return msgspec.msgpack.decode(data, type=Topology)
+        """It keeps its bytes, so that a later release's fields pass through. Raises `ValueError`."""
+        topology = msgspec.msgpack.decode(data.removeprefix(_WRAPPER), type=Topology)
+        if topology.level > LEVEL:
+            raise ValueError(f"the cluster is at level {topology.level}, past this release; upgrade the node")
+        vars(topology)["_encoded"] = data
+        return topology
+
+    def as_epoch(self, epoch: int) -> "Topology":
+        """Ready to be proposed, with nothing that its level cannot hold."""
+        return replace(self, epoch=epoch, postponed=self.postponed if self.level >= 2 else ())
+
+    @cached_property
+    def _encoded(self) -> bytes:
+        return (_WRAPPER if self.level >= 2 else b"") + msgspec.msgpack.encode(self)
 
     @cached_property
     def ring(self) -> Ring:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cluster.placement.ring import NodeId, Span, joined, spans_of
+from cluster.placement.ring import NodeId, Span, joined, majority, spans_of
 from cluster.placement.topology import Topology
 
 
@@ -17,16 +17,12 @@ class Intake:
     spans: list[Span]
 
 
-def majority(count: int) -> int:
-    return count // 2 + 1
-
-
 def gaining_nodes(topology: Topology) -> list[NodeId]:
     return sorted({node for _, _, gainers in _gains(topology) for node in gainers})
 
 
 def intakes(topology: Topology, node: NodeId) -> list[Intake]:
-    """A majority of the old owners has every acknowledged write, and fences out older coordinators."""
+    """A majority of the old owners has every acknowledged write, and shuts out older coordinators."""
     groups: dict[tuple[NodeId, ...], list[Span]] = defaultdict(list)
     for span, old, gainers in _gains(topology):
         if node in gainers:

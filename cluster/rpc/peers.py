@@ -1,106 +1,95 @@
-"""Calls between nodes. All that one loop tick sends to a peer travels in one msgpack frame.
-
-A frame is an array: a header, then requests `(call id, method, epoch, arguments)` and replies
-`(call id, failure reason or nil, result)`. A method that a node does not know is refused, not fatal,
-which lets a later release add methods.
-"""
+"""Makes and serves calls between nodes. A method that a node does not know is refused, not fatal."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from types import CoroutineType
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
-import msgpack
 import msgspec
 
 from cluster.errors import CallFailed, Reason
-from cluster.membership.view import Membership
-from cluster.placement.ring import NodeId
-from cluster.ports import Environment, StateStore
+from cluster.placement.ring import Member, NodeId
+from cluster.placement.topology import Topology
+from cluster.ports import Network, StateStore
+from cluster.rpc import frames
+from cluster.rpc.frames import Envelope, Header, Route
+from cluster.rpc.methods import Method, Reply, Request
+from cluster.rpc.pieces import PIECE, Assembler, OnAcknowledged, Outgoing, Piece, Splitter
 from cluster.tasks import Tasks
 
 ANYONE = 0  # The target of a call to an address, whoever is there.
-FRAME_BYTES = 1 << 20  # A frame is closed once it passes this; one message is never split.
 SWEEP_S = 0.05  # One timer serves all time-outs, so they fire up to this much late.
 LATE_S = 0.05
 SLOW_CALLS_MAX = 256
+WHOLE_BYTES_MAX = {False: 256 << 10, True: 8 << 10}  # By whether it is bulk. A larger message goes in pieces.
 
-OnReply = Callable[[NodeId, CallFailed | None, Any], None]
 Mark = tuple[int, int]  # A boot and a call id: a point in the sequence of all calls that a node makes.
 
-
-@dataclass(frozen=True, slots=True)
-class Method:
-    name: str
-    arguments: Any  # A tuple type. Arguments from the network are checked against it.
-    fenced: bool = False  # Served only in the caller's epoch, and only if not behind a fence.
-    durable: bool = False  # Answered only after a sync.
-    bulk: bool = False  # Uses the second link, so that it never delays client requests.
-    for_strangers: bool = False  # Served to and by nodes that have no cluster yet.
-    timeout_s: float = 2.0
+# The tables of handlers and of calls under way mix methods, so here types are erased.
+_AnyMethod = Method[Any, Any]
 
 
-class Header(NamedTuple):
-    cluster_id: str
-    sender: NodeId
+class Roster(Protocol):
+    """Who this node is, and who the others are."""
+
+    me: Member
     boot: int
-    sender_address: str
-    target: NodeId
-    target_name: str
+    topology: Topology
 
-
-class _Route(msgspec.Struct, frozen=True, gc=False):
-    address: str
-    node: NodeId
-    bulk: bool
+    def address_of(self, node: NodeId) -> str | None: ...
 
 
 class _Call(msgspec.Struct):
     deadline: float
-    route: _Route
-    fenced: bool
-    on_reply: OnReply
+    route: Route
+    method: _AnyMethod
+    on_reply: Callable[[NodeId, Any], None]
 
 
 class Peers:
-    def __init__(self, membership: Membership, state: StateStore, env: Environment, tasks: Tasks) -> None:
-        self._membership = membership
-        self._me = membership.me.id
+    def __init__(
+        self, roster: Roster, state: StateStore, network: Network, first_call: int, tasks: Tasks
+    ) -> None:
+        """`first_call` is random, so that a late reply to an earlier life matches no call of this one."""
+        self._roster = roster
+        self._me = roster.me.id
         self._state = state
-        self._network = env.network
+        self._network = network
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self._packer = msgpack.Packer()
-        self._handlers: dict[str, tuple[Method, Callable[..., Any]]] = {}
-        self._argument_types: dict[str, Any] = {}
-        self._outbox: dict[_Route, list[bytes]] = {}
+        self._handlers: dict[str, tuple[_AnyMethod, Callable[[Any], Any]]] = {}
+        self._outbox: dict[Route, list[bytes]] = {}
         self._pending: dict[int, _Call] = {}
-        # A random start keeps a late reply to an earlier life from matching a call of this one.
-        self._next_call = env.rng.getrandbits(62)
+        self._last_call = first_call
         self._sweeping = False
         self._slow_calls = 0
         self._silent_since: dict[NodeId, float] = {}
+        self._splitter, self._assembler = Splitter(self._send_piece), Assembler()
         stored = state.load("fences")
-        self._fences = msgspec.msgpack.decode(stored, type=dict[NodeId, Mark]) if stored else {}
+        self._barrier = msgspec.msgpack.decode(stored, type=dict[NodeId, Mark]) if stored else {}
         self.bytes_sent: Counter[str] = Counter()  # By method, requests and replies together.
+        self.failed_calls: Counter[str] = Counter()  # By reason.
         self.on_mistaken_identity: Callable[[Header], None] = lambda header: None
-        self.on_other_epoch: Callable[[NodeId], object] = lambda node: None
-        env.network.attach(self._receive, self._lost)
+        self.on_other_topology: Callable[[NodeId | str], object] = lambda peer: None
+        network.attach(self._receive, self._lost)
 
-    def serve(self, method: Method, handler: Callable[..., Any]) -> None:
-        """A handler returns its result or raises `CallFailed`. A slow one is a coroutine function."""
+    def serve(self, method: Method[Request, Reply], handler: Callable[[Request], Reply]) -> None:
+        """A handler returns its reply or raises `CallFailed`."""
         self._handlers[method.name] = (method, handler)
-        self._argument_types[method.name] = _boxed(method.arguments)
+
+    def serve_slowly(
+        self, method: Method[Request, Reply], handler: Callable[[Request], Coroutine[Any, Any, Reply]]
+    ) -> None:
+        self._handlers[method.name] = (method, handler)
 
     def call(
         self,
         peer: NodeId | str,
-        method: Method,
-        args: tuple[Any, ...],
-        on_reply: OnReply,
+        method: Method[Request, Reply],
+        request: Request,
+        on_reply: Callable[[NodeId, Reply | CallFailed], None],
         epoch: int = 0,
         deadline: float = 0,
     ) -> None:
@@ -109,36 +98,39 @@ class Peers:
         The call waits for the method's time-out, or until `deadline` if that is later.
         """
         if peer == self._me:
-            self._dispatch(method.name, epoch, args, partial(on_reply, self._me))
+            self._dispatch(method.name, epoch, request, partial(on_reply, self._me))
             return
-        node, address = (ANYONE, peer) if isinstance(peer, str) else (peer, self._membership.address_of(peer))
+        node, address = (ANYONE, peer) if isinstance(peer, str) else (peer, self._roster.address_of(peer))
         if address is None:
-            on_reply(node, CallFailed(Reason.WRONG_NODE, "not a member"), None)
+            on_reply(node, CallFailed(Reason.WRONG_NODE, "not a member"))
             return
-        now = self._loop.time()
-        route = _Route(address, node, method.bulk)
-        self._next_call += 1
-        deadline = max(deadline, now + method.timeout_s)
-        self._pending[self._next_call] = _Call(deadline, route, method.fenced, on_reply)
-        self._silent_since.setdefault(node, now)
-        self._enqueue(route, method.name, (self._next_call, method.name, epoch, args))
-        if not self._sweeping:
-            self._sweeping = True
-            self._loop.call_later(SWEEP_S, self._sweep)
+        route = Route(address, node, method.bulk)
+        call_id = self._await_reply(route, method, on_reply, deadline)
+        self._post(
+            route, method.name, call_id, frames.request_message(call_id, method.name, epoch, request), False
+        )
 
-    def ask(self, peer: NodeId | str, method: Method, *args: Any, epoch: int = 0) -> "asyncio.Future[Any]":
-        answer: asyncio.Future[Any] = self._loop.create_future()
+    def ask(
+        self,
+        peer: NodeId | str,
+        method: Method[Request, Reply],
+        request: Request,
+        *,
+        epoch: int = 0,
+        deadline: float = 0,
+    ) -> "asyncio.Future[Reply]":
+        answer: asyncio.Future[Reply] = self._loop.create_future()
 
-        def on_reply(_: NodeId, failure: CallFailed | None, result: Any) -> None:
+        def on_reply(_: NodeId, outcome: Reply | CallFailed) -> None:
             if answer.done():
                 return
-            if failure:
-                answer.set_exception(CallFailed(failure.reason, failure.detail))
+            if isinstance(outcome, CallFailed):
+                answer.set_exception(CallFailed(outcome.reason, outcome.detail))
                 answer.exception()  # The asker may be cancelled before it looks; that is no error.
             else:
-                answer.set_result(result)
+                answer.set_result(outcome)
 
-        self.call(peer, method, args, on_reply, epoch)
+        self.call(peer, method, request, on_reply, epoch, deadline)
         return answer
 
     def is_late(self, node: NodeId) -> bool:
@@ -147,91 +139,135 @@ class Peers:
         return since is not None and self._loop.time() - since > LATE_S
 
     async def settle(self) -> Mark:
-        """Wait until every fenced call made so far has ended, and return a mark that follows them."""
-        last = self._next_call
+        """Wait until every `same_epoch` call made so far has ended, and return a mark that follows them."""
+        last = self._last_call
         # Polling suits a wait that is rare, and that the calls' time-outs bound.
-        while any(call.fenced and call_id <= last for call_id, call in self._pending.items()):  # noqa: ASYNC110
+        while any(call.method.same_epoch and at <= last for at, call in self._pending.items()):  # noqa: ASYNC110
             await asyncio.sleep(SWEEP_S)
-        return self._membership.boot, last + 1
+        return self._roster.boot, last + 1
 
-    def fence(self, marks: list[tuple[NodeId, Mark]]) -> None:
-        """From now on, refuse fenced calls that were made before these marks and are still on their way."""
-        self._fences = {node: max(mark, self._fences.get(node, mark)) for node, mark in marks}
-        self._state.save("fences", msgspec.msgpack.encode(self._fences))
+    def refuse_before(self, marks: list[tuple[NodeId, Mark]]) -> None:
+        """From now on, refuse `same_epoch` calls that were made before these marks."""
+        self._barrier = {node: max(mark, self._barrier.get(node, mark)) for node, mark in marks}
+        self._state.save("fences", msgspec.msgpack.encode(self._barrier))
 
-    def _enqueue(self, route: _Route, method: str, message: tuple[Any, ...]) -> None:
+    def _await_reply(
+        self, route: Route, method: _AnyMethod, on_reply: Callable[[NodeId, Any], None], deadline: float
+    ) -> int:
+        now = self._loop.time()
+        self._last_call += 1
+        self._pending[self._last_call] = _Call(max(deadline, now + method.timeout_s), route, method, on_reply)
+        self._silent_since.setdefault(route.node, now)
+        if not self._sweeping:
+            self._sweeping = True
+            self._loop.call_later(SWEEP_S, self._sweep)
+        return self._last_call
+
+    def _post(self, route: Route, name: str, call_id: int, message: bytes, is_reply: bool) -> None:
+        self.bytes_sent[name] += len(message)
+        if len(message) <= WHOLE_BYTES_MAX[route.bulk] or self._roster.topology.level < 2:
+            self._enqueue(route, message)
+            return
+        route = Route(route.address, route.node, True)
+        if is_reply:  # Its caller sees the progress, and times out if there is none.
+            outgoing = Outgoing(route, call_id, True, message, lambda: True, lambda failure: None)
+        else:
+            on_progress, on_failure = partial(self._prolong, call_id), partial(self._resolve, call_id)
+            outgoing = Outgoing(route, call_id, False, message, on_progress, on_failure)
+        self._splitter.start(outgoing)
+
+    def _send_piece(self, route: Route, piece: Piece, on_acknowledged: OnAcknowledged) -> None:
+        call_id = self._await_reply(route, PIECE, on_acknowledged, 0)
+        self._enqueue(route, frames.request_message(call_id, PIECE.name, 0, piece))
+
+    def _prolong(self, call_id: int) -> bool:
+        if call := self._pending.get(call_id):
+            call.deadline = max(call.deadline, self._loop.time() + call.method.timeout_s)
+        return call is not None
+
+    def _enqueue(self, route: Route, message: bytes) -> None:
         if not self._outbox:
             self._loop.call_soon(self._flush)
-        packed = self._packer.pack(message)
-        self.bytes_sent[method] += len(packed)
-        self._outbox.setdefault(route, []).append(packed)
+        self._outbox.setdefault(route, []).append(message)
 
     def _flush(self) -> None:
         outbox, self._outbox = self._outbox, {}
+        roster = self._roster
+        topology = roster.topology
         for route, messages in outbox.items():
-            first = size = 0
-            for index, message in enumerate(messages, 1):
-                size += len(message)
-                if size >= FRAME_BYTES or index == len(messages):
-                    self._send(route, messages[first:index])
-                    first, size = index, 0
-
-    def _send(self, route: _Route, messages: list[bytes]) -> None:
-        membership = self._membership
-        target = membership.topology.nodes.get(route.node)
-        header = (
-            membership.topology.cluster_id,
-            self._me,
-            membership.boot,
-            membership.me.address,
-            route.node,
-            target.name if target else "",
-        )
-        parts = (self._packer.pack_array_header(len(messages) + 1), self._packer.pack(header), *messages)
-        if not self._network.send(route.address, route.bulk, b"".join(parts)):
-            failure = CallFailed(Reason.BUSY, "too much already waits to be sent to it")
-            for message in messages:
-                self._resolve(msgpack.unpackb(message)[0], failure, None)
+            target = topology.nodes.get(route.node)
+            name = target.name if target else ""
+            header = Header(topology.cluster_id, self._me, roster.boot, roster.me.address, route.node, name)
+            for frame, contents in frames.frames_of(header, messages):
+                if not self._network.send(route.address, route.bulk, frame):
+                    failure = CallFailed(Reason.BUSY, "too much already waits to be sent to it")
+                    for message in contents:
+                        self._resolve(frames.parse_message(message).call_id, failure)
 
     def _receive(self, frame: bytes) -> None:
         """Raises `ValueError` for a frame that cannot be understood."""
-        try:
-            raw_header, *messages = msgpack.unpackb(frame, use_list=False)
-            header = msgspec.convert(raw_header, Header)
-        except (TypeError, ValueError, msgpack.UnpackException) as error:
-            raise ValueError(f"not a peer frame: {error}") from error
+        header, envelopes = frames.parse_frame(frame)
         self._silent_since.pop(header.sender, None)
-        for message in messages:
-            match message:
-                case (int(call_id), str(name), int(epoch), args):
-                    self._on_request(header, call_id, name, epoch, args)
-                case (int(call_id), None, result):
-                    self._resolve(call_id, None, result)
-                case (int(call_id), str(reason), str(detail)):
-                    if reason in (Reason.OTHER_EPOCH, Reason.REMOVED):
-                        self.on_other_epoch(header.sender)
-                    self._resolve(call_id, CallFailed(reason, detail), None)
-                case _:
-                    raise ValueError("not a peer message")
+        for envelope in envelopes:
+            self._open(header, envelope)
 
-    def _on_request(self, header: Header, call_id: int, name: str, epoch: int, args: Any) -> None:
-        method = self._handlers[name][0] if name in self._handlers else None
-        route = _Route(header.sender_address, header.sender, bool(method and method.bulk))
-        reply = partial(self._reply, route, name if method else "unknown", call_id)
+    def _open(self, header: Header, envelope: Envelope) -> None:
+        if envelope.label is None:
+            self._on_reply(envelope)
+        elif envelope.request:
+            self._on_request(header, envelope, envelope.label)
+        else:
+            if envelope.label == Reason.OTHER_EPOCH:
+                self.on_other_topology(header.sender)
+            elif envelope.label == Reason.REMOVED:  # This node may never have known the one that says so.
+                self.on_other_topology(header.sender_address)
+            self._resolve(
+                envelope.call_id, CallFailed(envelope.label, frames.decode_detail(envelope.content))
+            )
+
+    def _on_reply(self, envelope: Envelope) -> None:
+        if call := self._pending.pop(envelope.call_id, None):
+            try:
+                reply = call.method.decode_reply(envelope.content)
+            except msgspec.DecodeError as error:
+                reply = CallFailed(Reason.BAD_CALL, f"its reply cannot be read: {error}")
+            call.on_reply(call.route.node, reply)
+
+    def _on_request(self, header: Header, envelope: Envelope, name: str) -> None:
+        method = PIECE if name == PIECE.name else self._handlers[name][0] if name in self._handlers else None
+        route = Route(header.sender_address, header.sender, bool(method and method.bulk))
+        reply = partial(self._reply, route, name if method else "unknown", envelope.call_id)
         try:
             if method is None:
                 raise CallFailed(Reason.BAD_CALL, "unknown method")
-            self._admit(header, call_id, method)
-            args = msgspec.convert((args,), self._argument_types[name], builtin_types=(bytes,)).value
-        except msgspec.ValidationError as error:
-            reply(CallFailed(Reason.BAD_CALL, str(error)), None)
+            self._admit(header, envelope.call_id, method)
+            epoch, request = frames.decode_epoch(envelope.content), method.decode_request(envelope.request)
+            whole = self._take_piece(header, request) if isinstance(request, Piece) else None
+        except msgspec.DecodeError as error:
+            reply(CallFailed(Reason.BAD_CALL, str(error)))
         except CallFailed as failure:
-            reply(failure, None)
+            reply(failure)
         else:
-            self._dispatch(name, epoch, args, reply)
+            if method is not PIECE:
+                self._dispatch(name, epoch, request, reply)
+                return
+            reply(None)
+            if whole:
+                self._open(header, frames.parse_message(whole))
 
-    def _admit(self, header: Header, call_id: int, method: Method) -> None:
-        topology = self._membership.topology
+    def _take_piece(self, header: Header, piece: Piece) -> bytes | None:
+        if piece.is_reply and not self._prolong(piece.call_id):
+            raise CallFailed(Reason.TIMEOUT, "nobody waits for this any more")
+        return self._assembler.add(header.sender, piece)
+
+    def _admit(self, header: Header, call_id: int, method: _AnyMethod) -> None:
+        topology = self._roster.topology
+        if (
+            header.sender not in topology.nodes
+            and header.sender in topology.removed
+            and not method.for_strangers
+        ):
+            raise CallFailed(Reason.REMOVED)
         if header.target not in (self._me, ANYONE):
             self.on_mistaken_identity(header)
             raise CallFailed(Reason.WRONG_NODE, "another node is at its address")
@@ -239,25 +275,17 @@ class Peers:
             not method.for_strangers or (header.cluster_id and topology.cluster_id)
         ):
             raise CallFailed(Reason.OTHER_CLUSTER)
-        if (
-            header.sender not in topology.nodes
-            and header.sender in topology.removed
-            and not method.for_strangers
-        ):
-            raise CallFailed(Reason.REMOVED)
-        if method.fenced and (header.boot, call_id) < self._fences.get(header.sender, (0, 0)):
-            raise CallFailed(Reason.FENCED)
+        if method.same_epoch and (header.boot, call_id) < self._barrier.get(header.sender, (0, 0)):
+            raise CallFailed(Reason.BEHIND_BARRIER)
 
-    def _dispatch(
-        self, name: str, epoch: int, args: tuple[Any, ...], reply: Callable[[CallFailed | None, Any], None]
-    ) -> None:
+    def _dispatch(self, name: str, epoch: int, request: object, reply: Callable[[Any], None]) -> None:
         method, handler = self._handlers[name]
         try:
-            if method.fenced:
-                self._membership.check_epoch(epoch)
-            result = handler(*args)
+            if method.same_epoch and epoch != self._roster.topology.epoch:
+                raise CallFailed(Reason.OTHER_EPOCH)
+            result = handler(request)
         except CallFailed as failure:
-            reply(failure, None)
+            reply(failure.with_traceback(None))
             return
         if not isinstance(result, CoroutineType):
             self._conclude(method, result, reply)
@@ -266,35 +294,35 @@ class Peers:
             self._tasks.spawn(self._await_result(method, result, reply))
         else:
             result.close()
-            reply(CallFailed(Reason.BUSY, "too many calls are running"), None)
+            reply(CallFailed(Reason.BUSY, "too many calls are running"))
 
     async def _await_result(
-        self, method: Method, work: Coroutine[Any, Any, Any], reply: Callable[[CallFailed | None, Any], None]
+        self, method: _AnyMethod, work: Coroutine[Any, Any, object], reply: Callable[[Any], None]
     ) -> None:
         try:
             self._conclude(method, await work, reply)
         except CallFailed as failure:
-            reply(failure, None)
+            reply(failure)
         finally:
             self._slow_calls -= 1
 
-    def _conclude(self, method: Method, result: Any, reply: Callable[[CallFailed | None, Any], None]) -> None:
+    def _conclude(self, method: _AnyMethod, result: object, reply: Callable[[Any], None]) -> None:
         if method.durable:
-            self._state.after_sync(lambda failure: reply(failure, result))
+            self._state.after_sync(lambda failure: reply(failure or result))
         else:
-            reply(None, result)
+            reply(result)
 
-    def _reply(self, route: _Route, name: str, call_id: int, failure: CallFailed | None, result: Any) -> None:
-        message = (call_id, str(failure.reason), failure.detail) if failure else (call_id, None, result)
-        self._enqueue(route, name, message)
+    def _reply(self, route: Route, name: str, call_id: int, outcome: object) -> None:
+        self._post(route, name, call_id, frames.reply_message(call_id, outcome), True)
 
-    def _resolve(self, call_id: int, failure: CallFailed | None, result: Any) -> None:
+    def _resolve(self, call_id: int, failure: CallFailed) -> None:
         if call := self._pending.pop(call_id, None):
-            call.on_reply(call.route.node, failure, result)
+            self.failed_calls[failure.reason if failure.reason in list(Reason) else "other"] += 1
+            call.on_reply(call.route.node, failure)
 
     def _lost(self, address: str, cause: str) -> None:
         for call_id in [call_id for call_id, call in self._pending.items() if call.route.address == address]:
-            self._resolve(call_id, CallFailed(Reason.UNREACHABLE, cause), None)
+            self._resolve(call_id, CallFailed(Reason.UNREACHABLE, cause))
 
     def _sweep(self) -> None:
         self._sweeping = bool(self._pending)
@@ -302,14 +330,8 @@ class Peers:
             self._loop.call_later(SWEEP_S, self._sweep)
         now = self._loop.time()
         for call_id in [call_id for call_id, call in self._pending.items() if call.deadline <= now]:
-            self._resolve(call_id, CallFailed(Reason.TIMEOUT), None)
+            self._resolve(call_id, CallFailed(Reason.TIMEOUT))
 
 
-@cache
-def _boxed(kind: Any) -> Any:
-    """msgspec analyses a bare type at each use, but a struct's only once."""
-    return msgspec.defstruct("Box", [("value", kind)], array_like=True)
-
-
-def ignore_reply(node: NodeId, failure: CallFailed | None, result: Any) -> None:
+def ignore_reply(node: NodeId, outcome: object) -> None:
     """For calls whose loss is made good elsewhere."""

@@ -4,31 +4,31 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial, reduce
 from random import Random
 
-from cluster.errors import ChangeRefused
-from cluster.membership.agreement import Agreement
+from cluster.errors import ChangeRefused, UnsafeChange
+from cluster.membership.agreement import Agreement, Edit
+from cluster.membership.mesh import Mesh
 from cluster.placement import changes
 from cluster.placement.plan import Plan, plan
 from cluster.placement.ring import Member, NodeId
-from cluster.placement.topology import Topology
 from cluster.ports import Environment
+from cluster.rpc.methods import NOTHING
 from cluster.tasks import outcomes, together
 from kvstore.admin.status import Observer
 from kvstore.healing.anti_entropy import REPAIR_NOW
-from kvstore.requests.rounds import Links
-
-Edit = Callable[[Topology], Topology]
+from kvstore.healing.mending import ACCEPT_LOSS
+from kvstore.healing.scrub import SCRUB_NOW
 
 
 class Admin:
     def __init__(
         self,
-        links: Links,
+        mesh: Mesh,
         agreement: Agreement,
         observer: Observer,
         env: Environment,
         rate: Callable[[], int],
     ) -> None:
-        self._links = links
+        self._mesh = mesh
         self._agreement = agreement
         self._observer = observer
         self._env = env
@@ -36,13 +36,13 @@ class Admin:
 
     async def leave(self, name: str, *, force: bool = False, dry_run: bool = False) -> Plan:
         node = self._id_of(name)
-        if not dry_run and not await self._links.gossip.answers(node):
+        if not dry_run and not await self._mesh.gossip.answers(node):
             raise ChangeRefused(f"{name} does not answer, so it cannot be drained; start it, or use remove")
         return await self._change(partial(changes.leave, node=node), force, dry_run)
 
     async def remove(self, names: Sequence[str], *, force: bool = False, dry_run: bool = False) -> Plan:
         nodes = {self._id_of(name): name for name in names}
-        answers = await together(*map(self._links.gossip.answers, nodes))
+        answers = await together(*map(self._mesh.gossip.answers, nodes))
         if alive := [name for name, answered in zip(nodes.values(), answers, strict=True) if answered]:
             raise ChangeRefused(f"{', '.join(alive)} still answers; drain it with leave, or stop it first")
         return await self._change(
@@ -56,7 +56,7 @@ class Admin:
 
     async def plan(self, add: Sequence[tuple[str, str, float]], remove: Sequence[str]) -> Plan:
         """What adding nodes (name, zone, weight) and draining others would do."""
-        vnodes = self._links.membership.me.vnodes
+        vnodes = self._mesh.membership.me.vnodes
         joiners = [
             Member(id=-index, name=name, zone=zone, address="", weight=weight, vnodes=vnodes)
             for index, (name, zone, weight) in enumerate(add, 1)
@@ -67,42 +67,45 @@ class Admin:
         )
 
     async def abort(self) -> None:
-        topology = self._links.membership.topology
+        topology = self._mesh.membership.topology
         if changes.abort(topology) is topology:
             what = "a removal cannot be undone" if topology.move else "no move is running or waiting"
             raise ChangeRefused(f"there is nothing to abort: {what}")
-        await self._agreement.change(changes.abort)
+        try:
+            await self._agreement.change(changes.abort)
+        except UnsafeChange as error:
+            raise ChangeRefused(
+                f"after an abort, {error}; let the move end, replace its joiner, or remove that with --force"
+            ) from error
 
     async def throttle(self, rate: int) -> None:
         await self._agreement.change(partial(changes.throttle, rate=rate))
 
-    async def repair(self) -> None:
-        await outcomes(
-            *(self._links.peers.ask(node, REPAIR_NOW) for node in self._links.membership.topology.nodes)
-        )
+    async def repair(self, *, scrub: bool = False, accept_loss: bool = False) -> None:
+        nodes, ask = self._mesh.membership.topology.nodes, self._mesh.peers.ask
+        for method, wanted in ((ACCEPT_LOSS, accept_loss), (SCRUB_NOW, scrub), (REPAIR_NOW, True)):
+            if wanted:
+                await outcomes(*(ask(node, method, NOTHING) for node in nodes))
 
     async def _change(
         self, edit: Edit, force: bool, dry_run: bool, given_up: Collection[NodeId] = ()
     ) -> Plan:
-        def checked(topology: Topology) -> Topology:
-            edited = edit(topology)
-            if not force and (risks := changes.risks(topology, edited)):
-                raise ChangeRefused(f"{' and '.join(risks)}; add a node first, or pass --force")
-            return edited
-
         planned = await self._plan(edit)
         if not dry_run:
-            await self._agreement.change(checked, given_up=given_up)
+            try:
+                await self._agreement.change(edit, force=force, given_up=given_up)
+            except UnsafeChange as error:
+                raise ChangeRefused(f"{error}; add or bring back a node first, or pass --force") from error
         return planned
 
     async def _plan(self, edit: Edit) -> Plan:
-        size, now = await self._observer.bytes_per_copy(), self._links.membership.topology
+        size, now = await self._observer.bytes_per_copy(), self._mesh.membership.topology
         return await self._env.offload(
             lambda: plan(now, edit(now), bytes_per_copy=size, rate=self._rate(), rng=Random(now.epoch))
         )
 
     def _id_of(self, name: str) -> NodeId:
-        topology = self._links.membership.topology
+        topology = self._mesh.membership.topology
         if member := topology.named(name):
             return member.id
         names = ", ".join(sorted(member.name for member in topology.nodes.values()))

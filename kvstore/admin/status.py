@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
+from cluster.membership.mesh import Mesh
 from cluster.moves.rebalancer import Progress
+from cluster.placement import changes
 from cluster.placement.balance import spread_warning
 from cluster.placement.ring import Member, NodeId
+from cluster.placement.safety import shortfalls
 from cluster.placement.topology import Topology
 from cluster.ports import Environment
-from cluster.rpc.peers import Method
+from cluster.rpc.methods import NOTHING, Message, Method
 from cluster.tasks import outcomes
-from kvstore.requests.rounds import Links
+from kvstore.model.status import DamageStatus, HotKey, MemberStatus, Move, Repair, Status
 from kvstore.requests.traffic import KEYS_REPORTED
 
-REPORT = Method("report", tuple[()], timeout_s=0.5)
+REPORT = Method("report", Message, bytes, timeout_s=0.5)  # A `Report`.
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -36,35 +38,39 @@ class Report(msgspec.Struct, kw_only=True):
     requests_per_s: float = 0
     replica_operations_per_s: float = 0
     hot_keys: list[tuple[bytes, float]] = []
+    level: int = 1
+    scrubbing: bool = False
+    damage: DamageStatus | None = None
+    split_warning: str | None = None
 
 
 class Observer:
     def __init__(
-        self, links: Links, env: Environment, own_report: Callable[[], Report], rate: Callable[[], int]
+        self, mesh: Mesh, env: Environment, own_report: Callable[[], Report], rate: Callable[[], int]
     ) -> None:
-        self._links = links
+        self._mesh = mesh
         self._env = env
         self._rate = rate
         self._last: dict[NodeId, Report] = {}
         self._shares: tuple[Topology | None, dict[NodeId, float]] = (None, {})
-        links.peers.serve(REPORT, lambda: msgspec.msgpack.encode(own_report()))
+        mesh.peers.serve(REPORT, lambda _: msgspec.msgpack.encode(own_report()))
 
     async def reports(self) -> dict[NodeId, Report]:
         """From the members that answer now."""
-        nodes = [n for n in self._links.membership.topology.nodes if self._links.gossip.health(n) != "down"]
-        answers = await outcomes(*(self._links.peers.ask(node, REPORT) for node in nodes))
+        nodes = [n for n in self._mesh.membership.topology.nodes if self._mesh.gossip.health(n) != "down"]
+        answers = await outcomes(*(self._mesh.peers.ask(node, REPORT, NOTHING) for node in nodes))
         fresh = {
             node: msgspec.msgpack.decode(answer, type=Report)
             for node, answer in zip(nodes, answers, strict=True)
             if isinstance(answer, bytes)
         }
-        known = self._links.membership.topology.nodes
+        known = self._mesh.membership.topology.nodes
         self._last = {node: report for node, report in (self._last | fresh).items() if node in known}
         return fresh
 
     async def bytes_per_copy(self) -> int:
         """About how much one copy of all the data takes."""
-        reports, shares = await self.reports(), await self.shares(self._links.membership.topology)
+        reports, shares = await self.reports(), await self.shares(self._mesh.membership.topology)
         share = sum(shares.get(node, 0) for node in reports)
         return (
             int(sum(r.stored_bytes for node, r in reports.items() if node in shares) / share) if share else 0
@@ -78,8 +84,8 @@ class Observer:
             )
         return self._shares[1]
 
-    async def status(self, key_prefix: bytes = b"") -> dict[str, Any]:
-        membership = self._links.membership
+    async def status(self, key_prefix: bytes = b"") -> Status:
+        membership = self._mesh.membership
         topology = membership.topology
         fresh = await self.reports() if membership.belongs else {}
         shares = await self.shares(topology)
@@ -87,67 +93,84 @@ class Observer:
         for report in fresh.values():
             hot.update({key: round(rate) for key, rate in report.hot_keys if key.startswith(key_prefix)})
         members = sorted(topology.nodes.values(), key=lambda member: member.name)
-        return {
-            "cluster_id": topology.cluster_id or None,
-            "node": membership.me.name,
-            "ready": not membership.why_not_ready(),
-            "problem": membership.why_not_ready(),
-            "epoch": topology.epoch,
-            "replicas": topology.replicas,
-            "settled": membership.belongs and _settled(topology, fresh),
-            "move": _move(topology, fresh, self._last),
-            "last_abort": topology.last_abort,
-            "rebalance_rate": self._rate(),
-            "warnings": list(filter(None, [spread_warning(topology.members, topology.replicas)])),
-            "members": [self._member(topology, member, shares, fresh) for member in members],
-            "hot_keys": [
-                {"key": key.decode(errors="replace"), "requests_per_s": rate}
+        return Status(
+            cluster_id=topology.cluster_id or None,
+            node=membership.me.name,
+            ready=not membership.why_not_ready(),
+            problem=membership.why_not_ready(),
+            epoch=topology.epoch,
+            level=topology.level,
+            replicas=topology.replicas,
+            settled=membership.belongs and _settled(topology, fresh),
+            move=_move(topology, fresh, self._last),
+            last_abort=topology.last_abort,
+            rebalance_rate=self._rate(),
+            warnings=_warnings(topology, fresh),
+            members=[self._member(topology, member, shares, fresh) for member in members],
+            hot_keys=[
+                HotKey(key=key.decode(errors="replace"), requests_per_s=rate)
                 for key, rate in hot.most_common(KEYS_REPORTED)
             ],
-        }
+        )
 
     def _member(
         self, topology: Topology, member: Member, shares: dict[NodeId, float], fresh: dict[NodeId, Report]
-    ) -> dict[str, Any]:
-        health = self._links.gossip.health(member.id)
+    ) -> MemberStatus:
+        health = self._mesh.gossip.health(member.id)
         last, now = self._last.get(member.id, Report()), fresh.get(member.id, Report())
-        return {
-            "name": member.name,
-            "zone": member.zone,
-            "address": self._links.membership.address_of(member.id),
-            "version": last.version or None,
-            "weight": member.weight,
-            "state": topology.states[member.id],
-            "health": "suspect" if health == "up" and member.id not in fresh else health,
-            "share": round(shares.get(member.id, 0), 6),
-            "keys": last.keys,
-            "bytes": last.stored_bytes,
-            "hints": sum(count for _, count in last.hints),
-            "requests_per_s": round(now.requests_per_s),
-            "replica_operations_per_s": round(now.replica_operations_per_s),
-            "repair": {
-                "peers_left": now.repair_peers_left,
-                "records_fetched": last.repaired_records,
-                "catching_up": now.catching_up,
-            },
-            "problem": last.problem,
-        }
+        return MemberStatus(
+            name=member.name,
+            zone=member.zone,
+            address=self._mesh.membership.address_of(member.id),
+            version=last.version or None,
+            level=last.level if last.version else None,
+            weight=member.weight,
+            state="leaving" if member.id in topology.postponed else topology.states[member.id],
+            health="suspect" if health == "up" and member.id not in fresh else health,
+            share=round(shares.get(member.id, 0), 6),
+            keys=last.keys,
+            bytes=last.stored_bytes,
+            hints=sum(count for _, count in last.hints),
+            requests_per_s=round(now.requests_per_s),
+            replica_operations_per_s=round(now.replica_operations_per_s),
+            repair=Repair(
+                peers_left=now.repair_peers_left,
+                records_fetched=last.repaired_records,
+                catching_up=now.catching_up,
+                scrubbing=now.scrubbing,
+            ),
+            damage=last.damage,
+            problem=last.problem,
+        )
+
+
+def _warnings(topology: Topology, fresh: dict[NodeId, Report]) -> list[str]:
+    found = [spread_warning(topology.members, topology.replicas), *(r.split_warning for r in fresh.values())]
+    for node in topology.postponed:
+        costs = shortfalls(topology, changes.leave(topology, node)) if len(topology.wanted) > 1 else []
+        found.append(
+            f"the leave of {topology.name_of(node)} waits for a new member of zone {topology.nodes[node].zone}, "
+            f"since otherwise {' and '.join(costs) or 'no member would be left'}; add one, or run `kvstore abort`"
+        )
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _settled(topology: Topology, fresh: dict[NodeId, Report]) -> bool:
     all_answer = len(fresh) == len(topology.nodes)
-    return topology.stable and all(
-        report.epoch == topology.epoch
-        # Former copies count as hints, and like them may have to wait for an owner that is down.
-        and (report.holds_only_its_own or not all_answer)
-        and not any(target in fresh or target not in topology.nodes for target, _ in report.hints)
-        for report in fresh.values()
+    return (
+        topology.stable
+        and not topology.postponed
+        and all(
+            report.epoch == topology.epoch
+            # Former copies count as hints, and like them may have to wait for an owner that is down.
+            and (report.holds_only_its_own or not all_answer)
+            and not any(target in fresh or target not in topology.nodes for target, _ in report.hints)
+            for report in fresh.values()
+        )
     )
 
 
-def _move(
-    topology: Topology, fresh: dict[NodeId, Report], last: dict[NodeId, Report]
-) -> dict[str, Any] | None:
+def _move(topology: Topology, fresh: dict[NodeId, Report], last: dict[NodeId, Report]) -> Move | None:
     if not topology.move:
         return None
     parts = [r.progress for r in last.values() if r.progress and r.progress.move == topology.move]
@@ -155,12 +178,12 @@ def _move(
     errors = [part.last_error for part in parts if part.last_error]
     errors += [f"{m.name} does not answer" for m in topology.target if m.id not in fresh]
     known = all(part.bytes_per_s for part in running)
-    return {
-        "bytes_done": sum(part.bytes_done for part in parts),
-        "bytes_total": sum(part.bytes_total for part in parts),
-        "bytes_per_s": round(sum(part.bytes_per_s for part in running)),
-        "eta_s": round(max([0, *((p.bytes_total - p.bytes_done) / p.bytes_per_s for p in running)]), 1)
+    return Move(
+        bytes_done=sum(part.bytes_done for part in parts),
+        bytes_total=sum(part.bytes_total for part in parts),
+        bytes_per_s=round(sum(part.bytes_per_s for part in running)),
+        eta_s=round(max([0, *((p.bytes_total - p.bytes_done) / p.bytes_per_s for p in running)]), 1)
         if known
         else None,
-        "last_error": errors[0] if errors else None,
-    }
+        last_error=errors[0] if errors else None,
+    )

@@ -21,9 +21,10 @@ from kvstore.cli.output import (
     time_text,
 )
 from kvstore.cli.parsing import Exit, fail, size
-from kvstore.cli.watching import Status, member_named, show_move, statuses
+from kvstore.cli.watching import show_move, status_from, statuses
 from kvstore.client import Unavailable
 from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
+from kvstore.model.status import Status
 
 Name = Annotated[str, typer.Argument(help="A member, as `status` names it.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -31,9 +32,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return as soon as the change is agreed.")]
 Force = Annotated[
     bool,
-    typer.Option(
-        "--force", help="Allow fewer members than copies, a lost zone, or removal without a majority."
-    ),
+    typer.Option("--force", help="Allow fewer copies or zones, lost writes, or removal without a majority."),
 ]
 
 
@@ -60,8 +59,8 @@ def leave(
     """Drain a live node: hand its data to the others, then take it out of the ring."""
 
     def undone(status: Status) -> bool:
-        member = member_named(status, name)
-        return member is not None and member["state"] == "normal"
+        member = status.member(name)
+        return member is not None and member.state == "normal"
 
     manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
     _change(connection, "leave", {"name": name, "force": force}, f"drain {name}", undone, manner)
@@ -100,8 +99,8 @@ def reweight(
     """Change a node's share of the keys."""
 
     def undone(status: Status) -> bool:
-        member = member_named(status, name)
-        return member is None or member["weight"] != weight
+        member = status.member(name)
+        return member is None or member.weight != weight
 
     manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
     title = f"reweight {name} to {weight:g}"
@@ -177,7 +176,7 @@ def _change(
             fail(printable(f"{' and '.join(planned['warnings'])}; add a node first, or pass --force"))
         if not manner.yes:
             _confirm(title)
-        before = client.status()
+        before = status_from(client)
         agreed = client.admin(command, **arguments)
     if not manner.no_wait:
         _follow(connection, before, agreed["epoch"], title, arguments.get("name"), undone, manner.timeout_s)
@@ -204,14 +203,14 @@ def _follow(
 ) -> None:
     with Meter(title) as meter:
         for status in statuses(connection, before, timeout_s):
-            if status["epoch"] < epoch:
+            if status.epoch < epoch:
                 continue
             # Not `last_abort` alone: it may be an earlier change's, and the next move clears it.
             if undone(status):
-                fail(printable(f"the change was aborted: {status['last_abort'] or 'another replaced it'}"))
+                fail(printable(f"the change was aborted: {status.last_abort or 'another replaced it'}"))
             # A node is let go only when it has handed everything over, and it hears no more after that.
-            asked_node_left = status["node"] == subject and not member_named(status, status["node"])
-            if status["settled"] or asked_node_left:
+            asked_node_left = status.node == subject and not status.member(status.node)
+            if status.settled or asked_node_left:
                 return
             show_move(meter, status)
     raise Unavailable(f"gave up waiting after {time_text(timeout_s)}; the change goes on, as `status` shows")

@@ -7,8 +7,9 @@ import typer
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.output import AsJson, Meter, print_json, print_table, report, say, size_text, time_text
 from kvstore.cli.parsing import duration
-from kvstore.cli.watching import ANSWER_TIMEOUT_S, Status, member_named, move_text, polls, statuses
+from kvstore.cli.watching import ANSWER_TIMEOUT_S, move_text, polls, status_from, statuses
 from kvstore.client import Unavailable
+from kvstore.model.status import MemberStatus, Status
 
 Timeout = Annotated[
     float, typer.Option(help="Give up waiting after this long.", parser=duration, metavar="DURATION")
@@ -19,41 +20,43 @@ Timeout = Annotated[
 def status(connection: Connection, as_json: AsJson = False) -> None:
     """Show the members, their health and any running move."""
     with connection.client() as client:
-        now = client.status()
+        now = status_from(client)
     if as_json:
         print_json(now)
-    elif not member_named(now, now["node"]):  # What it remembers of the members would mislead.
-        say(f"{now['node']} is not ready: {now['problem']}")
+    elif not now.member(now.node):  # What it remembers of the members would mislead.
+        say(f"{now.node} is not ready: {now.problem}")
     else:
         _print_status(now)
 
 
 def _print_status(now: Status) -> None:
-    state = "settled" if now["settled"] else "not settled"
-    copies = min(now["replicas"], len(now["members"]))
-    say(f"cluster {now['cluster_id']}, epoch {now['epoch']}, copies {copies}, {state} (asked {now['node']})")
+    state = "settled" if now.settled else "not settled"
+    copies = min(now.replicas, len(now.members))
+    say(
+        f"cluster {now.cluster_id}, epoch {now.epoch}, level {now.level}, copies {copies}, {state} (asked {now.node})"
+    )
     print_table(
         ["NAME", "ZONE", "ADDRESS", "STATE", "HEALTH", "WEIGHT", "SHARE", "KEYS", "SIZE", "HINTS", "VERSION"],
         [
             [
-                *(member[field] for field in ("name", "zone", "address", "state", "health")),
-                f"{member['weight']:g}",
-                f"{member['share']:.1%}",
-                member["keys"],
-                size_text(member["bytes"]),
-                member["hints"],
-                member["version"] or "?",
+                *(member.name, member.zone, member.address, member.state, member.health),
+                f"{member.weight:g}",
+                f"{member.share:.1%}",
+                member.keys,
+                size_text(member.bytes),
+                member.hints,
+                member.version or "?",
             ]
-            for member in now["members"]
+            for member in now.members
         ],
     )
     notes = [
-        ("not ready", now["problem"]),
-        ("moving", now["move"] and move_text(now["move"])),
-        ("last error", now["move"] and now["move"]["last_error"]),
-        ("the last change was aborted", now["last_abort"]),
-        *(("warning", warning) for warning in now["warnings"]),
-        *((member["name"], member["problem"]) for member in now["members"]),
+        ("not ready", now.problem),
+        ("moving", now.move and move_text(now.move)),
+        ("last error", now.move and now.move.last_error),
+        ("the last change was aborted", now.last_abort),
+        *(("warning", warning) for warning in now.warnings),
+        *((member.name, member.problem) for member in now.members),
     ]
     for label, note in notes:
         if note:
@@ -96,63 +99,80 @@ def wait(
             try:
                 if ready:
                     client.check_ready()
-                    now: Status = {"ready": True}
-                else:
-                    now = client.status()
-                obstacle = None if ready else _obstacle(now, nodes or 1)
+                now = None if ready else status_from(client)
+                obstacle = _obstacle(now, nodes or 1) if now else None
             except Unavailable as error:
                 obstacle = str(error)
             if not obstacle:
                 if as_json:
-                    print_json(now)
+                    print_json(now or {"ready": True})
                 return
     raise Unavailable(f"gave up after {time_text(timeout)}: {obstacle}")
 
 
 def _obstacle(now: Status, nodes: int) -> str | None:
-    if not now["ready"]:
-        return f"{now['node']} is not ready: {now['problem']}"
-    if ailing := [f"{m['name']} is {m['health']}" for m in now["members"] if m["health"] != "up"]:
+    if not now.ready:
+        return f"{now.node} is not ready: {now.problem}"
+    if ailing := [f"{m.name} is {m.health}" for m in now.members if m.health != "up"]:
         return ", ".join(ailing)
-    if troubled := [f"{m['name']}: {m['problem']}" for m in now["members"] if m["problem"]]:
+    if troubled := [f"{m.name}: {m.problem}" for m in now.members if m.problem]:
         return "; ".join(troubled)
-    if len(now["members"]) < nodes:
-        return f"the cluster has {len(now['members'])} of {nodes} members"
-    if now["move"]:
-        return f"a move is running, {move_text(now['move'])}"
-    if not now["settled"]:
+    if len(now.members) < nodes:
+        return f"the cluster has {len(now.members)} of {nodes} members"
+    if now.move:
+        return f"a move is running, {move_text(now.move)}"
+    if not now.settled:
         return "a ring change or hints are still waiting"
     # That no hints are left proves nothing: past --max-hints they are dropped.
-    behind = [f"{m['name']} is catching up" for m in now["members"] if m["repair"]["catching_up"]]
+    behind = [f"{m.name} is catching up" for m in now.members if m.repair.catching_up]
     return ", ".join(behind) or None
 
 
 @connected
 def repair(
     connection: Connection,
+    scrub: Annotated[
+        bool, typer.Option("--scrub", help="Also have each read all its data, and mend what has rotted.")
+    ] = False,
+    accept_loss: Annotated[
+        bool,
+        typer.Option("--accept-loss", help="Serve what is left of damaged keys that have no other copy."),
+    ] = False,
     timeout: Timeout = "24h",  # type: ignore[assignment]
     as_json: AsJson = False,
 ) -> None:
     """Have all members compare their data now and fetch what they lack, and wait for that."""
     with connection.client() as client:
-        before = client.status()
-        client.admin("repair")
+        before = status_from(client)
+        wanted = {"scrub": scrub, "accept_loss": accept_loss}
+        client.admin("repair", **{name: True for name, given in wanted.items() if given})
     most = 1
     with Meter("repairing") as meter:
         for now in statuses(connection, before, timeout):
-            left = sum(member["repair"]["peers_left"] for member in now["members"])
+            left = sum(member.repair.peers_left for member in now.members)
+            left += sum(member.repair.scrubbing or _is_mending(member) for member in now.members)
             # A suspect's count is unknown: it will soon either answer or be down.
-            if not left and all(member["health"] != "suspect" for member in now["members"]):
+            if not left and all(member.health != "suspect" for member in now.members):
                 break
             most = max(most, left)
-            meter.show(1 - left / most, f"{left} comparison(s) left")
+            meter.show(1 - left / most, f"{left} step(s) left")
         else:
             raise Unavailable(f"gave up waiting after {time_text(timeout)}; the repair goes on")
-    earlier = {member["name"]: member["repair"]["records_fetched"] for member in before["members"]}
-    fetched = sum(max(0, m["repair"]["records_fetched"] - earlier.get(m["name"], 0)) for m in now["members"])
-    down = [member["name"] for member in now["members"] if member["health"] == "down"]
-    report({"records_fetched": fetched, "down": down}, f"repaired: {fetched} record(s) fetched", as_json)
+    earlier = {member.name: member.repair.records_fetched for member in before.members}
+    fetched = sum(max(0, m.repair.records_fetched - earlier.get(m.name, 0)) for m in now.members)
+    down = [member.name for member in now.members if member.health == "down"]
+    known = {member.name: member.damage for member in before.members}
+    damaged = {m.name: m.damage.cause for m in now.members if m.damage and m.damage != known.get(m.name)}
+    found = "".join(f"; {name} was damaged: {cause}" for name, cause in damaged.items())
+    counts = {"records_fetched": fetched, "down": down, "damaged": damaged}
+    report(counts, f"repaired: {fetched} record(s) fetched{found}", as_json)
+    if stuck := [f"{m.name}: {m.problem}" for m in now.members if m.damage and m.damage.stuck]:
+        raise Unavailable("; ".join(stuck))
     if down:
         raise Unavailable(
             f"the repair left out {', '.join(down)}: a member that is down catches up on its return"
         )
+
+
+def _is_mending(member: MemberStatus) -> bool:
+    return member.health == "up" and bool(member.damage and member.damage.mending and not member.damage.stuck)

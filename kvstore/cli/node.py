@@ -11,8 +11,8 @@ import typer
 
 from kvstore.addresses import split_address
 from kvstore.cli.parsing import Exit, credentials, duration, fail, flag, read_text, size
+from kvstore.logs import LogFormat, LogLevel, configure
 from kvstore.model.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
-from kvstore.node.logs import LogFormat, LogLevel, configure
 
 if TYPE_CHECKING:
     from kvstore.http.access import Token
@@ -92,6 +92,9 @@ def node(
         int | None,
         flag("replicas", "Copies of each key, fixed at founding. Default: 3.", _CLUSTER, min=1, max=9),
     ] = None,
+    hold_level: Annotated[
+        bool, flag("hold-level", "Keep the cluster readable by the release before this one.", _CLUSTER)
+    ] = False,
     rebalance_rate: Annotated[
         int,
         flag(
@@ -110,6 +113,10 @@ def node(
     max_hints: Annotated[
         int, flag("max-hints", "Disk space for writes that other nodes missed.", _LIMITS, **_SIZE)
     ] = "1GiB",  # type: ignore[assignment]
+    scrub_interval: Annotated[
+        float,
+        flag("scrub-interval", "The pause between two checks of all stored data.", _LIMITS, **_DURATION),
+    ] = "1h",  # type: ignore[assignment]
     secret: Annotated[
         str | None, flag("secret", "The cluster secret; a file keeps it out of `ps`.", _ACCESS)
     ] = None,
@@ -128,13 +135,15 @@ def node(
 ) -> None:
     """Run one node."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server takes the signal over.
-    from kvstore.node import server
+    from kvstore import server
     from kvstore.settings import Settings, SettingsError
 
     if tokens_file and allow_anonymous:
         fail("pass --tokens-file or --allow-anonymous, not both", Exit.USAGE)
     if not 0 < request_timeout <= 30:
         fail("--request-timeout must be above 0 and at most 30s", Exit.USAGE)
+    if scrub_interval < 1:
+        fail("--scrub-interval must be at least 1s", Exit.USAGE)
     if max_value > VALUE_BYTES_MAX:
         fail(f"--max-value must be at most {VALUE_BYTES_MAX >> 20}MiB", Exit.USAGE)
     server_tls, peer_tls = _tls(tls_cert, tls_key, tls_ca)
@@ -162,6 +171,8 @@ def node(
         request_timeout_s=request_timeout,
         value_bytes_max=max_value,
         hint_bytes_max=max_hints,
+        scrub_interval_s=scrub_interval,
+        hold_level=hold_level,
     )
     configure(log_format, log_level)
     try:

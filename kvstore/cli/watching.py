@@ -2,17 +2,24 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
+
+import msgspec
 
 from kvstore.cli.connection import Connection
 from kvstore.cli.output import Meter, size_text, time_text
-from kvstore.client import Error, Unavailable
+from kvstore.client import Client, Error, Unavailable
+from kvstore.model.status import Move, Status
 
 POLL_S = 0.25
 ANSWER_TIMEOUT_S = 3.0
 SILENCE_MAX_S = 60.0
 
-Status = dict[str, Any]
+
+def status_from(client: Client) -> Status:
+    try:
+        return msgspec.convert(client.status(), Status)
+    except msgspec.ValidationError as error:
+        raise Error(f"the status is not a kvstore node's: {error}", "bad_answer") from error
 
 
 def polls(timeout_s: float) -> Iterator[float]:
@@ -27,48 +34,44 @@ def polls(timeout_s: float) -> Iterator[float]:
 def statuses(connection: Connection, first: Status, timeout_s: float) -> Iterator[Status]:
     """From any member, because the node that was asked first may stop, or be the one that leaves."""
     scheme = connection.urls[0].partition(":")[0]
-    advertised = [f"{scheme}://{member['address']}" for member in first["members"]]
+    advertised = [f"{scheme}://{member.address}" for member in first.members]
     urls = list(dict.fromkeys([*connection.urls, *advertised]))
     heard_at = time.monotonic()
     for _ in polls(timeout_s):
-        if status := _best_status(connection, urls, first["cluster_id"]):
+        if status := _best_status(connection, urls, first.cluster_id):
             heard_at = time.monotonic()
             yield status
         elif time.monotonic() - heard_at > SILENCE_MAX_S:
             raise Unavailable("no member answers any more; the work goes on when they return")
 
 
-def _best_status(connection: Connection, urls: list[str], cluster_id: str) -> Status | None:
+def _best_status(connection: Connection, urls: list[str], cluster_id: str | None) -> Status | None:
     """A node that has left is believed only if no member answers. Moves the URL that served to the front."""
     outsider = None
     for url in urls:
         try:
             with connection.client(url, timeout_s=ANSWER_TIMEOUT_S) as client:
-                status = client.status()
+                status = status_from(client)
         except Error:
             continue
-        if status.get("cluster_id") != cluster_id:
+        if status.cluster_id != cluster_id:
             continue
-        if member_named(status, status["node"]):
+        if status.member(status.node):
             urls.insert(0, urls.pop(urls.index(url)))
             return status
         outsider = status
     return outsider
 
 
-def member_named(status: Status, name: str) -> dict[str, Any] | None:
-    return next((member for member in status["members"] if member["name"] == name), None)
-
-
-def move_text(move: dict[str, Any]) -> str:
-    left = "time left unknown" if move["eta_s"] is None else f"{time_text(move['eta_s'])} left"
-    done, total, rate = (size_text(move[name]) for name in ("bytes_done", "bytes_total", "bytes_per_s"))
+def move_text(move: Move) -> str:
+    left = "time left unknown" if move.eta_s is None else f"{time_text(move.eta_s)} left"
+    done, total, rate = map(size_text, (move.bytes_done, move.bytes_total, move.bytes_per_s))
     return f"{done} of {total} at {rate}/s, {left}"
 
 
 def show_move(meter: Meter, status: Status) -> None:
-    if move := status["move"]:
-        fraction = min(1, move["bytes_done"] / move["bytes_total"]) if move["bytes_total"] else None
-        meter.show(fraction, move_text(move), move["last_error"])
+    if move := status.move:
+        fraction = min(1, move.bytes_done / move.bytes_total) if move.bytes_total else None
+        meter.show(fraction, move_text(move), move.last_error)
     else:
-        meter.show(None, "waiting for the cluster to settle")
+        meter.show(None, "waiting for the cluster to settle", next(iter(status.warnings), None))

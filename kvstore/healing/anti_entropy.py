@@ -3,68 +3,77 @@
 import logging
 from contextlib import suppress
 from functools import partial
+from types import NoneType
 
 from cluster.errors import CallFailed
+from cluster.membership.mesh import Mesh
 from cluster.moves.reconcile import Reconciler
 from cluster.moves.throttle import Throttle
-from cluster.placement.ring import NodeId, Span
+from cluster.placement.ring import NodeId, Span, without
 from cluster.placement.topology import Topology
 from cluster.placement.transfers import shared_spans
 from cluster.ports import Environment
-from cluster.rpc.peers import Method
-from kvstore.requests.rounds import Links
+from cluster.rpc.methods import Message, Method
 from kvstore.stats import Stats
+from kvstore.storage.damage import Damage
 
 log = logging.getLogger(__name__)
 
-REPAIR_NOW = Method("repair_now", tuple[()])
+REPAIR_NOW = Method("repair_now", Message, NoneType)
 
 RATE = 64 << 20  # Bytes a second. Not the move's throttle, which may be set too low to heal by.
 
 
 class AntiEntropy:
     def __init__(
-        self, links: Links, reconciler: Reconciler, stats: Stats, env: Environment, interval_s: float
+        self,
+        mesh: Mesh,
+        reconciler: Reconciler,
+        damage: Damage,
+        stats: Stats,
+        env: Environment,
+        interval_s: float,
     ) -> None:
-        self._links = links
+        self._mesh = mesh
         self._reconciler = reconciler
+        self._damage = damage
         self._stats = stats
         self._env = env
         self._interval_s = interval_s
         self._throttle = Throttle(lambda: RATE)
         self._due: dict[NodeId, object] = {}  # The value tells a request from a later one.
         # Those not yet compared with since this node may have missed writes. A routine round adds none.
-        self._unchecked = set(links.membership.topology.voters)
+        self._unchecked = set(mesh.membership.topology.voters)
         self._next_round = 0.0
         self._shared: tuple[Topology | None, dict[NodeId, list[Span]]] = (None, {})
-        links.peers.serve(REPAIR_NOW, self.request_round)
-        links.gossip.on_return = self._on_return
+        mesh.peers.serve(REPAIR_NOW, lambda _: self.request_round())
+        mesh.gossip.watch_returns(self._on_return)
 
     @property
     def peers_left(self) -> int:
-        return sum(map(self._links.gossip.is_up, self._due))
+        return sum(map(self._mesh.gossip.is_up, self._due))
 
     @property
     def catching_up(self) -> bool:
-        return any(map(self._links.gossip.is_up, self._unchecked))
+        return any(map(self._mesh.gossip.is_up, self._unchecked))
 
     def catch_up(self) -> None:
         self.request_round()
         self._unchecked = set(self._due)
 
     def request_round(self) -> None:
-        self._next_round = self._links.loop.time() + self._interval_s * (1 + self._env.rng.random() / 4)
-        self._due = dict.fromkeys(self._links.membership.topology.voters, object())
+        self._next_round = self._mesh.loop.time() + self._interval_s * (1 + self._env.rng.random() / 4)
+        self._due = dict.fromkeys(self._mesh.membership.topology.voters, object())
         self._unchecked.intersection_update(self._due)
 
     async def run(self) -> None:
-        membership = self._links.membership
+        membership = self._mesh.membership
         if not membership.belongs:
             return
-        if self._links.loop.time() >= self._next_round:
+        if self._mesh.loop.time() >= self._next_round:
             self.request_round()
         for peer, request in list(self._due.items()):
-            if self._links.gossip.is_up(peer):
+            if self._mesh.gossip.is_up(peer):
                 with suppress(CallFailed):
                     await self._pull_from(peer)
                     if self._due.get(peer) is request:
@@ -72,21 +81,21 @@ class AntiEntropy:
                         self._unchecked.discard(peer)
 
     async def _pull_from(self, peer: NodeId) -> None:
-        membership = self._links.membership
+        membership = self._mesh.membership
         topology = membership.topology
         if self._shared[0] is not topology:
             self._shared = (
                 topology,
                 await self._env.offload(partial(shared_spans, topology, membership.me.id)),
             )
-        spans = self._shared[1].get(peer)
+        spans = without(self._shared[1].get(peer, ()), self._damage.spans)  # Mending sees to those.
         if spans and not await self._reconciler.agrees(peer, spans, topology.epoch):
             fetched = await self._reconciler.pull(peer, spans, topology.epoch, self._throttle, polite=True)
             self._stats.anti_entropy_records += fetched
             log.debug("fetched %d record(s) from %s", fetched, topology.name_of(peer))
 
     def _on_return(self, node: NodeId) -> None:
-        if node == self._links.membership.me.id:
+        if node == self._mesh.membership.me.id:
             self.catch_up()
         else:
             self._due[node] = object()

@@ -1,36 +1,38 @@
 """Delivers hints. One is dropped only when its target has synced it, or when others have taken its place."""
 
 import asyncio
+from types import NoneType
 
+from cluster.membership.mesh import Mesh
+from cluster.moves.records import Row, first_batch
 from cluster.placement.ring import NodeId, cell_at
-from cluster.ports import Entry, first_batch
-from cluster.rpc.peers import Method
+from cluster.rpc.methods import Method
 from cluster.tasks import outcomes
-from kvstore.requests.rounds import Links
+from kvstore.requests.calls import Rows
 from kvstore.stats import Stats
 from kvstore.storage.hints import Hint, Hints
 from kvstore.storage.records import Records
 
-DELIVER = Method("deliver", tuple[list[Entry]], fenced=True, durable=True, bulk=True, timeout_s=5)
+DELIVER = Method("deliver", Rows, NoneType, same_epoch=True, durable=True, bulk=True, timeout_s=5)
 
 BATCH_RECORDS = 250
 BATCH_BYTES = 512 << 10
 
 
 class Handoff:
-    def __init__(self, links: Links, hints: Hints, records: Records, stats: Stats) -> None:
-        self._links = links
+    def __init__(self, mesh: Mesh, hints: Hints, records: Records, stats: Stats) -> None:
+        self._mesh = mesh
         self._hints = hints
         self._stats = stats
-        links.peers.serve(DELIVER, records.merge)
+        mesh.peers.serve(DELIVER, lambda hinted: records.merge(hinted.rows))
 
     async def run(self) -> None:
-        if self._hints.counts and self._links.membership.belongs:
-            await outcomes(*map(self._deliver_all, filter(self._links.gossip.is_up, self._hints.counts)))
+        if self._hints.counts and self._mesh.membership.belongs:
+            await outcomes(*map(self._deliver_all, filter(self._mesh.gossip.is_up, self._hints.counts)))
 
     async def _deliver_all(self, target: NodeId) -> None:
-        loop, cursor = self._links.loop, b""
-        while self._links.membership.belongs and (
+        loop, cursor = self._mesh.loop, b""
+        while self._mesh.membership.belongs and (
             batch := first_batch(self._hints.scan(target, cursor), BATCH_RECORDS, BATCH_BYTES)
         ):
             started = loop.time()
@@ -38,9 +40,9 @@ class Handoff:
             cursor = batch[-1][0] + b"\0"
             await asyncio.sleep((loop.time() - started) / 2)  # Leaves room for client requests.
 
-    async def _deliver(self, target: NodeId, batch: list[Entry]) -> None:
-        topology = self._links.membership.topology
-        owned: list[Entry] = []
+    async def _deliver(self, target: NodeId, batch: list[Row]) -> None:
+        topology = self._mesh.membership.topology
+        owned: list[Row] = []
         misdirected: list[Hint] = []
         redirected: list[Hint] = []
         for position, record in batch:
@@ -52,6 +54,6 @@ class Handoff:
                 redirected += [(owner, position, record) for owner in owners]
         self._hints.exchange(misdirected, redirected)
         if owned:
-            await self._links.peers.ask(target, DELIVER, owned, epoch=topology.epoch)
-            self._hints.exchange([(target, *entry) for entry in owned], [])
+            await self._mesh.peers.ask(target, DELIVER, Rows(owned), epoch=topology.epoch)
+            self._hints.exchange([(target, *row) for row in owned], [])
             self._stats.hints_delivered += len(owned)

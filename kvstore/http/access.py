@@ -2,21 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from enum import IntEnum
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import msgspec
 from aiohttp import web
 
 from kvstore.addresses import is_loopback
+from kvstore.model.grants import Grant, Role
 from kvstore.model.problems import Forbidden, Unauthorized
-
-
-class Role(IntEnum):
-    NONE = 0
-    READ = 1
-    WRITE = 2
-    ADMIN = 3
 
 
 class Token(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,24 +20,6 @@ class Token(msgspec.Struct, forbid_unknown_fields=True):
 
 class TokensFile(msgspec.Struct, forbid_unknown_fields=True):
     token: Annotated[list[Token], msgspec.Meta(min_length=1)]
-
-
-class Grant(NamedTuple):
-    role: Role
-    prefix: bytes = b""
-
-    def require(self, role: Role) -> None:
-        if self.role < role:
-            raise Forbidden(f"this needs a token with the role {role.name.lower()}")
-
-    def check_key(self, key: bytes) -> bytes:
-        if self.prefix and not key.startswith(self.prefix):
-            raise Forbidden(f"this token is only for keys that start with {self.prefix.decode()!r}")
-        return key
-
-    def narrowed(self, prefix: bytes) -> bytes:
-        """The part of a listing that this grant may see."""
-        return self.prefix if self.prefix.startswith(prefix) else self.check_key(prefix)
 
 
 def _fingerprint(credential: str) -> bytes:

@@ -8,11 +8,9 @@ from msgspec import Meta, Struct
 from cluster.errors import ChangeRefused, NoMajority
 from cluster.placement.plan import Plan
 from kvstore.http.exchange import Exchange, answer
-from kvstore.http.values import Values
-from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
+from kvstore.model.limits import RATE_MAX, RATE_MIN, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.problems import NoRoute, QuorumFailed, Refused
-from kvstore.node.assembly import Node
-from kvstore.settings import RATE_MAX, RATE_MIN
+from kvstore.node import Node
 
 BODY_BYTES_MAX = 64 << 10
 
@@ -61,7 +59,8 @@ class Abort(Command):
 
 
 class Repair(Command):
-    pass
+    scrub: bool = False
+    accept_loss: bool = False
 
 
 COMMANDS: dict[str, type[Command]] = {
@@ -76,16 +75,15 @@ COMMANDS: dict[str, type[Command]] = {
 
 
 class AdminRoute:
-    def __init__(self, node: Node, values: Values) -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
-        self._values = values
 
     async def post(self, exchange: Exchange) -> web.Response:
         if exchange.tail not in COMMANDS:
             raise NoRoute(f"there is no such admin command; there are {', '.join(COMMANDS)}")
         exchange.query()
         command = await exchange.parsed_body(COMMANDS[exchange.tail], BODY_BYTES_MAX, "the command")
-        self._values.check_ready()
+        self._node.service.check_ready()
         try:
             plan = await self._run(command)
         except ChangeRefused as error:
@@ -112,6 +110,6 @@ class AdminRoute:
                 await admin.throttle(rate)
             case Abort():
                 await admin.abort()
-            case Repair():
-                await admin.repair()
+            case Repair(scrub, accept_loss):
+                await admin.repair(scrub=scrub, accept_loss=accept_loss)
         return None

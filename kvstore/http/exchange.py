@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from kvstore.http.access import Grant
 from kvstore.http.params import query_of
+from kvstore.model.grants import Grant
 from kvstore.model.problems import BadRequest, Overloaded, Problem, SlowRequest, TooLarge, Unauthorized
 
 REQUESTS_MAX = 2048
@@ -105,12 +105,12 @@ def _check_size(size: int, limit: int, what: str) -> None:
         raise TooLarge(f"{what} is over the limit of {limit} bytes; send it in smaller parts")
 
 
-def answer(content: Any, *, as_msgpack: bool = False) -> web.Response:
+def answer(content: object, *, as_msgpack: bool = False) -> web.Response:
     body = msgspec.msgpack.encode(content) if as_msgpack else msgspec.json.encode(content) + b"\n"
     return web.Response(body=body, content_type=MSGPACK if as_msgpack else JSON, headers=NO_STORE)
 
 
-def problem_fields(problem: Problem) -> dict[str, Any]:
+def problem_fields(problem: Problem) -> dict[str, object]:
     return {"status": problem.status, "code": problem.code, "detail": problem.detail, **problem.facts}
 
 

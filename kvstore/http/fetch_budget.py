@@ -1,7 +1,7 @@
 """Paces the requests of a route whose answers have lately been large.
 
-The size of an answer is known only once it is in memory, which is too late to refuse it. So the gate
-expects each to be like the recent ones, and lets as many be fetched at once as fit its budget.
+The size of an answer is known only once it is in memory, which is too late to refuse it. So the budget
+expects each to be like the recent ones, and lets as many be fetched at once as fit.
 """
 
 import asyncio
@@ -11,10 +11,10 @@ from kvstore.model.problems import Overloaded
 
 FETCH_BYTES_MAX = 16 << 20  # Half of what a peer queues for this node before it drops replies.
 FADE = 0.875  # Each answer leaves this much of the expectation that a larger one raised.
-TRICKLE_S = 0.05  # One more gets in this often, so that stuck requests cannot shut the gate.
+TRICKLE_S = 0.05  # One more gets in this often, so that stuck requests cannot shut out the rest.
 
 
-class Gate:
+class FetchBudget:
     def __init__(self, patience_s: float) -> None:
         self._patience_s = patience_s
         self._inside = 0

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from kvstore.http.exchange import Exchange, Load
-from kvstore.node.assembly import Node
+from kvstore.node import Node
 from kvstore.stats import BUCKETS_S, Durations
 from kvstore.storage.rocks import RocksDisk
 
@@ -48,6 +48,12 @@ class Metrics(Collector):
         for method, count in node.peers.bytes_sent.items():
             sent.add_metric([method], count)
         yield sent
+        failed = CounterMetricFamily(
+            "kvstore_peer_failed_calls", "Calls that peers failed.", labels=["reason"]
+        )
+        for reason, count in node.peers.failed_calls.items():
+            failed.add_metric([reason], count)
+        yield failed
         members = GaugeMetricFamily("kvstore_members", "Members, as this node sees them.", labels=["health"])
         healths = Counter[str](map(node.gossip.health, node.membership.topology.nodes))
         for health in ("up", "suspect", "down"):
@@ -76,6 +82,11 @@ class Metrics(Collector):
             ("read_repairs", "Records sent to stale owners by reads.", stats.read_repairs),
             ("anti_entropy_records", "Records fetched by anti-entropy.", stats.anti_entropy_records),
             ("purged_records", "Records purged or pruned.", stats.purged_records),
+            ("retries", "Operations started again, as after a change of epoch.", stats.retries),
+            ("damage_found", "Times that stored data was found damaged.", stats.damage_found),
+            ("mended_records", "Records fetched after damage.", stats.mended_records),
+            ("ghosts_dropped", "Purged records that damage had brought back.", stats.ghosts_dropped),
+            ("scrubs", "Finished scrubs.", stats.scrubs),
             ("transfer_received_bytes", "Records received for ring changes.", self._node.throttle.bytes_paid),
         ]
 
@@ -84,6 +95,11 @@ class Metrics(Collector):
         return [
             ("ready", "1 while the node can coordinate requests.", not node.membership.why_not_ready()),
             ("epoch", "The newest epoch that the node knows.", topology.epoch),
+            ("level", "The cluster's feature level.", topology.level),
+            ("clock_known", "1 while the node may set and judge deadlines.", node.clock.known),
+            ("clock_error_seconds", "This machine's clock, less the agreed time.", node.clock.own_error_s),
+            ("mending", "1 from the finding of damage until it is mended.", node.damage.pending),
+            ("doubted_ratio", "The share of the ring that damage may have cost.", node.damage.share_doubted),
             ("move_running", "1 during a move.", bool(topology.move)),
             ("keys", "Keys that the node holds a value of.", node.records.live_keys),
             ("hints", "Hints that wait on the node.", sum(node.hints.counts.values())),
@@ -94,7 +110,7 @@ class Metrics(Collector):
             ("connections", "Open connections from clients and peers.", self._load.connections),
             ("requests_running", "Requests being served.", self._load.requests),
             ("held_bytes", "Bodies and answers held for them.", self._load.held_bytes),
-            ("tasks", "Running background tasks and groups of operations.", len(node.tasks)),
+            ("tasks", "Running background tasks.", len(node.tasks)),
         ]
 
 

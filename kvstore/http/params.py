@@ -4,25 +4,19 @@ import base64
 from collections.abc import Collection
 from urllib.parse import parse_qsl, unquote_to_bytes
 
-from kvstore.model.limits import KEY_BYTES_MAX, checked_key
+from kvstore.model.limits import KEY_BYTES_MAX
 from kvstore.model.problems import BadRequest
-from kvstore.requests.quorum import ALL, MAJORITY, Quorum
 
-HEADER_VALUE_MAX = 1024
-TTL_MAX_S = 100 * 365 * 24 * 3600
 CURSOR_FORMAT = b"\x01"
 
-DEFAULT_QUORUM = Quorum()
-_NAMED_SIZES = {"one": 1, "majority": MAJORITY, "all": ALL}
 
-
-def key_in_path(raw: str) -> bytes:
+def key_in_path(raw: str) -> str:
     if "%" in raw or not raw.isascii():
         try:
             raw = unquote_to_bytes(raw.encode(errors="surrogateescape")).decode()
         except UnicodeError:
             raise BadRequest("the key is not UTF-8; percent-encode its UTF-8 bytes") from None
-    return checked_key(raw)
+    return raw
 
 
 def query_of(raw: str, allowed: Collection[str]) -> dict[str, str]:
@@ -40,38 +34,12 @@ def query_of(raw: str, allowed: Collection[str]) -> dict[str, str]:
     return query
 
 
-def whole_number(name: str, text: str | int, most: int) -> int:
-    text = str(text)
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
-        raise BadRequest(f"{name} must be a whole number from 1 to {most}, not {text[:40]!r}")
-    return int(text)
-
-
-def quorum_of(name: str, size: str | int | None, mode: str | None, copies: int) -> Quorum:
-    if mode not in (None, "sloppy", "strict"):
-        raise BadRequest("quorum must be sloppy or strict")
-    if size is None:
-        size = MAJORITY
-    elif size in _NAMED_SIZES:
-        size = _NAMED_SIZES[str(size)]
-    else:
-        size = whole_number(f"{name}, if not one, majority or all,", size, copies)
-    return Quorum(size, mode == "strict")
-
-
 def needs_context(query: dict[str, str]) -> bool:
     if query.get("context", "required") != "required":
         raise BadRequest(
             "the context parameter can only be 'required'; a context goes in the KV-Context header"
         )
     return "context" in query
-
-
-def header_value(name: str, text: str) -> str:
-    """A value that is stored now and sent as a header later."""
-    if len(text) > HEADER_VALUE_MAX or not (text.isascii() and text.isprintable()):
-        raise BadRequest(f"{name} must be at most {HEADER_VALUE_MAX} printable ASCII characters")
-    return text
 
 
 def cursor_text(position: bytes | None) -> str | None:

@@ -5,6 +5,7 @@ It routes on the raw path, because a general router would normalise or decode ke
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from http import HTTPStatus
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,20 +13,20 @@ from aiohttp import web
 
 from cluster.ports import Offload
 from cluster.rpc import links
-from kvstore.http.access import Access, Role
+from kvstore.http.access import Access
 from kvstore.http.admin import AdminRoute
 from kvstore.http.batch import BatchRoute
 from kvstore.http.bulk import BulkRoutes
 from kvstore.http.exchange import REQUESTS_MAX, Exchange, Load, answer, problem_answer
-from kvstore.http.fetch_budget import Gate
+from kvstore.http.fetch_budget import FetchBudget
 from kvstore.http.kv import KeyRoutes
 from kvstore.http.metrics import Metrics
 from kvstore.http.sending import send_in_slices
-from kvstore.http.small_answers import SMALL_ANSWER_BYTES, Answer, QuickAnswer
-from kvstore.http.values import Values
+from kvstore.http.small_answers import SMALL_ANSWER_BYTES, Answer, SmallAnswer
 from kvstore.http.views import ViewRoutes
+from kvstore.model.grants import Role
 from kvstore.model.problems import MethodNotAllowed, NoRoute, NotReady, Overloaded, Problem
-from kvstore.node.assembly import Node
+from kvstore.node import Node
 
 Handler = Callable[[Exchange], Awaitable[Answer]]
 
@@ -33,7 +34,7 @@ Handler = Callable[[Exchange], Awaitable[Answer]]
 class Endpoint(NamedTuple):
     handler: Handler
     role: Role
-    gate: Gate | None = None  # For a route that fetches values.
+    budget: FetchBudget | None = None  # For a route that fetches values.
 
 
 class Router:
@@ -49,25 +50,25 @@ class Router:
         self._stats = node.stats
         self._access = access
         self._network = network
-        self._values = values = Values(node)
+        self._service = service = node.service
         self.load = load
         self.stopping = False
         keys, bulk, views = (
-            KeyRoutes(node, values),
-            BulkRoutes(node, values),
-            ViewRoutes(node, values, offload),
+            KeyRoutes(service, node.stats),
+            BulkRoutes(service),
+            ViewRoutes(node, offload),
         )
         write = Endpoint(keys.write, Role.WRITE)
-        new_gate = partial(Gate, node.settings.request_timeout_s)
+        new_budget = partial(FetchBudget, node.settings.request_timeout_s)
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
-            "/v1/kv/": {**_readable(keys.get, gate=new_gate()), "PUT": write, "DELETE": write},
+            "/v1/kv/": {**_readable(keys.get, budget=new_budget()), "PUT": write, "DELETE": write},
             "/v1/local/": _readable(keys.get_local),
             "/v1/locate/": _readable(views.locate),
-            "/v1/admin/": {"POST": Endpoint(AdminRoute(node, values).post, Role.ADMIN)},
-            "/v1/batch": {"POST": Endpoint(BatchRoute(node, values).post, Role.READ, new_gate())},
+            "/v1/admin/": {"POST": Endpoint(AdminRoute(node).post, Role.ADMIN)},
+            "/v1/batch": {"POST": Endpoint(BatchRoute(service, node.stats).post, Role.READ, new_budget())},
             "/v1/keys": _readable(bulk.keys),
-            "/v1/export": _readable(bulk.export, gate=new_gate()),
+            "/v1/export": _readable(bulk.export, budget=new_budget()),
             "/v1/import": {"POST": Endpoint(bulk.import_, Role.WRITE)},
             "/v1/status": _readable(views.status),
             "/v1/ring": _readable(views.ring),
@@ -104,16 +105,16 @@ class Router:
                 if load.requests > REQUESTS_MAX and endpoint.role and route != "/metrics":
                     raise Overloaded("the node is serving as many requests as it can; try again shortly")
                 exchange = Exchange(request, path[len(route) :], raw_query, grant, load)
-                gate, size = endpoint.gate, 0
-                if gate and not gate.enter():
-                    await gate.wait()
+                budget, size = endpoint.budget, 0
+                if budget and not budget.enter():
+                    await budget.wait()
                 try:
                     response = await endpoint.handler(exchange)
                     size = len(response.body) if isinstance(response.body, bytes) else 0
                 finally:
-                    if gate:
-                        gate.leave(size)
-                if type(response) is QuickAnswer and (self.stopping or not response.suits(request)):
+                    if budget:
+                        budget.leave(size)
+                if type(response) is SmallAnswer and (self.stopping or not response.suits(request)):
                     response = response.in_full()
                 if size > SMALL_ANSWER_BYTES:
                     if method != "POST":  # `overloaded` promises that nothing was changed.
@@ -121,6 +122,9 @@ class Router:
                     await send_in_slices(request, response)
         except Problem as problem:
             response = problem_answer(problem)
+        except Exception:
+            self._stats.requests[route, method, HTTPStatus.INTERNAL_SERVER_ERROR.value] += 1
+            raise
         finally:
             load.requests -= 1
             if exchange:
@@ -144,9 +148,11 @@ class Router:
     async def _readyz(self, exchange: Exchange) -> web.Response:
         if self.stopping:
             raise NotReady("the node is stopping; use another")
-        self._values.check_ready()
+        self._service.check_ready()
         return answer({"status": "ready"})
 
 
-def _readable(handler: Handler, role: Role = Role.READ, gate: Gate | None = None) -> dict[str, Endpoint]:
-    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, gate))
+def _readable(
+    handler: Handler, role: Role = Role.READ, budget: FetchBudget | None = None
+) -> dict[str, Endpoint]:
+    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, budget))

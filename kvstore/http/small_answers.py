@@ -12,7 +12,7 @@ from aiohttp import HttpVersion11, web
 SMALL_ANSWER_BYTES = 32 << 10  # The socket takes this much at once, however slow the client is.
 
 
-class QuickAnswer(web.StreamResponse):
+class SmallAnswer(web.StreamResponse):
     """`fields` go out unchecked. Those that came from a client were held to printable ASCII when stored."""
 
     def __init__(self, fields: dict[str, str], body: bytes | None = None) -> None:
@@ -46,7 +46,7 @@ class QuickAnswer(web.StreamResponse):
         """`prepare` has sent it all."""
 
 
-Answer = web.Response | QuickAnswer
+Answer = web.Response | SmallAnswer
 
 
 @lru_cache(maxsize=1)

@@ -2,7 +2,6 @@
 
 import mimetypes
 from importlib.resources import files
-from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -11,19 +10,20 @@ from cluster.placement.ring import CELL_SHIFT, Member, last_token_of, token_of
 from cluster.placement.topology import Topology
 from cluster.ports import Offload
 from kvstore.http.exchange import JSON, NO_STORE, Exchange, answer
+from kvstore.http.openapi import description
 from kvstore.http.params import key_in_path
-from kvstore.http.values import Values
+from kvstore.model.grants import Role
 from kvstore.model.problems import NoRoute
-from kvstore.node.assembly import Node
+from kvstore.node import Node
 
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'"
 
 
 class ViewRoutes:
-    def __init__(self, node: Node, values: Values, offload: Offload) -> None:
+    def __init__(self, node: Node, offload: Offload) -> None:
         self._node = node
         self._membership = node.membership
-        self._values = values
+        self._service = node.service
         self._offload = offload
         self._tokens: tuple[Topology | None, msgspec.Raw] = (None, msgspec.Raw())
         self._ui = {file.name: file for file in files("kvstore").joinpath("ui").iterdir() if file.is_file()}
@@ -34,7 +34,7 @@ class ViewRoutes:
 
     async def ring(self, exchange: Exchange) -> web.Response:
         exchange.query()
-        self._values.check_ready()
+        self._service.check_ready()
         topology = self._membership.topology
         if self._tokens[0] is not topology:
             self._tokens = (topology, await self._offload(lambda: _tokens(topology)))
@@ -49,18 +49,16 @@ class ViewRoutes:
         )
 
     async def locate(self, exchange: Exchange) -> web.Response:
-        token = token_of(exchange.grant.check_key(key_in_path(exchange.tail)))
+        token = token_of(self._service.key(exchange.grant, key_in_path(exchange.tail), Role.READ))
         exchange.query()
-        self._values.check_ready()
+        self._service.check_ready()
         topology = self._membership.topology
         members = {member.id: member for member in topology.members}
         owners = [self._described(members[node]) for node in topology.ring.owners(token >> CELL_SHIFT)]
         return answer({"token": token, "owners": owners})
 
     async def openapi(self, exchange: Exchange) -> web.Response:
-        return web.Response(
-            body=files("kvstore.http").joinpath("openapi.json").read_bytes(), content_type=JSON
-        )
+        return web.Response(body=description(), content_type=JSON)
 
     async def ui(self, exchange: Exchange) -> web.Response:
         file = self._ui.get(exchange.tail or "index.html")
@@ -73,7 +71,7 @@ class ViewRoutes:
             headers={**NO_STORE, "Content-Security-Policy": _PAGE_POLICY},
         )
 
-    def _described(self, member: Member) -> dict[str, Any]:
+    def _described(self, member: Member) -> dict[str, object]:
         address = self._membership.address_of(member.id) or member.address
         return {"name": member.name, "zone": member.zone, "address": address}
 

@@ -1,4 +1,4 @@
-"""Records as bytes, on disk and between nodes. Each state has one encoding, so equal bytes mean equal state.
+"""Records as bytes, on disk and between nodes. Equal bytes mean equal state, so most comparing needs no decoding.
 
     format (1) | type (1) | flags (1) | highest stamp (8) | the record as msgpack arrays
 
@@ -17,9 +17,9 @@ REGISTER = 0
 
 LIVE = 1  # Has a version, though it may have expired.
 PLAIN = 2  # Is nothing but an overwrite.
-UNTIDY = 4  # Has, or will have, something to purge.
+HAS_PURGEABLE = 4  # Has, or will have, something to purge.
 
-SPARE_ENTRIES_TIDY = 8  # A clock with no more dead entries than this is not worth a purge.
+SPARE_ENTRIES_MAX = 8  # A clock with no more dead entries than this is not worth a purge.
 
 _HEADER = struct.Struct(">BBBQ")
 _PREFIX = bytes([FORMAT, REGISTER])
@@ -29,23 +29,23 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 def encode(record: Record) -> bytes:
     clock, cancelled, live = record
-    flags = LIVE if live else UNTIDY
+    flags = LIVE if live else HAS_PURGEABLE
     if clock.vector or clock.dots or cancelled:
         highest = clock.highest
         if has_dead_entries(record):
-            flags |= UNTIDY
+            flags |= HAS_PURGEABLE
     else:
         highest = clock.floor[0]
         flags |= PLAIN
     for version in live:
         if version.expires_ms:
-            flags |= UNTIDY
+            flags |= HAS_PURGEABLE
     return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode(record)
 
 
 def has_dead_entries(record: Record) -> bool:
     clock, cancelled, live = record
-    return bool(cancelled) or len(clock.vector) + len(clock.dots) > len(live) + SPARE_ENTRIES_TIDY
+    return bool(cancelled) or len(clock.vector) + len(clock.dots) > len(live) + SPARE_ENTRIES_MAX
 
 
 def decode(data: bytes | None) -> Record:
@@ -59,10 +59,6 @@ def decode(data: bytes | None) -> Record:
 
 def highest_stamp(data: bytes) -> int:
     return int.from_bytes(data[3:11])
-
-
-def flags_of(data: bytes | None) -> int:
-    return data[2] if data else 0
 
 
 def merge_encoded(a: bytes | None, b: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Limits that the node and the command line share."""
+"""The limits on what clients send, and the checks that hold them to those."""
 
 import re
 
@@ -6,6 +6,14 @@ from kvstore.model.problems import BadRequest
 
 KEY_BYTES_MAX = 1024
 VALUE_BYTES_MAX = 32 << 20  # The most that a node can be set to take.
+LABEL_LENGTH_MAX = 1024  # Of a content type or encoding.
+TTL_MAX_S = 100 * 365 * 24 * 3600
+SIBLINGS_MAX = 64
+SIBLING_BYTES_FACTOR = 4  # A key's siblings together may be this many times the largest value.
+BATCH_OPERATIONS_MAX = 1000
+BATCH_BYTES_MAX = 16 << 20
+PAGE_KEYS_MAX = 10_000
+RATE_MIN, RATE_MAX = 1, 1 << 50
 WEIGHT_MIN, WEIGHT_MAX = 0.01, 100
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
@@ -18,3 +26,17 @@ def checked_key(text: str) -> bytes:
     if text in (".", "..") or (not text.isprintable() and _CONTROL.search(text)):
         raise BadRequest("a key cannot be '.' or '..', or contain control characters")
     return key
+
+
+def whole_number(name: str, text: str | int, most: int) -> int:
+    text = str(text)
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
+        raise BadRequest(f"{name} must be a whole number from 1 to {most}, not {text[:40]!r}")
+    return int(text)
+
+
+def checked_label(name: str, text: str) -> str:
+    """A value that is stored now and sent as a header later."""
+    if len(text) > LABEL_LENGTH_MAX or not (text.isascii() and text.isprintable()):
+        raise BadRequest(f"{name} must be at most {LABEL_LENGTH_MAX} printable ASCII characters")
+    return text

@@ -1,6 +1,6 @@
 """Every way in which a client's request can fail, each with its HTTP status and stable code."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 
 class Problem(Exception):
@@ -9,7 +9,7 @@ class Problem(Exception):
     status: ClassVar[int]
     code: ClassVar[str]
 
-    def __init__(self, detail: str, **facts: Any) -> None:
+    def __init__(self, detail: str, **facts: object) -> None:
         super().__init__(detail)
         self.detail = detail
         self.facts = facts
@@ -81,3 +81,10 @@ class Overloaded(Problem):
 
 class QuorumFailed(Problem):
     status, code = 503, "quorum_failed"
+
+
+def time_unknown() -> NotReady:
+    return NotReady(
+        "this node cannot set or judge a deadline until half of the members' clocks agree with each other; "
+        "try another node, start the members that are down, or correct the clocks"
+    )

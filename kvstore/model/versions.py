@@ -110,7 +110,27 @@ def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[i
     return Record(base.clock.join(Clock(vector=(version.dot,))), base.cancelled, base.versions + added)
 
 
-def tidied(record: Record, expired_by_ms: int) -> Record | None:
+def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:
+    """A record from damaged files, without the versions that a purge may have removed everywhere else.
+
+    Those are no newer than the `watermark`, and `sound`, the merge of enough sound owners' copies, lacks them.
+    The clock forgets them too, or it would delete what they had replaced.
+    """
+    floor, vector, dots = record.clock
+    newer = Clock.of(
+        floor if floor[0] > watermark else NO_DOT,
+        [dot for dot in vector if dot[0] > watermark],
+        [dot for dot in dots if dot[0] > watermark],
+    )
+    held = {version.dot for version in sound.versions}
+    kept = tuple(v for v in record.versions if v.dot in held or v.dot[0] > watermark or newer.covers(v.dot))
+    if len(kept) == len(record.versions):
+        return record
+    clock = newer.join(Clock(dots=tuple(version.dot for version in kept)))
+    return merge(Record(clock, record.cancelled if kept else (), kept), sound)
+
+
+def pruned(record: Record, expired_by_ms: int) -> Record | None:
     """The record without its past, or None if nothing is left. Safe only once no older copy exists."""
     live = tuple(record.visible(expired_by_ms))
     return Record(record.clock.trimmed([v.dot for v in live], newest=0), (), live) if live else None

@@ -5,23 +5,21 @@ stopped, and is given out once each arc in it has its quorum.
 """
 
 import asyncio
-from collections.abc import Callable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cluster.errors import CallFailed, Reason
-from cluster.placement.ring import CELLS, NodeId, cell_at, cell_start, key_at, spans_of
-from cluster.placement.topology import Topology
-from cluster.ports import Entry
-from cluster.rpc.peers import Method
+from cluster.membership.mesh import Mesh
+from cluster.moves.records import Row
+from cluster.placement.ring import CELLS, NodeId, cell_at, cell_start, key_at, overlap, spans_of
+from cluster.rpc.methods import Message, Method
 from kvstore.model.encoding import decode, encode, merge_encoded
-from kvstore.model.problems import NotReady
+from kvstore.model.problems import NotReady, time_unknown
 from kvstore.model.versions import Version
-from kvstore.requests.quorum import Placement, Placements, Quorum, shortfall
-from kvstore.requests.rounds import Links, quorum_failure
+from kvstore.requests.quorum import STRICT, Needs, Placements
+from kvstore.requests.tally import Tally
+from kvstore.storage.damage import Damage, refusal
 from kvstore.storage.records import Records
-
-SCAN = Method("scan", tuple[bytes, bytes, bytes, int, bool], fenced=True, bulk=True)
 
 ARCS_PER_PAGE = 2048
 SCAN_RECORDS = 5000
@@ -30,127 +28,155 @@ REPLY_BYTES = 1 << 20
 RETRY_S = 0.05
 
 
+class Scan(Message):
+    start: bytes
+    end: bytes
+    prefix: bytes
+    limit: int
+    with_values: bool
+
+
+class Scanned(Message):
+    rows: list[Row]  # Tombstones included, since they overrule a stale owner.
+    stopped_at: bytes
+
+
+SCAN = Method("scan", Scan, Scanned, same_epoch=True, bulk=True)
+
+
 class Page(NamedTuple):
     items: list[tuple[bytes, list[Version]]]
     cursor: bytes | None
 
 
 class Lister:
-    def __init__(self, links: Links, records: Records, timeout_s: float, now_ms: Callable[[], int]) -> None:
-        self._links = links
+    def __init__(self, mesh: Mesh, records: Records, damage: Damage, timeout_s: float) -> None:
+        self._mesh = mesh
         self._records = records
+        self._damage = damage
         self._timeout_s = timeout_s
-        self._now_ms = now_ms
-        self._placements = Placements(links.membership.topology, links.membership.me.id)
-        links.peers.serve(SCAN, self._scan)
+        self._placements = Placements(mesh.membership.topology, mesh.membership.me.id)
+        mesh.peers.serve(SCAN, self._scan)
 
     async def page(self, cursor: bytes, prefix: bytes, limit: int, *, values: bool = False) -> Page:
         """It may hold fewer keys than `limit`, even none, and still have a cursor."""
-        loop, membership = self._links.loop, self._links.membership
+        loop = self._mesh.loop
         deadline = loop.time() + self._timeout_s
         while True:
-            if obstacle := membership.why_not_ready():
+            if obstacle := self._mesh.membership.why_not_ready():
                 raise NotReady(obstacle)
-            topology = membership.topology
-            gathering = self._gather(topology, cursor, prefix, limit, values, deadline)
+            gathering = self._gather(cursor, prefix, limit, values, deadline)
             timer = loop.call_at(deadline, gathering.ended.set)
             await gathering.ended.wait()
             timer.cancel()
-            if gathering.unmet() is None:
-                return self._assemble(gathering, limit)
-            if loop.time() + RETRY_S >= deadline or not gathering.met_other_epoch:
-                raise gathering.failure()
+            unmet = gathering.unmet()
+            if not unmet and (page := self._assemble(gathering, limit)):
+                return page
+            if loop.time() + 2 * RETRY_S >= deadline or (unmet and not gathering.met_other_epoch):
+                raise unmet.failure() if unmet else time_unknown()
             await asyncio.sleep(RETRY_S)
 
     def _gather(
-        self, topology: Topology, cursor: bytes, prefix: bytes, limit: int, values: bool, deadline: float
+        self, cursor: bytes, prefix: bytes, limit: int, values: bool, deadline: float
     ) -> "_Gathering":
+        topology = self._mesh.membership.topology
         if self._placements.topology is not topology:
-            self._placements = Placements(topology, self._links.membership.me.id)
-        first = cell_at(cursor) if cursor else 0
-        spans = list(islice(spans_of(*topology.rings, start=first), ARCS_PER_PAGE))
-        starts: dict[Placement, bytes] = {}
+            self._placements = Placements(topology, self._mesh.membership.me.id)
+        spans = list(islice(spans_of(*topology.rings, start=_cell_of(cursor)), ARCS_PER_PAGE))
+        first_cells: dict[Needs, int] = {}
         for start, _ in spans:
-            starts.setdefault(self._placements.at(start), cell_start(start))
-        nodes = list(dict.fromkeys(node for placement in starts for node in placement.owners))
-        gathering = _Gathering(starts, len(nodes), cell_start(spans[-1][1]))
+            first_cells.setdefault(self._placements.needs(start, STRICT), start)
+        gathering = _Gathering(first_cells, cell_start(spans[-1][1]))
         # Each node holds only its share of the page.
-        share = min(limit, limit * topology.ring.copies * 5 // (4 * max(1, len(nodes))) + 16)
-        for node in nodes:
-            args = (cursor, gathering.limit, prefix, share, values)
-            self._links.peers.call(node, SCAN, args, gathering.on_reply, topology.epoch, deadline)
+        share = min(limit, limit * topology.ring.copies * 5 // (4 * max(1, len(gathering.awaited))) + 16)
+        scan = Scan(cursor, gathering.end, prefix, share, values)
+        for node in list(gathering.awaited):
+            self._mesh.peers.call(node, SCAN, scan, gathering.on_reply, topology.epoch, deadline)
         return gathering
 
-    def _assemble(self, gathering: "_Gathering", limit: int) -> Page:
-        end, now_ms = gathering.end, self._now_ms()
+    def _assemble(self, gathering: "_Gathering", limit: int) -> Page | None:
+        """None if a key has a deadline, and this node does not know the time."""
+        end, clock = gathering.end, self._mesh.clock
         merged: dict[bytes, bytes] = {}
-        for entries in gathering.entries.values():
-            for position, record in entries:
-                if position < end:
-                    merged[position] = merge_encoded(merged.get(position), record)
+        for position, data in gathering.rows:
+            if position < end:
+                merged[position] = merge_encoded(merged.get(position), data)
         items: list[tuple[bytes, list[Version]]] = []
+        now_ms, time_known = clock.now_ms(), clock.known
         for position in sorted(merged):
             if len(items) == limit:
                 return Page(items, position)
-            if versions := decode(merged[position]).visible(now_ms):
+            record = decode(merged[position])
+            if not time_known and any(version.expires_ms for version in record.versions):
+                return None
+            if versions := record.visible(now_ms):
                 items.append((key_at(position), versions))
         return Page(items, None if end == cell_start(CELLS) else end)
 
-    def _scan(
-        self, start: bytes, end: bytes, prefix: bytes, limit: int, values: bool
-    ) -> tuple[list[Entry], bytes]:
-        """Tombstones included, since they overrule a stale owner. Also says where the scan stopped."""
-        entries: list[Entry] = []
+    def _scan(self, scan: Scan) -> Scanned:
+        """It stops short of damage, so that the other owners can go on from there."""
+        doubted = overlap([(_cell_of(scan.start), CELLS)], self._damage.spans)
+        end = min(scan.end, cell_start(doubted[0][0])) if doubted else scan.end
+        if doubted and end <= scan.start:
+            raise refusal()
+        rows: list[Row] = []
         scanned_bytes = reply_bytes = 0
-        for scanned, (position, data) in enumerate(self._records.scan(start, end)):
-            if (
-                len(entries) >= limit
-                or scanned >= SCAN_RECORDS
-                or scanned_bytes >= SCAN_BYTES
-                or reply_bytes >= REPLY_BYTES
-            ):
-                return entries, position
-            scanned_bytes += len(data)
-            if position.startswith(prefix, 8):
-                entries.append((position, data if values else _without_values(data)))
-                reply_bytes += len(entries[-1][1])
-        return entries, end
+        last = b""
+        try:
+            for scanned, (position, data) in enumerate(self._records.scan(scan.start, end)):
+                if (
+                    len(rows) >= scan.limit
+                    or scanned >= SCAN_RECORDS
+                    or scanned_bytes >= SCAN_BYTES
+                    or reply_bytes >= REPLY_BYTES
+                ):
+                    return Scanned(rows, position)
+                last = position
+                scanned_bytes += len(data)
+                if position.startswith(scan.prefix, 8):
+                    rows.append((position, data if scan.with_values else _without_values(data)))
+                    reply_bytes += len(rows[-1][1])
+        except CallFailed as failure:
+            if failure.reason != Reason.DAMAGED or last <= scan.start:
+                raise
+            return Scanned(rows, last)
+        return Scanned(rows, end)
 
 
 class _Gathering:
-    def __init__(self, starts: dict[Placement, bytes], asked: int, limit: bytes) -> None:
-        self._starts = starts  # Where each set of owners first occurs.
-        self._asked = asked
-        self._failures: dict[NodeId, CallFailed] = {}
-        self.limit = self.end = limit
-        self.entries: dict[NodeId, list[Entry]] = {}
+    """The replies for one page. Arcs with the same owners share a tally."""
+
+    def __init__(self, first_cells: dict[Needs, int], end: bytes) -> None:
+        self._tallies: list[Tally[None, None]] = [
+            Tally(None, cell, needs, needs.placement.owners) for needs, cell in first_cells.items()
+        ]
+        self.awaited = dict.fromkeys(node for tally in self._tallies for node in tally.asked)
+        self.end = end
+        self.rows: list[Row] = []
+        self.met_other_epoch = False
         self.ended = asyncio.Event()
 
-    @property
-    def met_other_epoch(self) -> bool:
-        return any(failure.reason == Reason.OTHER_EPOCH for failure in self._failures.values())
-
-    def on_reply(self, node: NodeId, failure: CallFailed | None, result: Any) -> None:
-        if failure:
-            self._failures[node] = failure
+    def on_reply(self, node: NodeId, reply: Scanned | CallFailed) -> None:
+        del self.awaited[node]
+        tallies = [tally for tally in self._tallies if node in tally.asked]
+        if isinstance(reply, CallFailed):
+            self.met_other_epoch |= reply.reason == Reason.OTHER_EPOCH
+            for tally in tallies:
+                tally.record_failure(node, reply)
         else:
-            self.entries[node], end = result
-            self.end = min(self.end, end)
-        all_answered = len(self.entries) + len(self._failures) == self._asked
-        if all_answered or (failure and self.met_other_epoch) or self.unmet() is None:
+            self.rows += reply.rows
+            self.end = min(self.end, reply.stopped_at)
+            for tally in tallies:
+                tally.record(node, None)
+        if not self.awaited or self.met_other_epoch or not self.unmet():
             self.ended.set()
 
-    def unmet(self) -> Placement | None:
-        for placement, start in self._starts.items():
-            if start < self.end and shortfall(placement.needs(Quorum()), self.entries):
-                return placement
-        return None
+    def unmet(self) -> Tally[None, None] | None:
+        return next((t for t in self._tallies if t.is_open and cell_start(t.cell) < self.end), None)
 
-    def failure(self) -> Exception:
-        placement = self.unmet()
-        assert placement
-        answered = [node for node in placement.owners if node in self.entries]
-        return quorum_failure(placement, Quorum(), answered, self._failures)
+
+def _cell_of(cursor: bytes) -> int:
+    return cell_at(cursor.ljust(3, b"\0"))
 
 
 def _without_values(data: bytes) -> bytes:

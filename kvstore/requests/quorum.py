@@ -1,19 +1,17 @@
-"""Who must answer for a key, and whether enough of them have. No I/O."""
+"""Who must answer for a key. No I/O."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container
 from itertools import islice
 from typing import NamedTuple
 
-from cluster.placement.ring import NodeId
+from cluster.placement.ring import CELLS, NodeId, majority
 from cluster.placement.topology import Topology
-from cluster.placement.transfers import majority
 
 MAJORITY = 0
 ALL = -1
 STAND_INS_MAX = 6
-
-Needs = list[tuple[tuple[NodeId, ...], int]]  # Each group of owners, with the answers needed from it.
 
 
 class Quorum(NamedTuple):
@@ -21,10 +19,14 @@ class Quorum(NamedTuple):
     strict: bool = False
 
 
+DEFAULT_QUORUM = Quorum()
+STRICT = Quorum(strict=True)
+
+
 class Placement:
     """The owners that some keys share in one epoch. During a move there are two groups of them."""
 
-    __slots__ = ("_needs", "groups", "owners", "topology")
+    __slots__ = ("groups", "needs", "owners", "topology")
 
     def __init__(
         self, topology: Topology, groups: tuple[tuple[NodeId, ...], ...], ranks: dict[NodeId, int]
@@ -33,24 +35,8 @@ class Placement:
         self.groups = groups
         # In the order of asking. An owner in both groups counts twice, and is not a joiner without data.
         counts = Counter(node for group in groups for node in group)
-        self.owners = sorted(counts, key=lambda node: (-counts[node], ranks[node]))
-        self._needs: dict[int, Needs] = {}
-
-    def needs(self, quorum: Quorum) -> Needs:
-        if quorum.size not in self._needs:
-            self._needs[quorum.size] = self._needs_for(quorum.size)
-        return self._needs[quorum.size]
-
-    def _needs_for(self, size: int) -> Needs:
-        needs = [
-            (group, ring.copies if size == ALL else min(ring.copies, size or majority(ring.copies)))
-            for group, ring in zip(self.groups, self.topology.rings, strict=True)
-        ]
-        if self.topology.move:
-            # Removed owners are not waited for, but only once their successors make up the copies.
-            old, needed = needs[0]
-            needs[0] = (old, min(len(old), needed))
-        return needs
+        self.owners = tuple(sorted(counts, key=lambda node: (-counts[node], ranks[node])))
+        self.needs: dict[Quorum, Needs] = {}
 
     def stand_ins(self, cell: int) -> tuple[NodeId, ...]:
         """The next members clockwise."""
@@ -59,20 +45,46 @@ class Placement:
         return tuple(islice(others, STAND_INS_MAX))
 
 
-def shortfall(needs: Needs, counted: Container[NodeId]) -> int:
-    """How many more answers the neediest group wants."""
-    most = 0
-    for group, needed in needs:
-        for node in group:
-            if node in counted:
-                needed -= 1
-        if needed > most:
-            most = needed
-    return most
+class Needs:
+    """What one quorum asks of one placement: so many answers from each of some groups of owners."""
+
+    __slots__ = ("groups", "least", "placement", "strict")
+
+    def __init__(self, placement: Placement, quorum: Quorum) -> None:
+        self.placement = placement
+        self.strict = quorum.strict
+        self.groups = _groups_for(placement, quorum.size)
+        self.least = max(needed for _, needed in self.groups)
+
+    def shortfall(self, counted: Container[NodeId]) -> int:
+        """How many more answers the neediest group wants."""
+        most = 0
+        for group, needed in self.groups:
+            for node in group:
+                if node in counted:
+                    needed -= 1
+            if needed > most:
+                most = needed
+        return most
+
+
+def _groups_for(placement: Placement, size: int) -> list[tuple[tuple[NodeId, ...], int]]:
+    topology = placement.topology
+    groups = [
+        (group, ring.copies if size == ALL else min(ring.copies, size or majority(ring.copies)))
+        for group, ring in zip(placement.groups, topology.rings, strict=True)
+    ]
+    if topology.move:
+        # Removed owners are not waited for, but only once their successors make up the copies.
+        old, needed = groups[0]
+        groups[0] = (old, min(len(old), needed))
+    if size > max(needed for _, needed in groups):
+        groups.append((placement.owners, size))  # A number is never lowered, even if the ring shrinks.
+    return groups
 
 
 class Placements:
-    """Finds a cell's placement. Arcs with the same owners share one, so that their keys can be batched."""
+    """Finds what a key's quorum needs in one topology. Arcs with the same owners share a placement."""
 
     def __init__(self, topology: Topology, me: NodeId) -> None:
         self.topology = topology
@@ -80,15 +92,15 @@ class Placements:
         mine = nodes.index(me) if me in topology.nodes else 0
         # This node first, then always the same peers, which makes for fewer and fuller frames.
         self._ranks = {node: (index - mine) % len(nodes) for index, node in enumerate(nodes)}
-        self._by_walk: dict[object, Placement] = {}
+        self._arc_ends = sorted([*(cell for ring in topology.rings for cell in ring.cells), CELLS])
+        self._by_arc: list[Placement | None] = [None] * len(self._arc_ends)
         self._by_owners: dict[object, Placement] = {}
 
-    def at(self, cell: int) -> Placement:
-        topology = self.topology
-        walk = topology.owner_groups(cell) if topology.move else topology.ring.owners(cell)
-        placement = self._by_walk.get(walk)
+    def needs(self, cell: int, quorum: Quorum) -> Needs:
+        arc = bisect_left(self._arc_ends, cell)
+        placement = self._by_arc[arc]
         if placement is None:
-            groups = tuple(tuple(sorted(group)) for group in topology.owner_groups(cell))
-            placement = self._by_owners.setdefault(groups, Placement(topology, groups, self._ranks))
-            self._by_walk[walk] = placement
-        return placement
+            groups = tuple(tuple(sorted(group)) for group in self.topology.owner_groups(cell))
+            placement = self._by_owners.get(groups) or Placement(self.topology, groups, self._ranks)
+            self._by_arc[arc] = self._by_owners[groups] = placement
+        return placement.needs.get(quorum) or placement.needs.setdefault(quorum, Needs(placement, quorum))

@@ -1,26 +1,29 @@
 """Quorum reads, and the repair of the stale owners that they meet."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from operator import attrgetter
 
 from msgspec import Struct
 
+from cluster.errors import CallFailed
+from cluster.moves.records import Row
 from cluster.placement.ring import NodeId
-from cluster.ports import Entry
 from cluster.rpc.peers import ignore_reply
 from kvstore.model.encoding import decode, merge_encoded
-from kvstore.model.problems import TooLarge
+from kvstore.model.problems import TooLarge, time_unknown
 from kvstore.model.versions import Clock, Dot, Version
-from kvstore.requests.coordinator import Operation
-from kvstore.requests.quorum import Quorum
-from kvstore.requests.replica import READ, READ_HINTS, STORE
-from kvstore.requests.rounds import Answers, Audience, Links, Round
-from kvstore.stats import Stats
+from kvstore.requests import calls
+from kvstore.requests.calls import Copies, Lookup, Positions, PositionsFor, Rows, with_refusals
+from kvstore.requests.operations import Operation
+from kvstore.requests.rounds import OnAnswers, Step
+from kvstore.requests.tally import Tally
 
 _DOT_OF = attrgetter("dot")
+
+Copy = bytes | None
 
 
 class Reading(Struct, gc=False):
@@ -43,58 +46,87 @@ class Allowance:
 class Read(Operation[Reading]):
     __slots__ = ("allowance",)
 
-    def __init__(self, key: bytes, quorum: Quorum, allowance: Allowance | None = None) -> None:
-        Operation.__init__(self, key, quorum)
-        self.allowance = allowance
+    allowance: Allowance | None
 
 
-class Reader:
-    def __init__(self, links: Links, stats: Stats, now_ms: Callable[[], int]) -> None:
-        self._links = links
-        self._stats = stats
-        self._now_ms = now_ms
+class Reader(Step[Read, Copy]):
+    def submit(self, operation: Read) -> None:
+        if operation.allowance and operation.allowance.bytes_left < 0:
+            operation.conclude(TooLarge("the batch's values pass its size limit; read this key in another"))
+        else:
+            Step.submit(self, operation)
 
-    async def serve(self, audience: Audience, reads: list[Read]) -> None:
-        positions = [read.position for read in reads]
-        answers = await Round(self._links, audience, (READ, READ_HINTS), positions).run()
-        records, *others = *answers.owners.values(), *answers.stand_ins.values()
-        if any(other != records for other in others):
-            records = [_merged(copies) for copies in zip(records, *others, strict=False)]
-            self._repair(audience, answers, positions, records)
-        now_ms, strict = self._now_ms(), not answers.stand_ins
-        for read, data in zip(reads, records, strict=False):
+    def ask(
+        self,
+        node: NodeId,
+        operations: list[Read],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[Copy],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        def on_copies(node: NodeId, copies: Copies | CallFailed) -> None:
+            on_answers(
+                node,
+                copies if isinstance(copies, CallFailed) else with_refusals(copies.records, copies.doubted),
+            )
+
+        call, positions = self.mesh.peers.call, [read.position for read in operations]
+        if self.mesh.membership.topology.level >= 2:
+            call(node, calls.READ_EACH, Lookup(positions, bool(in_place_of)), on_copies, epoch, deadline)
+        elif in_place_of:
+            call(
+                node,
+                calls.READ_HINTS,
+                PositionsFor(positions, list(in_place_of)),
+                on_answers,
+                epoch,
+                deadline,
+            )
+        else:
+            call(node, calls.READ, Positions(positions), on_answers, epoch, deadline)
+
+    def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
+        clock = self.mesh.clock
+        now_ms, time_known = clock.now_ms(), clock.known
+        repairs: dict[NodeId, list[Row]] = defaultdict(list)
+        for tally in tallies:
+            read = tally.subject
+            data, *others = tally.answers.values()
+            if others.count(data) != len(others):
+                data = _merged(tally, repairs)
             record = decode(data)
             versions = record.visible(now_ms)
             if read.allowance:
                 for version in versions:
                     read.allowance.bytes_left -= len(version.value)
                 if read.allowance.bytes_left < 0:
+                    self.submit(read)
                     continue
-            if strict or self._stand_ins_suffice(versions):
-                read.conclude(Reading(record.clock, versions, strict))
+            if not time_known and any(version.expires_ms for version in record.versions):
+                self.retry(read, time_unknown())
+            elif not tally.stand_ins or self._stand_ins_suffice(versions):
+                read.conclude(Reading(record.clock, versions, not tally.stand_ins))
             else:
                 read.quorum = read.quorum._replace(strict=True)
-        for read in reads:
-            if read.allowance and read.allowance.bytes_left < 0 and not read.outcome.done():
-                read.conclude(TooLarge("the batch's values pass its size limit; read this key in another"))
+                self.submit(read)
+        if repairs:
+            self._repair(repairs, tallies[0].needs.placement.topology.epoch)
 
     def _stand_ins_suffice(self, versions: list[Version]) -> bool:
         """A stand-in's "absent" says nothing, so only the owners can show that a key is absent."""
         return bool(versions)
 
-    def _repair(
-        self, audience: Audience, answers: Answers, positions: list[bytes], records: list[bytes | None]
-    ) -> None:
-        repairs: dict[NodeId, list[Entry]] = defaultdict(list)
-        for owner, copies in answers.owners.items():
-            for position, record, copy in zip(positions, records, copies, strict=False):
-                if record and record != copy:
-                    repairs[owner].append((position, record))
-        for owner, entries in repairs.items():
-            self._stats.read_repairs += len(entries)
-            self._links.peers.call(owner, STORE, (entries,), ignore_reply, audience.placement.topology.epoch)
+    def _repair(self, repairs: dict[NodeId, list[Row]], epoch: int) -> None:
+        for owner, rows in repairs.items():
+            self.stats.read_repairs += len(rows)
+            self.mesh.peers.call(owner, calls.STORE, Rows(rows), ignore_reply, epoch)
 
 
-def _merged(copies: tuple[bytes | None, ...]) -> bytes | None:
-    present = [copy for copy in copies if copy]
-    return reduce(merge_encoded, present) if present else None
+def _merged(tally: Tally[Read, Copy], repairs: dict[NodeId, list[Row]]) -> bytes:
+    """The merge of copies that differ. The owners that lack some of it are added to `repairs`."""
+    record = reduce(merge_encoded, filter(None, tally.answers.values()))
+    for node, copy in tally.answers.items():
+        if copy != record and node not in tally.stand_ins:
+            repairs[node].append((tally.subject.position, record))
+    return record

@@ -1,241 +1,335 @@
-"""One question to a key's owners, asked until a quorum has answered.
+"""Puts one question to the owners of many keys, until each key has its quorum.
 
-Only answers count. What gossip believes decides whom to ask first, never whether a quorum was met.
+All that is submitted in one loop tick makes one round. Each peer gets one call with all its keys, so the
+cost of an operation does not grow with the cluster. Each key is counted by a tally of its own.
+
+Nothing is sent for an operation after its deadline, and no later answer counts. Purging and mending
+rely on that.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
-
-from msgspec import Struct
+from typing import Generic, Protocol, TypeVar
 
 from cluster.errors import CallFailed, Reason
-from cluster.membership.gossip import Gossip
-from cluster.membership.spread import TopologySpread
-from cluster.membership.view import Membership
+from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
-from cluster.rpc.peers import ANYONE, Method, Peers
-from kvstore.model.problems import QuorumFailed
-from kvstore.requests.quorum import Placement, Quorum, shortfall
+from cluster.rpc.peers import ANYONE
+from kvstore.model.problems import NotReady, Problem
+from kvstore.requests.quorum import Needs, Placements, Quorum
+from kvstore.requests.tally import Answer, Tally
+from kvstore.stats import Stats
 
 HEDGE_S = 0.05  # After this, every owner is asked.
 STAND_IN_S = 0.3  # After this, and again after each further wait as long, more stand-ins are.
+RETRY_S = 0.05
 EPOCH_RETRIES = 6
+CALL_OPERATIONS = 500
+CALL_BYTES = 1 << 20
 
 
-class Superseded(Exception):
-    """The topology changed, so the question must go to the new owners."""
+class Keyed(Protocol):
+    """What a round needs of an operation."""
 
-
-@dataclass(frozen=True, slots=True)
-class Links:
-    membership: Membership
-    peers: Peers
-    gossip: Gossip
-    spread: TopologySpread
-    loop: asyncio.AbstractEventLoop
-
-    def responsive(self, node: NodeId) -> bool:
-        return self.gossip.is_up(node) and not self.peers.is_late(node)
-
-
-class Audience(NamedTuple):
-    placement: Placement
-    cell: int  # Where the walk to the stand-ins starts.
+    cell: int
     quorum: Quorum
     deadline: float
+    size: int
+
+    def conclude(self, outcome: Problem) -> None: ...
 
 
-class Answers(Struct):
-    owners: dict[NodeId, Any]
-    stand_ins: dict[NodeId, Any]  # Empty if the owners alone made the quorum.
+Op = TypeVar("Op", bound=Keyed)
+
+# For each key of a call, an answer or a refusal. A list that is too short leaves the rest to another call.
+OnAnswers = Callable[[NodeId, Sequence[Answer | CallFailed] | CallFailed], None]
 
 
-class Round:
-    """With `on_missed`, all owners are asked, and it hears of each one that never takes the request."""
+class Step(ABC, Generic[Op, Answer]):
+    """One kind of round: what is asked, and what follows from the answers."""
 
-    def __init__(
+    asks_every_owner = False
+
+    def __init__(self, mesh: Mesh, stats: Stats) -> None:
+        self.mesh = mesh
+        self.stats = stats
+        self._queue: list[Op] = []
+        self._placements = Placements(mesh.membership.topology, mesh.membership.me.id)
+
+    @abstractmethod
+    def ask(
         self,
-        links: Links,
-        audience: Audience,
-        methods: tuple[Method, Method],
-        items: Sequence[Any],
-        on_missed: Callable[[NodeId], None] | None = None,
+        node: NodeId,
+        operations: list[Op],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[Answer],
+        epoch: int,
+        deadline: float,
     ) -> None:
-        self._links = links
-        self._audience = audience
-        self._topology = audience.placement.topology
-        self._methods = methods
-        self._items = items
-        self._on_missed = on_missed
-        self._needs = audience.placement.needs(audience.quorum)
-        self._unasked = list(audience.placement.owners)
-        self._unasked_stand_ins: list[NodeId] | None = None
-        self._waiting: set[NodeId] = set()
-        self._expected: set[NodeId] = set()  # Those that have answered, or probably will soon.
-        self._owners: dict[NodeId, Any] = {}
-        self._stand_ins: dict[NodeId, Any] = {}
-        self._failures: dict[NodeId, CallFailed] = {}
-        self._epoch_retries = 0
-        self._advancing = False
+        """Make one call. `in_place_of` is empty for an owner, and names owners for a stand-in."""
+
+    @abstractmethod
+    def decided(self, tallies: list[Tally[Op, Answer]]) -> None:
+        """These keys have their quorum."""
+
+    def missed(self, owner: NodeId, operations: list[Op]) -> None:  # noqa: B027 (most steps do not care)
+        """With `asks_every_owner`: this one will never get these."""
+
+    def submit(self, operation: Op) -> None:
+        if not self._queue:
+            self.mesh.loop.call_soon(self._start_round)
+        self._queue.append(operation)
+
+    def retry(self, operation: Op, problem: Problem) -> None:
+        """Submit it again shortly, or end it with `problem` if its time is up."""
+        if self.mesh.loop.time() + 2 * RETRY_S < operation.deadline:
+            self.stats.retries += 1
+            self.mesh.loop.call_later(RETRY_S, self.submit, operation)
+        else:
+            operation.conclude(problem)
+
+    def _start_round(self) -> None:
+        operations, self._queue = self._queue, []
+        membership = self.mesh.membership
+        if obstacle := membership.why_not_ready():
+            for operation in operations:
+                operation.conclude(NotReady(obstacle))
+            return
+        if self._placements.topology is not membership.topology:
+            self._placements = Placements(membership.topology, membership.me.id)
+        Round(self, self._placements).start(operations)
+
+
+class Round(Generic[Op, Answer]):
+    def __init__(self, step: Step[Op, Answer], placements: Placements) -> None:
+        self._step = step
+        self._mesh = step.mesh
+        self._placements = placements
+        self._topology = placements.topology
+        self._tallies: list[Tally[Op, Answer]] = []
+        self._open = 0
+        self._left_over: list[Op] = []  # Cut off from a reply that was full. They start again afterwards.
+        self._first_deadline = self._last_deadline = 0.0
+        self._hedged = False
+        self._next_step_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self._result: asyncio.Future[Answers] = links.loop.create_future()
 
-    def run(self) -> "asyncio.Future[Answers]":
-        if self._still_current():
-            gossip = self._links.gossip
-            self._advance(
-                [node for node in self._unasked if self._on_missed and gossip.health(node) != "down"]
+    def start(self, operations: list[Op]) -> None:
+        needs_of, tallies = self._placements.needs, self._tallies
+        first_asked: dict[Needs, tuple[NodeId, ...]] = {}
+        by_owner: dict[NodeId, list[Tally[Op, Answer]]] = defaultdict(list)
+        unusual = []
+        for operation in operations:
+            needs = needs_of(operation.cell, operation.quorum)
+            asked = first_asked.get(needs)
+            if asked is None:
+                asked = first_asked[needs] = self._usual_choice(operation.cell, needs)
+            tally: Tally[Op, Answer] = Tally(operation, operation.cell, needs, asked)
+            tallies.append(tally)
+            for node in asked:
+                by_owner[node].append(tally)
+            if not asked:
+                unusual.append(tally)
+        deadlines = [operation.deadline for operation in operations]
+        self._open, self._first_deadline, self._last_deadline = len(tallies), min(deadlines), max(deadlines)
+        now = self._mesh.loop.time()
+        if now >= self._first_deadline:
+            self._end_the_overdue(now)
+            by_owner = {node: [t for t in its if t.is_open] for node, its in by_owner.items()}
+        for node, its in by_owner.items():
+            self._call(node, its, ())
+        if unusual:
+            self._ask_more(unusual, self._first_owners)
+        if self._open:
+            self._next_step_at = now + HEDGE_S
+            self._set_timer()
+
+    def _usual_choice(self, cell: int, needs: Needs) -> tuple[NodeId, ...]:
+        """Whom to ask for any key with these needs; nobody, if that takes stand-ins and so depends on the key."""
+        sample: Tally[None, Answer] = Tally(None, cell, needs)
+        sample.choose(self._mesh, self._first_owners(needs))
+        return () if sample.stand_ins else sample.asked
+
+    def _first_owners(self, needs: Needs) -> Sequence[NodeId]:
+        is_down = self._mesh.is_down
+        return [n for n in needs.placement.owners if not is_down(n)] if self._step.asks_every_owner else ()
+
+    def _ask_more(self, tallies: list[Tally[Op, Answer]], also: Callable[[Needs], Sequence[NodeId]]) -> None:
+        calls: dict[tuple[NodeId, tuple[NodeId, ...]], list[Tally[Op, Answer]]] = defaultdict(list)
+        for tally in tallies:
+            if not tally.is_open:
+                continue
+            for node in tally.choose(self._mesh, also(tally.needs)):
+                calls[node, _in_place_of(tally) if node in tally.stand_ins else ()].append(tally)
+            if not tally.awaited:
+                self._fail(tally)
+        for (node, in_place_of), its in calls.items():
+            self._call(node, its, in_place_of)
+
+    def _call(
+        self, node: NodeId, tallies: list[Tally[Op, Answer]], in_place_of: tuple[NodeId, ...], tries: int = 0
+    ) -> None:
+        for part in _bounded(tallies):
+            on_answers = partial(self._on_answers, part, in_place_of, tries)
+            operations = [tally.subject for tally in part]
+            self._step.ask(
+                node, operations, in_place_of, on_answers, self._topology.epoch, self._last_deadline
             )
-        if not self._result.done():
-            self._timer = self._links.loop.call_later(HEDGE_S, self._hedge)
-        return self._result
 
-    def _advance(self, also: Sequence[NodeId] = ()) -> None:
-        """Ask whoever is needed, then conclude if that is possible. Local calls answer at once."""
-        self._advancing = True
-        for node in also:
-            self._ask_owner(node)
-        while shortfall(self._needs, self._expected) and self._ask_one_more():
-            pass
-        self._advancing = False
-        missing = shortfall(self._needs, self._owners)
-        if not missing:
-            self._finish(Answers(self._owners, {}))
-        elif missing <= len(self._stand_ins):
-            self._finish(Answers(self._owners, self._stand_ins))
-        elif not self._waiting:
-            self._finish(self._failure())
+    def _on_answers(
+        self,
+        tallies: list[Tally[Op, Answer]],
+        in_place_of: tuple[NodeId, ...],
+        tries: int,
+        node: NodeId,
+        answers: Sequence[Answer | CallFailed] | CallFailed,
+    ) -> None:
+        if self._open and (now := self._mesh.loop.time()) >= self._first_deadline:
+            self._end_the_overdue(now)
+        if isinstance(answers, CallFailed):
+            if answers.reason == Reason.OTHER_EPOCH and tries < EPOCH_RETRIES and self._open:
+                again = partial(self._ask_again, node, tallies, in_place_of, tries + 1, answers)
+                self._mesh.spread.agree_with(node).add_done_callback(again)
+            else:
+                self._on_failures(node, [(tally, answers) for tally in tallies])
+            return
+        met, refused = [], []
+        for tally, answer in zip(tallies, answers, strict=False):
+            if isinstance(answer, CallFailed):
+                refused.append((tally, answer))
+            elif tally.record(node, answer):
+                met.append(tally)
+        if met:
+            self._decide(met)
+        for tally in tallies[len(answers) :]:
+            if tally.is_open:
+                self._left_over.append(tally.subject)
+                self._close(tally)
+        if refused:
+            self._on_failures(node, refused)
 
-    def _ask_one_more(self) -> bool:
-        expected, responsive = self._expected, self._links.responsive
-        useful = [group for group, needed in self._needs if len(expected.intersection(group)) < needed]
-        owners = [node for node in self._unasked if any(node in group for group in useful)]
-        if owners:
-            self._ask_owner(next(filter(responsive, owners), owners[0]))
-            return True
-        placement = self._audience.placement
-        if self._audience.quorum.strict or len(expected.difference(placement.owners)) >= shortfall(
-            self._needs, expected
-        ):
-            return False
-        if self._unasked_stand_ins is None:
-            self._unasked_stand_ins = sorted(
-                placement.stand_ins(self._audience.cell), key=responsive, reverse=True
-            )
-        if self._unasked_stand_ins:
-            self._call(self._unasked_stand_ins.pop(0))
-            return True
-        return False
+    def _decide(self, tallies: list[Tally[Op, Answer]]) -> None:
+        self._count_closed(len(tallies))
+        try:
+            self._step.decided(tallies)
+        except BaseException:
+            for tally in tallies:
+                tally.subject.conclude(NotReady("the node failed; try another"))
+            raise
+        if self._step.asks_every_owner:
+            self._report_missed(tallies)
 
-    def _ask_owner(self, node: NodeId) -> None:
-        self._unasked.remove(node)
-        self._call(node)
+    def _on_failures(self, node: NodeId, failures: list[tuple[Tally[Op, Answer], CallFailed]]) -> None:
+        if self._step.asks_every_owner:
+            ended = [
+                t.subject
+                for t, _ in failures
+                if not t.is_open and t.answers and node in t.needs.placement.owners
+            ]
+            if ended:
+                self._step.missed(node, ended)
+        for tally, failure in failures:
+            if tally.is_open:
+                tally.record_failure(node, failure)
+        if self._is_current():
+            self._ask_more([tally for tally, _ in failures], lambda _: ())
 
-    def _call(self, node: NodeId) -> None:
-        self._waiting.add(node)
-        if self._links.gossip.health(node) != "down":
-            self._expected.add(node)
-        owners = self._audience.placement.owners
-        method, stand_in_method = self._methods
-        args: tuple[Any, ...] = (self._items,)
-        if node not in owners:
-            # Standing in for a removed owner, it keeps the hint for whoever owns the key next.
-            method = stand_in_method
-            args += ([owner for owner in owners if owner not in self._owners] or [ANYONE],)
-        self._links.peers.call(
-            node, method, args, self._on_reply, self._topology.epoch, self._audience.deadline
+    def _ask_again(
+        self,
+        node: NodeId,
+        tallies: list[Tally[Op, Answer]],
+        in_place_of: tuple[NodeId, ...],
+        tries: int,
+        failure: CallFailed,
+        _exchange: object,
+    ) -> None:
+        self._is_current()
+        self._on_failures(node, [(tally, failure) for tally in tallies if not tally.is_open])
+        self._call(node, [tally for tally in tallies if tally.is_open], in_place_of, tries)
+
+    def _on_timer(self) -> None:
+        if self._is_current() and self._mesh.loop.time() >= self._next_step_at:
+            hedging, self._hedged = not self._hedged, True
+            self._next_step_at = self._mesh.loop.time() + (STAND_IN_S - HEDGE_S if hedging else STAND_IN_S)
+            self._restart_the_left_over()
+            self._tallies = [tally for tally in self._tallies if tally.is_open]
+            for tally in () if hedging else self._tallies:
+                tally.give_up_on_the_late()
+            self._ask_more(self._tallies, lambda needs: needs.placement.owners)
+        if self._open:
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        self._timer = self._mesh.loop.call_at(
+            min(self._next_step_at, self._first_deadline) + 0.001, self._on_timer
         )
 
-    def _on_reply(self, node: NodeId, failure: CallFailed | None, result: Any) -> None:
-        is_owner = node in self._audience.placement.owners
-        if self._result.done():
-            if failure and is_owner and self._on_missed:
-                self._on_missed(node)
-            return
-        if failure is None:
-            (self._owners if is_owner else self._stand_ins)[node] = result
-            self._expected.add(node)
-        elif failure.reason == Reason.OTHER_EPOCH and self._epoch_retries < EPOCH_RETRIES:
-            self._epoch_retries += 1
-            self._links.spread.agree_with(node).add_done_callback(partial(self._ask_again, node))
-            return
-        else:
-            self._failures[node] = failure
-            self._expected.discard(node)
-        self._waiting.discard(node)
-        if not self._advancing and (not shortfall(self._needs, self._owners) or self._still_current()):
-            self._advance()
+    def _is_current(self) -> bool:
+        """Whether there is still anything to ask. If the topology has changed, the new owners are asked."""
+        if self._open and (now := self._mesh.loop.time()) >= self._first_deadline:
+            self._end_the_overdue(now)
+        if self._open and self._mesh.membership.topology is not self._topology:
+            for tally in self._tallies:
+                if tally.is_open:
+                    tally.answers = {}
+                    self._step.stats.retries += 1
+                    self._step.submit(tally.subject)
+                    self._close(tally)
+        return bool(self._open)
 
-    def _ask_again(self, node: NodeId, _exchange: object) -> None:
-        if self._still_current():
-            self._call(node)
-        elif self._on_missed and node in self._audience.placement.owners:
-            self._on_missed(node)
+    def _end_the_overdue(self, now: float) -> None:
+        for tally in self._tallies:
+            if tally.is_open and tally.subject.deadline <= now:
+                self._fail(tally)
+        self._first_deadline = min((t.subject.deadline for t in self._tallies if t.is_open), default=0)
 
-    def _hedge(self) -> None:
-        if self._still_current():
-            self._wait(STAND_IN_S - HEDGE_S)
-            self._advance(list(self._unasked))
+    def _fail(self, tally: Tally[Op, Answer]) -> None:
+        self._close(tally)
+        self._step.stats.quorum_failures += 1
+        tally.subject.conclude(tally.failure())
+        if self._step.asks_every_owner and tally.answers:
+            self._report_missed([tally])
 
-    def _give_up_on_the_late(self) -> None:
-        if self._still_current():
-            self._wait(STAND_IN_S)
-            self._expected -= self._waiting
-            self._advance()
+    def _report_missed(self, tallies: list[Tally[Op, Answer]]) -> None:
+        by_owner: dict[NodeId, list[Op]] = defaultdict(list)
+        for tally in tallies:
+            if tally.failures or tally.stand_ins or len(tally.asked) != len(tally.needs.placement.owners):
+                for owner in tally.missed:
+                    by_owner[owner].append(tally.subject)
+        for owner, operations in by_owner.items():
+            self._step.missed(owner, operations)
 
-    def _wait(self, delay_s: float) -> None:
-        loop = self._links.loop
-        left_s = self._audience.deadline - loop.time() + 0.001
-        self._timer = loop.call_later(min(delay_s, left_s), self._give_up_on_the_late)
+    def _close(self, tally: Tally[Op, Answer]) -> None:
+        tally.is_open = False
+        self._count_closed(1)
 
-    def _still_current(self) -> bool:
-        """Nothing is sent after the deadline: purging relies on that."""
-        if self._result.done():
-            return False
-        if self._links.loop.time() >= self._audience.deadline:
-            self._finish(self._failure())
-        elif self._links.membership.topology is not self._topology:
-            self._on_missed = None
-            self._finish(Superseded())
-        return not self._result.done()
+    def _count_closed(self, count: int) -> None:
+        self._open -= count
+        if not self._open:
+            if self._timer:
+                self._timer.cancel()
+            self._tallies, self._timer = [], None
+            self._restart_the_left_over()
 
-    def _finish(self, outcome: Answers | Exception) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if isinstance(outcome, Answers):
-            self._result.set_result(outcome)
-        else:
-            self._result.set_exception(outcome)
-            self._result.exception()  # The node may stop before anyone looks; that is no error.
-        if self._on_missed and (self._owners or self._stand_ins):
-            for node in self._audience.placement.owners:
-                if node not in self._owners and node not in self._waiting:
-                    self._on_missed(node)
-
-    def _failure(self) -> QuorumFailed:
-        placement, _, quorum, _ = self._audience
-        return quorum_failure(placement, quorum, [*self._owners, *self._stand_ins], self._failures)
+    def _restart_the_left_over(self) -> None:
+        while self._left_over:
+            self._step.submit(self._left_over.pop(0))
 
 
-def quorum_failure(
-    placement: Placement, quorum: Quorum, answered: list[NodeId], failures: dict[NodeId, CallFailed]
-) -> QuorumFailed:
-    name_of = placement.topology.name_of
-    needed = max(needed for _, needed in placement.needs(quorum))
-    names = [name_of(node) for node in answered]
-    failed = {
-        name_of(node): str(failures.get(node, "no answer in time"))
-        for node in placement.owners
-        if node not in answered
-    }
-    causes = "; ".join(f"{name}: {cause}" for name, cause in failed.items())
-    return QuorumFailed(
-        f"{needed} owner(s) had to answer, and {', '.join(names) or 'none'} did ({causes}); "
-        "try again or lower the quorum, and note that a write may still take effect",
-        needed=needed,
-        answered=names,
-        failed=failed,
-    )
+def _in_place_of(tally: Tally[Op, Answer]) -> tuple[NodeId, ...]:
+    """Standing in for a removed owner, a node keeps the hint for whoever owns the key next."""
+    return tuple(node for node in tally.needs.placement.owners if node not in tally.answers) or (ANYONE,)
+
+
+def _bounded(tallies: list[Tally[Op, Answer]]) -> Iterator[list[Tally[Op, Answer]]]:
+    first = size = 0
+    for index, tally in enumerate(tallies, 1):
+        size += tally.subject.size
+        if size >= CALL_BYTES or index - first >= CALL_OPERATIONS:
+            yield tallies[first:index]
+            first, size = index, 0
+    if first < len(tallies):
+        yield tallies[first:]

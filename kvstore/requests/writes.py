@@ -1,44 +1,51 @@
-"""Quorum writes: ask the owners for the highest stamp, stamp once above it, then store.
+"""Quorum writes: ask the owners for the key's highest stamp, stamp once above it, then store.
 
 Stamping again after a conflict would be faster, but can bring a replaced value back.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from random import Random
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from cluster.errors import CallFailed
+from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
-from cluster.ports import Entry
+from cluster.tasks import Tasks
 from kvstore.model import versions
 from kvstore.model.encoding import encode
-from kvstore.model.problems import QuorumFailed, TooManySiblings
+from kvstore.model.limits import SIBLINGS_MAX
+from kvstore.model.problems import QuorumFailed, TooManySiblings, time_unknown
 from kvstore.model.versions import Clock, Dot, Record, Version
-from kvstore.requests.coordinator import Operation
-from kvstore.requests.quorum import Quorum
-from kvstore.requests.replica import (
-    MINT,
-    STAMP,
-    STAMP_HINTS,
-    STORE,
-    STORE_HINTS,
+from kvstore.requests import calls
+from kvstore.requests.calls import (
+    Lookup,
+    Mint,
     Minted,
-    Replica,
+    Positions,
+    PositionsFor,
+    Rows,
+    RowsFor,
     Stamps,
     Update,
+    with_refusals,
 )
-from kvstore.requests.rounds import Answers, Audience, Links, Round
-from kvstore.settings import SIBLINGS_MAX
+from kvstore.requests.operations import Operation
+from kvstore.requests.quorum import Quorum
+from kvstore.requests.replica import Replica
+from kvstore.requests.rounds import CALL_BYTES, OnAnswers, Step
+from kvstore.requests.tally import Tally
 from kvstore.stats import Stats
 from kvstore.storage.hints import Hints
+
+CLOCK_STEP_US = 100_000  # A clock that goes back further than this has been put right.
 
 
 class Written(Struct, gc=False):
     clock: Clock  # What the writer had seen, and this write.
-    dots: list[Dot]
+    dots: Sequence[Dot]
     strict: bool
 
 
@@ -48,115 +55,234 @@ class Write(Operation[Written]):
     No version makes it a delete. Only an import has several.
     """
 
-    __slots__ = ("cancelled", "clock", "dots", "record", "seen", "strict", "versions")
+    __slots__ = ("cancelled", "record", "seen", "ttl_ms", "versions", "written")
 
-    def __init__(self, key: bytes, quorum: Quorum, versions: Sequence[Version], seen: Clock | None) -> None:
-        Operation.__init__(self, key, quorum, sum([len(version.value) for version in versions]))
+    written: Written
+
+    def __init__(
+        self, key: bytes, quorum: Quorum, deadline: float, versions: Sequence[Version], seen: Clock | None
+    ) -> None:
+        Operation.__init__(self, key, quorum, deadline)
         self.versions = versions
         self.seen = seen
-        self.strict = True
+        self.ttl_ms = 0  # Still to be turned into a deadline, once the time is known.
         self.cancelled: tuple[int, ...] = ()
-        self.record: bytes | None = None  # Once set it never changes, even if the ring does.
-        if seen is not None and not versions:
-            self.settle(seen, [], encode(Record(seen)))
-
-    def settle(self, clock: Clock, dots: list[Dot], record: bytes) -> None:
-        self.clock, self.dots, self.record = clock, dots, record
+        self.record = b""  # Once set it never changes, even if the ring does.
 
 
-class Writer:
-    def __init__(
-        self, links: Links, replica: Replica, hints: Hints, stamps: Stamps, stats: Stats, rng: Random
-    ) -> None:
-        self._links = links
-        self._replica = replica
+class Storer(Step[Write, None]):
+    """The second round. Owners that miss a write get it later, as a hint."""
+
+    asks_every_owner = True
+
+    def __init__(self, mesh: Mesh, hints: Hints, stats: Stats) -> None:
+        super().__init__(mesh, stats)
         self._hints = hints
-        self._stamps = stamps
-        self._stats = stats
+        self._no_hints_until = 0.0
+
+    def store(self, write: Write, written: Written, record: bytes) -> None:
+        write.written, write.record, write.size = written, record, len(record)
+        self.submit(write)
+
+    def keep_no_hints_until(self, deadline: float) -> None:
+        """For writes that ended by then. A purge has made sure that none of those left a hint."""
+        self._no_hints_until = max(self._no_hints_until, deadline)
+
+    def ask(
+        self,
+        node: NodeId,
+        operations: list[Write],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[None],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        def on_stored(node: NodeId, failure: CallFailed | None) -> None:
+            on_answers(node, failure or [None] * len(operations))
+
+        call, rows = self.mesh.peers.call, [(write.position, write.record) for write in operations]
+        if in_place_of:
+            call(node, calls.STORE_HINTS, RowsFor(rows, list(in_place_of)), on_stored, epoch, deadline)
+        else:
+            call(node, calls.STORE, Rows(rows), on_stored, epoch, deadline)
+
+    def decided(self, tallies: list[Tally[Write, None]]) -> None:
+        for tally in tallies:
+            write = tally.subject
+            if tally.stand_ins:
+                write.written.strict = False
+            write.conclude(write.written)
+
+    def missed(self, owner: NodeId, operations: list[Write]) -> None:
+        rows = [
+            (write.position, write.record) for write in operations if write.deadline > self._no_hints_until
+        ]
+        try:
+            if rows and self.mesh.membership.belongs:
+                self._hints.add(rows, [owner])
+        except CallFailed:
+            rows = []
+        self.stats.hints_dropped += len(operations) - len(rows)  # Anti-entropy will bring them instead.
+
+
+class _Minters(NamedTuple):
+    """The nodes that have just answered for some writes, any of which can give them their dots."""
+
+    owners: tuple[NodeId, ...]
+    stand_ins: tuple[NodeId, ...]
+    epoch: int
+    above: int
+
+
+class Writer(Step[Write, int]):
+    """The first round, and the stamping that follows it."""
+
+    def __init__(
+        self, mesh: Mesh, replica: Replica, storer: Storer, stats: Stats, rng: Random, tasks: Tasks
+    ) -> None:
+        super().__init__(mesh, stats)
+        self._replica = replica
+        self._storer = storer
         self._rng = rng
+        self._tasks = tasks
         # Not the replica's actor, whose clock entries would then cover overwrites that it never held.
-        self._actor = rng.getrandbits(63)
+        self._actor, self._last_stamp = rng.getrandbits(63), 0
 
-    async def serve(self, audience: Audience, writes: list[Write]) -> None:
-        if unstamped := [write for write in writes if write.record is None]:
-            await self._stamp(audience, unstamped)
-        entries = [(write.position, write.record) for write in writes if write.record]
-        if not entries:
-            return
-        on_missed = partial(self._keep_hints, entries)
-        answers = await Round(self._links, audience, (STORE, STORE_HINTS), entries, on_missed).run()
-        for write in writes:
-            if write.record:
-                write.conclude(Written(write.clock, write.dots, write.strict and not answers.stand_ins))
+    def start(self, write: Write) -> None:
+        if write.seen is not None and not write.versions:
+            self._storer.store(write, Written(write.seen, (), True), encode(Record(write.seen)))
+        else:
+            self.submit(write)
 
-    async def _stamp(self, audience: Audience, writes: list[Write]) -> None:
-        answers = await Round(self._links, audience, (STAMP, STAMP_HINTS), [w.position for w in writes]).run()
-        highest = self._highest(answers)
-        stamp = self._stamps.above(highest, len(writes))
-        updates = []
-        for write in writes:
-            write.strict = not answers.stand_ins
-            if len(write.versions) > 1:
-                self._stamp_siblings(write, highest)
+    def ask(
+        self,
+        node: NodeId,
+        operations: list[Write],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[int],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        def on_stamps(node: NodeId, stamps: Stamps | CallFailed) -> None:
+            on_answers(
+                node,
+                stamps if isinstance(stamps, CallFailed) else with_refusals(stamps.highest, stamps.doubted),
+            )
+
+        def on_one_stamp(node: NodeId, stamp: int | CallFailed) -> None:
+            on_answers(node, stamp if isinstance(stamp, CallFailed) else [stamp] * len(operations))
+
+        call, positions = self.mesh.peers.call, [write.position for write in operations]
+        if self.mesh.membership.topology.level >= 2:
+            call(node, calls.STAMP_EACH, Lookup(positions, bool(in_place_of)), on_stamps, epoch, deadline)
+        elif in_place_of:
+            call(
+                node,
+                calls.STAMP_HINTS,
+                PositionsFor(positions, list(in_place_of)),
+                on_one_stamp,
+                epoch,
+                deadline,
+            )
+        else:
+            call(node, calls.STAMP, Positions(positions), on_one_stamp, epoch, deadline)
+
+    def decided(self, tallies: list[Tally[Write, int]]) -> None:
+        now_us = self._now_us()
+        updates: dict[_Minters, list[Write]] = defaultdict(list)
+        for tally in tallies:
+            write, highest = tally.subject, self._highest(tally)
+            if write.ttl_ms and not self._set_deadline(write, now_us):
+                self.retry(write, time_unknown())
+            elif len(write.versions) > 1:
+                self._store_siblings(write, max(highest, now_us), not tally.stand_ins)
             elif write.seen is None:
                 record = versions.overwritten(
-                    (stamp, self._actor), write.versions[0] if write.versions else None
+                    self._dot_above(highest), write.versions[0] if write.versions else None
                 )
-                write.settle(record.clock, [], encode(record))
-                stamp += 1
+                self._storer.store(write, Written(record.clock, (), not tally.stand_ins), encode(record))
             else:
-                updates.append(write)
-        if updates:
-            await self._mint(audience, answers, updates, highest)
+                owners = tuple(node for node in tally.answers if node not in tally.stand_ins)
+                epoch = tally.needs.placement.topology.epoch
+                updates[_Minters(owners, tally.stand_ins, epoch, max(highest, now_us))].append(write)
+        for minters, writes in updates.items():
+            self._tasks.spawn(self._mint_all(minters, writes))
 
-    def _highest(self, answers: Answers) -> int:
-        return int(max([0, *answers.owners.values(), *answers.stand_ins.values()]))
+    def _highest(self, tally: Tally[Write, int]) -> int:
+        return max(tally.answers.values())
 
-    def _stamp_siblings(self, write: Write, highest: int) -> None:
+    def _now_us(self) -> int:
+        now_us = int(self.mesh.clock.now_s() * 1e6)
+        if now_us < self._last_stamp - CLOCK_STEP_US:
+            self._actor, self._last_stamp = self._rng.getrandbits(63), 0
+        self._last_stamp = max(self._last_stamp, now_us)
+        return now_us
+
+    def _dot_above(self, highest: int) -> Dot:
+        """It follows the clock. A key whose stamp is ahead of the clock lifts only its own writes."""
+        if highest > self._last_stamp:
+            return highest + 1, self._rng.getrandbits(63)
+        self._last_stamp += 1
+        return self._last_stamp, self._actor
+
+    def _set_deadline(self, write: Write, now_us: int) -> bool:
+        if self.mesh.clock.known:
+            write.versions = [write.versions[0]._replace(expires_ms=now_us // 1000 + write.ttl_ms)]
+            write.ttl_ms = 0
+        return not write.ttl_ms
+
+    def _store_siblings(self, write: Write, above: int, strict: bool) -> None:
         """An actor that is used once has no earlier dots to vouch for."""
-        actor = self._rng.getrandbits(63)
-        stamp = self._stamps.above(
-            max(highest, write.seen.highest if write.seen else 0), len(write.versions) + 1
-        )
+        actor, stamp = self._rng.getrandbits(63), max(above, write.seen.highest if write.seen else 0) + 1
         siblings = tuple(v._replace(dot=(stamp + index, actor)) for index, v in enumerate(write.versions, 1))
         clock = (write.seen or Clock((stamp, actor))).join(Clock(vector=(siblings[-1].dot,)))
-        write.settle(clock, [version.dot for version in siblings], encode(Record(clock, (), siblings)))
+        written = Written(clock, [version.dot for version in siblings], strict)
+        self._storer.store(write, written, encode(Record(clock, (), siblings)))
 
-    async def _mint(self, audience: Audience, answers: Answers, writes: list[Write], highest: int) -> None:
-        """Have a node that has just answered give these writes their dots."""
-        links, epoch = self._links, audience.placement.topology.epoch
-        for tries, node in enumerate((*answers.owners, *answers.stand_ins, None), 1):
-            attempt = self._rng.getrandbits(63) + 1
-            updates = [Update(w.position, w.seen or Clock(), w.versions[0], w.cancelled) for w in writes]
-            left_s = audience.deadline - links.loop.time()
-            if left_s <= 0:
+    async def _mint_all(self, minters: _Minters, writes: list[Write]) -> None:
+        first = size = 0
+        for index, write in enumerate(writes, 1):
+            size += len(write.versions[0].value)
+            if size >= CALL_BYTES or index == len(writes):
+                await self._mint(minters, writes[first:index])
+                first, size = index, 0
+
+    async def _mint(self, minters: _Minters, writes: list[Write]) -> None:
+        deadline = min(write.deadline for write in writes)
+        for tries, node in enumerate((*minters.owners, *minters.stand_ins, None), 1):
+            if self.mesh.loop.time() >= deadline:
                 break
+            updates = [Update(w.position, w.seen or Clock(), w.versions[0], w.cancelled) for w in writes]
+            mint = Mint(updates, minters.above, self._rng.getrandbits(63) + 1, node in minters.owners)
             # Only an owner can hold a key to the sibling limit, so the last one may take its time.
-            method = replace(MINT, timeout_s=left_s) if tries == len(answers.owners) else MINT
+            patient_until = deadline if tries == len(minters.owners) else 0
             try:
                 if node is None:
-                    results = self._replica.mint(updates, highest, attempt, as_owner=False)
+                    results = self._replica.mint(mint)
                 else:
-                    is_owner = node in answers.owners
-                    results = await links.peers.ask(
-                        node, method, updates, highest, attempt, is_owner, epoch=epoch
+                    results = await self.mesh.peers.ask(
+                        node, calls.MINT, mint, epoch=minters.epoch, deadline=patient_until
                     )
             except CallFailed:
                 # It may yet be minted there, perhaps after this write has been replaced.
                 for write in writes:
-                    write.cancelled += (attempt,)
+                    write.cancelled += (mint.attempt,)
                 continue
-            for write, result in zip(writes, results, strict=False):
-                self._take_dot(write, result and Minted(*result))
+            for write, minted in zip(writes, results, strict=False):
+                self._take_dot(write, minted, not minters.stand_ins)
+            for write in writes[len(results) :]:
+                self.submit(write)
             return
         for write in writes:
+            self.stats.quorum_failures += 1
             write.conclude(
                 QuorumFailed("no owner took the write in time; try again, it may still take effect")
             )
 
-    def _take_dot(self, write: Write, minted: Minted | None) -> None:
+    def _take_dot(self, write: Write, minted: Minted | None, strict: bool) -> None:
         if minted:
-            write.settle((write.seen or Clock()).join(Clock(dots=(minted.dot,))), [minted.dot], minted.record)
+            clock = (write.seen or Clock()).join(Clock(dots=(minted.dot,)))
+            self._storer.store(write, Written(clock, [minted.dot], strict), minted.record)
         else:
             write.conclude(
                 TooManySiblings(
@@ -164,10 +290,3 @@ class Writer:
                     "read it, merge them, and write the result with that context"
                 )
             )
-
-    def _keep_hints(self, entries: list[Entry], owner: NodeId) -> None:
-        if self._links.membership.belongs:
-            try:
-                self._hints.add(entries, [owner])
-            except CallFailed:
-                self._stats.hints_dropped += len(entries)  # Anti-entropy will bring them instead.

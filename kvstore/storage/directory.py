@@ -1,52 +1,154 @@
-"""The data directory: one process at a time, and only in a format that this release can read."""
+"""The data directory: one process at a time, and only in a format that this release can read.
+
+FORMAT   the version of the format
+NODE     a second copy of the named values, so that no damage to the database costs the node its identity
+db/      the database
+"""
 
 import fcntl
+import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-FORMAT = 1
+import msgspec
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2  # The latest that this release reads. A directory has that of its cluster's level.
 FORMAT_FILE = "FORMAT"
+NODE_FILE = "NODE"
 DATABASE = "db"
+NEXT_DATABASE = "db.next"
+WORKSHOP_PREFIX = "workshop-"
 
 
 class DirectoryError(Exception):
     """The directory cannot be used. The message says why and what to do."""
 
 
+class NodeFile(msgspec.Struct):
+    format: int
+    state: dict[bytes, bytes]
+
+
+def sealed(content: bytes) -> bytes:
+    return content + zlib.crc32(content).to_bytes(4)
+
+
+def unsealed(path: Path) -> bytes | None:
+    """What was `sealed` into a file, unless that is missing or damaged."""
+    with suppress(OSError):
+        data = path.read_bytes()
+        if len(data) > 4 and sealed(data[:-4]) == data:
+            return data[:-4]
+    return None
+
+
+class DataDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / DATABASE
+        self.format = 1
+
+    def read_node_file(self) -> NodeFile | None:
+        content = unsealed(self.path / NODE_FILE)
+        return msgspec.msgpack.decode(content, type=NodeFile) if content else None
+
+    def write_node_file(self, state: Mapping[bytes, bytes]) -> None:
+        self._replace(NODE_FILE, sealed(msgspec.msgpack.encode(NodeFile(self.format, dict(state)))))
+
+    def write_format(self, version: int) -> None:
+        self._replace(FORMAT_FILE, b"%d\n" % version)
+        self.format = version
+
+    def new_workshop(self) -> Path:
+        """A folder for work on copies of the database. Whatever a crash leaves in it goes at the next start."""
+        return Path(tempfile.mkdtemp(prefix=WORKSHOP_PREFIX, dir=self.path))
+
+    def replace_database(self, new: Path, workshop: Path) -> None:
+        new.rename(self.path / NEXT_DATABASE)
+        self._sync()
+        self.database.rename(workshop / "replaced")
+        self._finish_replacing()
+
+    def prepare(self) -> None:
+        self._check_format()
+        self._finish_replacing()
+        for workshop in self.path.glob(f"{WORKSHOP_PREFIX}*"):
+            shutil.rmtree(workshop, ignore_errors=True)
+        if not self.database.exists():
+            self.database.mkdir()  # RocksDB would make it too, but not sync its entry.
+            self._sync()
+
+    def _check_format(self) -> None:
+        file, node = self.path / FORMAT_FILE, self.read_node_file()
+        text = file.read_text(errors="replace").strip() if file.exists() else None
+        if text and text.isascii() and text.isdigit() and 0 < len(text) < 9 and int(text):
+            self.format = max(int(text), node.format if node else 0)
+        elif node:
+            log.warning("%s is %s; writing it again from %s", file, _fault_of(text), NODE_FILE)
+            self.write_format(node.format)
+        elif text is None and not self.database.exists():
+            self.write_format(1)
+        else:
+            raise DirectoryError(
+                f"{file} is {_fault_of(text)}, and no {NODE_FILE} file says what it held; if this is a node's "
+                "directory, write its cluster's level (1 or 2) into that file, and if not, use an empty one"
+            )
+        if self.format > FORMAT:
+            raise DirectoryError(
+                f"{self.path} has data format '{self.format}', and this release reads up to {FORMAT}; upgrade it"
+            )
+
+    def _finish_replacing(self) -> None:
+        following = self.path / NEXT_DATABASE
+        if self.database.exists():
+            shutil.rmtree(following, ignore_errors=True)  # The old one may have taken writes since.
+        elif following.exists():
+            following.rename(self.database)
+            self._sync()
+
+    def _replace(self, name: str, content: bytes) -> None:
+        draft = self.path / f"{name}.new"
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.rename(self.path / name)
+        self._sync()
+
+    def _sync(self) -> None:
+        with _opened(self.path) as handle:
+            os.fsync(handle)
+
+
 @contextmanager
-def claimed(path: Path) -> Iterator[Path]:
-    """Lock the directory, creating it if need be, and give the path of its database."""
+def claimed(path: Path) -> Iterator[DataDirectory]:
+    """Lock the directory, creating it if need be."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle = os.open(path, os.O_RDONLY)
-    try:
+    with _opened(path) as handle:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise DirectoryError(f"{path} is in use by another kvstore process") from None
-        if not (path / FORMAT_FILE).exists():
-            _initialise(path)
-            os.fsync(handle)
-        found = (path / FORMAT_FILE).read_text(errors="replace").strip()
-        if found != str(FORMAT):
-            raise DirectoryError(
-                f"{path} has data format {found!r}, and this release reads {FORMAT}; upgrade it"
-            )
-        yield path / DATABASE
+        directory = DataDirectory(path)
+        directory.prepare()
+        yield directory
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        yield handle
     finally:
         os.close(handle)
 
 
-def _initialise(path: Path) -> None:
-    if (path / DATABASE).exists():
-        raise DirectoryError(
-            f"{path} has a {DATABASE} folder but no {FORMAT_FILE} file; use an empty directory"
-        )
-    draft = path / f"{FORMAT_FILE}.new"
-    with draft.open("w") as file:
-        file.write(f"{FORMAT}\n")
-        file.flush()
-        os.fsync(file.fileno())
-    draft.rename(path / FORMAT_FILE)
-    (path / DATABASE).mkdir()  # RocksDB would make it too, but not sync its entry.
+def _fault_of(text: str | None) -> str:
+    return "missing" if text is None else "damaged" if text else "empty"

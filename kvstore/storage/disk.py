@@ -1,22 +1,42 @@
 """The storage engine as the node sees it, and how its one key space is divided."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-Change = tuple[bytes, bytes | None]  # None deletes the key.
+import msgspec
 
-DUE = b"d"  # + position: when the record began to have something to purge.
+Change = tuple[bytes, bytes | None]  # None deletes the key.
+KeyRange = tuple[bytes, bytes]  # From the first key up to, but not including, the second.
+
+# The key spaces. Each key begins with the byte of its space.
+PURGEABLE = b"d"  # + position: when the record began to have something to purge.
 HINTS = b"h"  # + target + position: a record that the target has yet to get.
 HINT_TOTALS = b"i"
 JOURNAL = b"j"  # + sequence number: changes to the hash tree.
 LEAVES = b"l"  # + page number: a part of the hash tree.
 RECORDS = b"r"  # + position
-STATE = b"s"  # + name. Sorts last, so that all else can be wiped as one range.
+STATE = b"s"  # + name: what the node knows of itself and its cluster.
+MILESTONES = b"t"  # + number: written by the engine's driver, to show that no file has gone missing.
+
+DATA_SPACES = (PURGEABLE, HINTS, HINT_TOTALS, JOURNAL, LEAVES, RECORDS)
+EVERY_KEY = (b"", b"\xff")
+LOSS = STATE + b"loss"
 
 
 def end_of(prefix: bytes) -> bytes:
-    """The least key above all those of a one-byte prefix."""
+    """The least key above all those of a space."""
     return bytes([prefix[0] + 1])
+
+
+def whole(space: bytes) -> KeyRange:
+    return space, end_of(space)
+
+
+class Loss(msgspec.Struct):
+    """What a salvage leaves under `LOSS`. Keys in these ranges may be missing, or have older values."""
+
+    cause: str
+    ranges: list[KeyRange]
 
 
 class DiskError(Exception):
@@ -24,11 +44,14 @@ class DiskError(Exception):
 
 
 class DiskDamaged(DiskError):
-    """Stored bytes failed their checksum."""
+    """Stored bytes failed their checksum. Other keys can still be read."""
 
 
 class DiskStalled(DiskError):
     """The engine is behind with its own work and takes no write for now. Nothing is lost."""
+
+
+OnDone = Callable[[DiskError | None], None]
 
 
 class Disk(Protocol):
@@ -38,15 +61,27 @@ class Disk(Protocol):
 
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]: ...
 
-    def write(self, changes: Iterable[Change]) -> None: ...
+    def write(self, changes: Sequence[Change]) -> None: ...
 
-    def delete_range(self, start: bytes, end: bytes) -> None: ...
+    def delete_ranges(self, ranges: Sequence[KeyRange]) -> None: ...
 
-    def sync(self, done: Callable[[DiskError | None], None]) -> None:
-        """Sync all earlier writes off the event loop, then call back on it. One runs at a time."""
+    def sync(self, done: OnDone, state: Mapping[bytes, bytes] | None) -> None:
+        """Sync all earlier writes off the event loop, then call back on it. One runs at a time.
+
+        `state` is all of `STATE`, if that has changed. The disk keeps a second copy of it.
+        """
 
     def reopen(self) -> None:
         """Try to take writes again after an error."""
 
     def reclaim(self) -> None:
         """Start giving the space of deleted keys back to the file system."""
+
+    def mark_format(self, version: int) -> None:
+        """Durably make releases that do not know this format refuse the data."""
+
+    def salvage(self, done: OnDone) -> None:
+        """Replace damaged files with all that can be read, and note the `Loss`. Serving goes on meanwhile."""
+
+    async def scrub(self, *, slowly: bool) -> None:
+        """Read everything that is stored, past any cache. Raises `DiskDamaged` at the first bad byte."""

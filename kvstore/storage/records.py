@@ -4,22 +4,26 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cluster.errors import CallFailed, Reason
 from cluster.moves.hashtree import HashTree, digest_of
-from cluster.placement.ring import cell_at
-from cluster.ports import Entry
-from kvstore.model.encoding import LIVE, UNTIDY, decode, flags_of, has_dead_entries, merge_encoded
-from kvstore.storage.disk import DUE, RECORDS, Change
+from cluster.moves.records import Row, first_batch
+from cluster.placement.ring import CELLS, Span, cell_at, cell_start
+from kvstore.model.encoding import HAS_PURGEABLE, LIVE, decode, has_dead_entries, merge_encoded
+from kvstore.storage.damage import Damage, refusal
+from kvstore.storage.disk import JOURNAL, LEAVES, PURGEABLE, RECORDS, Change, whole
 from kvstore.storage.store import Store
 from kvstore.storage.treelog import TreeLog
+
+RECOUNT_RECORDS = 2000
+RECOUNT_BYTES = 4 << 20
 
 _MASK = (1 << 64) - 1
 
 Edit = tuple[bytes, bytes | None, bytes | None]  # A position, the record there, and the one to put there.
 
 
-def check_entries(entries: Sequence[Entry]) -> None:
+def check_rows(rows: Sequence[Row]) -> None:
     """Keep what this release cannot read out of the store."""
     try:
-        for position, record in entries:
+        for position, record in rows:
             if len(position) <= 8:
                 raise ValueError("a position has no key")
             decode(record)
@@ -28,13 +32,15 @@ def check_entries(entries: Sequence[Entry]) -> None:
 
 
 class Records:
-    def __init__(self, store: Store, now_ms: Callable[[], int]) -> None:
+    def __init__(self, store: Store, damage: Damage, now_ms: Callable[[], int]) -> None:
         self._store = store
+        self._damage = damage
         self._now_ms = now_ms
-        self._log = TreeLog(store)
-        self.watermark = int.from_bytes(store.load("watermark") or b"")  # The highest stamp ever purged.
-        self.reloads = 0  # Each may have lost records that others still hold.
+        self.watermark = int.from_bytes(store.load("watermark") or b"")  # No higher stamp was ever purged.
+        self.lapses = 0  # How often this node may have lost records that others still hold.
         self.freed_bytes = 0
+        self._counted_below: bytes | None = None  # During a recount, the tree has only positions below this.
+        self._reload()
         store.on_reload(self._reload)
 
     @property
@@ -50,22 +56,33 @@ class Records:
             self.watermark = watermark
             self._store.save("watermark", watermark.to_bytes(8))
 
+    def check_vouched(self, spans: Sequence[Span]) -> None:
+        self._damage.check_counted()
+        self._damage.check_spans(spans)
+
     def get(self, position: bytes) -> bytes | None:
+        """Raises `CallFailed` if damage may have cost the record."""
+        if self._damage.spans and self._damage.doubts(cell_at(position)):
+            raise refusal()
         return self._store.get(RECORDS + position)
 
-    def scan(self, start: bytes, end: bytes) -> Iterator[Entry]:
+    def get_unvouched(self, position: bytes) -> bytes | None:
+        return self._store.get(RECORDS + position)
+
+    def scan(self, start: bytes, end: bytes) -> Iterator[Row]:
+        """Whatever is there, also in doubted cells."""
         return self._store.scan(RECORDS, start, end)
 
-    def untidy(self, start: bytes) -> Iterator[tuple[bytes, int]]:
+    def purgeable(self, start: bytes) -> Iterator[tuple[bytes, int]]:
         """Positions with something to purge, each with the time from which its grace period counts."""
-        return ((position, int.from_bytes(since)) for position, since in self._store.scan(DUE, start))
+        return ((position, int.from_bytes(since)) for position, since in self._store.scan(PURGEABLE, start))
 
-    def merge(self, entries: Sequence[Entry]) -> None:
-        check_entries(entries)
+    def merge(self, rows: Sequence[Row]) -> None:
+        check_rows(rows)
         get = self._store.get
         latest: dict[bytes, bytes] = {}
         edits: list[Edit] = []
-        for position, record in entries:
+        for position, record in rows:
             old = latest.get(position) or get(RECORDS + position)
             new = record if old is None else merge_encoded(old, record)
             if new != old:
@@ -73,45 +90,73 @@ class Records:
                 edits.append((position, old, new))
         self.apply(edits)
 
-    def discard(self, entries: Sequence[Entry]) -> None:
-        self.apply([(position, record, None) for position, record in entries])
+    def discard(self, rows: Sequence[Row]) -> None:
+        self.apply([(position, record, None) for position, record in rows])
 
     def wipe(self) -> None:
         self._store.wipe()
 
-    def apply(self, edits: Iterable[Edit]) -> None:
-        changes: list[Change] = []
+    def apply(self, edits: Sequence[Edit]) -> None:
+        changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]
+        if self._counted_below is not None:
+            edits = [edit for edit in edits if edit[0] < self._counted_below]
+        if edits:
+            self._commit(changes, edits)
+        elif changes:
+            self._store.write(changes)
+
+    def recount_some(self) -> bool:
+        """Work out the next part of the tree and of the list to purge again. Returns whether all is done."""
+        if self._counted_below is None:
+            return True
+        if not self._counted_below:
+            self._store.delete_ranges([whole(PURGEABLE), whole(JOURNAL), whole(LEAVES)])
+        rows = first_batch(self.scan(self._counted_below, cell_start(CELLS)), RECOUNT_RECORDS, RECOUNT_BYTES)
+        if rows:
+            self._commit([], [(position, None, record) for position, record in rows])
+        self._counted_below = rows[-1][0] + b"\0" if rows else None
+        return not rows
+
+    def _commit(self, changes: list[Change], edits: Iterable[Edit]) -> None:
+        """Write `changes`, with what `edits` do to the tree and to the list to purge."""
         words: list[int] = []
         live_keys = self._log.live_keys
         for position, old, new in edits:
-            changes.append((RECORDS + position, new))
             digest = size = old_flags = new_flags = 0
             if new is not None:
-                digest, size, new_flags = digest_of(position, new), len(position) + len(new), flags_of(new)
+                digest, size, new_flags = digest_of(position, new), len(position) + len(new), new[2]
             if old is not None:
                 digest = (digest - digest_of(position, old)) & _MASK
                 size -= len(position) + len(old)
-                old_flags = flags_of(old)
+                old_flags = old[2]
                 if size < 0 and not new_flags & LIVE:
                     self.freed_bytes -= size
             words += (cell_at(position), digest, size & _MASK)
             live_keys += (new_flags & LIVE) - (old_flags & LIVE)
-            if new_flags & UNTIDY:
-                changes.append((DUE + position, self._untidy_since(position, new).to_bytes(8)))
-            elif old_flags & UNTIDY:
-                changes.append((DUE + position, None))
-        if changes:
-            self._log.commit(changes, words, live_keys)
+            if new_flags & HAS_PURGEABLE:
+                changes.append((PURGEABLE + position, self._purgeable_since(position, new).to_bytes(8)))
+            elif old_flags & HAS_PURGEABLE:
+                changes.append((PURGEABLE + position, None))
+        self._log.commit(changes, words, live_keys)
 
-    def _untidy_since(self, position: bytes, data: bytes | None) -> int:
-        record, now_ms = decode(data), self._now_ms()
+    def _purgeable_since(self, position: bytes, data: bytes | None) -> int:
+        record, now_ms = decode(data), max(0, self._now_ms())
         times = [version.expires_ms for version in record.versions if version.expires_ms > 0]
         if record.versions and has_dead_entries(record):
             # Later writes do not restart the wait, or a key in daily use would never be pruned.
-            due = self._store.get(DUE + position)
-            times.append(min(now_ms, int.from_bytes(due)) if due else now_ms)
+            since = self._store.get(PURGEABLE + position)
+            times.append(min(now_ms, int.from_bytes(since)) if since else now_ms)
         return min(times, default=now_ms)
 
     def _reload(self) -> None:
-        self.reloads += 1
+        self.lapses += 1
         self._log = TreeLog(self._store)
+        self._counted_below = None
+        try:
+            self._damage.check_counted()
+            self._log.load()
+        except CallFailed as failure:
+            if failure.reason != Reason.DAMAGED:
+                raise
+            self._damage.set_uncounted(True)
+            self._log, self._counted_below = TreeLog(self._store), b""

@@ -1,95 +1,64 @@
 """RocksDB as the node's disk.
 
 rocksdict holds the GIL through a synced write but releases it in `flush_wal`. So batches are written
-unsynced on the event loop, and one thread syncs them. It raises plain `Exception` for every failure.
+unsynced on the event loop, and one thread syncs them.
 """
 
 import asyncio
+import logging
+import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
+from time import monotonic
+from typing import NamedTuple
 
-from rocksdict import (
-    AccessType,
-    BlockBasedIndexType,
-    BlockBasedOptions,
-    Cache,
-    DBCompressionType,
-    DBRecoveryMode,
-    Options,
-    Rdict,
-    ReadOptions,
-    WriteBatch,
-    WriteOptions,
-)
+from rocksdict import WriteBatch, WriteOptions
 
-from kvstore.storage.disk import Change, DiskDamaged, DiskError, DiskStalled
+from kvstore.storage import engine, inspection
+from kvstore.storage.directory import DataDirectory, DirectoryError
+from kvstore.storage.disk import STATE, Change, DiskDamaged, DiskError, DiskStalled, KeyRange, OnDone
+from kvstore.storage.inspection import MILESTONE_BYTES, MILESTONES_KEPT, Reach, SyncedFile, milestone_key
+from kvstore.storage.rebuild import Rebuild, batch_of
+from kvstore.storage.salvage import Worker
 
-CACHE_BYTES = 128 << 20
-MEMTABLE_BYTES = 32 << 20
+log = logging.getLogger(__name__)
+
 REOPEN_FREE_BYTES = 1 << 20  # Besides room for the log, which opening turns into a table.
+SYNCED_FILE_LAG_S = 5.0  # How far behind a loss of power can leave it.
+SCRUB_BYTES_PER_S = 2 << 20
 
 # Rewriting everything costs at most three times the space that it frees.
 COMPACT_AFTER_SHARE = 0.25
 COMPACT_AFTER_BYTES = 256 << 10
 
-SyncDone = Callable[[DiskError | None], None]
 
-
-def _options() -> Options:
-    table = BlockBasedOptions()
-    table.set_block_cache(Cache(CACHE_BYTES))
-    table.set_bloom_filter(10, False)
-    # Indexes and filters live in the cache, in small parts, so memory does not grow with the data.
-    table.set_cache_index_and_filter_blocks(True)
-    table.set_index_type(BlockBasedIndexType.two_level_index_search())
-    table.set_partition_filters(True)
-    table.set_pin_l0_filter_and_index_blocks_in_cache(True)
-    options = Options(raw_mode=True)
-    options.create_if_missing(True)
-    options.set_block_based_table_factory(table)
-    options.set_write_buffer_size(MEMTABLE_BYTES)
-    options.set_max_write_buffer_number(4)
-    options.set_memtable_prefix_bloom_ratio(0.02)
-    options.set_memtable_whole_key_filtering(True)
-    options.set_compression_type(DBCompressionType.lz4())
-    options.set_keep_log_file_num(2)
-    options.set_max_log_file_size(1 << 20)
-    options.set_manifest_preallocation_size(64 << 10)
-    # The default would silently drop everything after a damaged spot in the log.
-    options.set_wal_recovery_mode(DBRecoveryMode.tolerate_corrupted_tail_records())
-    # Tables that are dense with deletions get compacted, which is what frees their space.
-    options.add_compact_on_deletion_collector_factory(1000, 100, 0.1)
-    return options
-
-
-def open_database(path: Path, access: AccessType) -> Rdict:
-    # Unless its column family is named, an existing database gets its stored options and an 8 MiB cache.
-    options = _options()
-    return Rdict(str(path), options, column_families={"default": options}, access_type=access)
-
-
-def _translated(error: Exception) -> DiskError:
-    text = str(error)
-    if text.startswith("Corruption"):
-        return DiskDamaged(text)
-    return DiskStalled(text) if text.startswith("Result incomplete") else DiskError(text)
+class _Sync(NamedTuple):
+    done: OnDone
+    state: Mapping[bytes, bytes] | None
+    reach: Reach
+    openings: int
 
 
 class RocksDisk:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, directory: DataDirectory) -> None:
+        self._directory, self._path = directory, directory.database
         self._loop = asyncio.get_running_loop()
         self._refusal: DiskError | None = None
         self._write_options = WriteOptions()
         self._write_options.no_slowdown = True  # A stall would freeze the whole node.
         self._compactor: threading.Thread | None = None
+        self._rebuild: Rebuild | None = None
+        self._synced_file: SyncedFile | None = None
+        self._openings = self._milestone = 0
+        self._in_use = threading.Lock()  # Keeps the database from being closed during a sync.
+        self._salvage_if_damaged()
         self._open()
         self._live_bytes_peak = self.used_bytes() // 2  # A guess, for what was deleted before a restart.
-        self._syncs: SimpleQueue[SyncDone | None] = SimpleQueue()
+        self._syncs: SimpleQueue[_Sync | None] = SimpleQueue()
         self._syncer = threading.Thread(target=self._sync_forever, name="sync", daemon=True)
         self._syncer.start()
 
@@ -97,49 +66,57 @@ class RocksDisk:
         try:
             return self._db.get(key)
         except Exception as error:
-            raise _translated(error) from error
+            raise engine.translated(error) from error
 
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
-        bounds = ReadOptions()
-        bounds.set_iterate_upper_bound(end)
-        try:
-            cursor = self._db.iter(bounds)
-            cursor.seek(start)
-            while cursor.valid():
-                yield cursor.key(), cursor.value()
-                cursor.next()
-            cursor.status()  # Without this, a damaged block would look like the end.
-        except Exception as error:
-            raise _translated(error) from error
+        return engine.scan(self._db, start, end)
 
-    def write(self, changes: Iterable[Change]) -> None:
-        batch = WriteBatch(raw_mode=True)
-        for key, value in changes:
-            if value is None:
-                batch.delete(key)
-            else:
-                batch.put(key, value)
-        self._commit(batch)
+    def write(self, changes: Sequence[Change]) -> None:
+        self._commit(changes, ())
 
-    def delete_range(self, start: bytes, end: bytes) -> None:
-        batch = WriteBatch(raw_mode=True)
-        batch.delete_range(start, end)
-        self._commit(batch)
+    def delete_ranges(self, ranges: Sequence[KeyRange]) -> None:
+        self._commit((), ranges)
 
-    def sync(self, done: SyncDone) -> None:
-        self._syncs.put(done)
+    def sync(self, done: OnDone, state: Mapping[bytes, bytes] | None) -> None:
+        sequence = 0 if self._refusal else self._db.latest_sequence_number()
+        self._syncs.put(_Sync(done, state, Reach(sequence, self._milestone), self._openings))
 
     def reopen(self) -> None:
         """RocksDB refuses writes after a full disk until it is opened again."""
-        needed = REOPEN_FREE_BYTES + sum(log.stat().st_size for log in self._path.glob("*.log"))
-        if shutil.disk_usage(self._path).free < needed:
+        needed = REOPEN_FREE_BYTES + sum(file.stat().st_size for file in self._path.glob("*.log"))
+        if self.free_bytes() < needed:
             raise DiskError("No space left on device")
-        self._close_db()
-        self._open()
+        with self._in_use:
+            self._close_db()
+            self._open()
 
     def reclaim(self) -> None:
+        self._bytes_to_milestone = 0
         with suppress(Exception):  # A failing disk shows in the next write.
             self._db.flush(wait=False)
+
+    def mark_format(self, version: int) -> None:
+        if version > self._directory.format:
+            try:
+                self._directory.write_format(version)
+            except OSError as error:
+                raise DiskError(str(error)) from error
+
+    def salvage(self, done: OnDone) -> None:
+        with self._in_use:
+            self._close_db()
+            try:
+                self._rebuild = rebuild = Rebuild(self._directory)
+            finally:
+                with suppress(DiskError):  # Until the copy is there, every call then fails.
+                    self._open()
+        waiting = self._loop.run_in_executor(None, rebuild.wait)
+        waiting.add_done_callback(lambda _: self._end_salvage(rebuild, waiting.result(), done))
+
+    async def scrub(self, *, slowly: bool) -> None:
+        for name in self._tables():
+            if size := await self._verify(name):
+                await asyncio.sleep(size / SCRUB_BYTES_PER_S if slowly else 0)
 
     def note_live_bytes(self, live_bytes: int) -> None:
         """Compact once the data has shrunk. Left alone, RocksDB would wait for new writes to do so."""
@@ -148,7 +125,7 @@ class RocksDisk:
             return
         if (self._compactor and self._compactor.is_alive()) or self.free_bytes() < live_bytes:
             return
-        self._live_bytes_peak = live_bytes
+        self._live_bytes_peak, self._bytes_to_milestone = live_bytes, 0
         self._compactor = threading.Thread(target=self._compact, name="compact", daemon=True)
         self._compactor.start()
 
@@ -165,47 +142,163 @@ class RocksDisk:
     def close(self) -> None:
         self._syncs.put(None)
         self._syncer.join()
+        if self._rebuild:
+            self._rebuild.abandon()
+            self._rebuild = None
         self._close_db()
 
-    def _open(self) -> None:
+    def _salvage_if_damaged(self) -> None:
+        node = self._directory.read_node_file()
         try:
-            self._db = open_database(self._path, AccessType.read_write())
+            cause = inspection.lost_writes(self._path, node.state.keys() if node else ())
+        except DiskDamaged as error:
+            cause = str(error)
+        if not cause:
+            return
+        log.error("stored data is damaged (%s); salvaging what can be read", cause)
+        rebuild = Rebuild(self._directory)
+        try:
+            if failure := rebuild.wait():
+                raise failure
+            if not rebuild.has(STATE + b"identity"):
+                raise DirectoryError(
+                    f"{self._directory.path} is too damaged to tell which node it is ({cause}); empty it, and "
+                    "start the node with --join: it will copy its data from the others"
+                )
+            rebuild.put_in_place()
+        finally:
+            rebuild.abandon()
+
+    def _end_salvage(self, rebuild: Rebuild, failure: DiskError | None, done: OnDone) -> None:
+        if self._rebuild is not rebuild:
+            return
+        self._rebuild = None
+        if not failure:
+            with self._in_use:
+                self._close_db()
+                try:
+                    rebuild.put_in_place()
+                except DiskError as error:
+                    failure = error
+                with suppress(DiskError):  # It shows in the next call.
+                    self._open()
+        rebuild.abandon()
+        done(failure)
+
+    def _tables(self) -> list[str]:
+        try:
+            return [file["name"].lstrip("/") for file in self._db.live_files()]
         except Exception as error:
-            failure = _translated(error)
-            if isinstance(failure, DiskDamaged):
-                raise failure from error
-            try:  # A full disk can still serve reads.
-                self._db = open_database(self._path, AccessType.read_only(False))
-            except Exception:
-                raise failure from error
+            raise engine.translated(error) from error
+
+    async def _verify(self, name: str) -> int:
+        """The table's size, or 0 if it has been compacted away."""
+        workshop = worker = None
+        try:
+            workshop = self._directory.new_workshop()
+            os.link(self._path / name, workshop / name)
+            size, worker = _size_of(workshop / name), Worker("verify", workshop)
+            if failure := await asyncio.to_thread(worker.wait):
+                raise failure
+            return size
+        except FileNotFoundError as error:
+            if name in self._tables():
+                raise DiskDamaged(f"the table {name} is missing") from error
+            return 0
+        except OSError as error:
+            raise DiskError(str(error)) from error
+        finally:
+            if worker:
+                worker.stop()
+            if workshop:
+                shutil.rmtree(workshop, ignore_errors=True)
+
+    def _open(self) -> None:
+        self._openings += 1
+        self._bytes_to_milestone = 0  # Closing made a table, so the next one needs a milestone of its own.
+        self._refusal = None
+        try:
+            # A compaction that met a bad block would stop all writes.
+            self._db = engine.open_database(self._path, writable=True, compacting=not self._rebuild)
+            self._synced_file = SyncedFile(self._path)
+        except OSError as error:
+            self._refusal = DiskError(str(error))
+        except DiskError as failure:
             self._refusal = failure
-        else:
-            self._refusal = None
+            if isinstance(failure, DiskDamaged):
+                raise
+            try:  # A full disk can still serve reads.
+                self._db = engine.open_database(self._path, writable=False)
+            except DiskError:
+                raise failure from None
+        self._milestone = max(inspection.milestones(self._db), default=0)
 
     def _compact(self) -> None:
         with suppress(Exception):  # A failing disk shows in the next write.
             self._db.compact_range(None, None)
 
     def _close_db(self) -> None:
+        self._refusal = DiskError("the database is closed")
         if self._compactor and self._compactor.is_alive():
             self._db.cancel_all_background(True)
             self._compactor.join()
         with suppress(Exception):  # It repeats any earlier write error, but closes all the same.
             self._db.close()
+        if self._synced_file:
+            with suppress(OSError):
+                self._synced_file.sync()
+            self._synced_file.close()
+            self._synced_file = None
 
-    def _commit(self, batch: WriteBatch) -> None:
+    def _commit(self, changes: Sequence[Change], ranges: Sequence[KeyRange]) -> None:
         if self._refusal:
-            raise DiskError(str(self._refusal))
+            raise type(self._refusal)(str(self._refusal))
+        if self._rebuild and self._rebuild.is_full:
+            raise DiskStalled("too many writes wait for the salvage")
+        batch = batch_of(changes, ranges)
+        size = batch.size_in_bytes()
+        passes_milestone = self._bytes_to_milestone <= 0
+        if passes_milestone:
+            self._add_milestone(batch)
         try:
             self._db.write(batch, self._write_options)
         except Exception as error:
-            raise _translated(error) from error
+            raise engine.translated(error) from error
+        self._milestone += passes_milestone
+        self._bytes_to_milestone = MILESTONE_BYTES if passes_milestone else self._bytes_to_milestone - size
+        if self._rebuild:
+            self._rebuild.note_write(changes, ranges, size)
+
+    def _add_milestone(self, batch: WriteBatch) -> None:
+        batch.put(milestone_key(self._milestone + 1), b"")
+        if self._milestone >= MILESTONES_KEPT:
+            batch.delete(milestone_key(self._milestone + 1 - MILESTONES_KEPT))
 
     def _sync_forever(self) -> None:
-        while done := self._syncs.get():
-            failure = None
+        noted_at = monotonic()
+        while sync := self._syncs.get():
+            with self._in_use:
+                failure = None
+                try:
+                    self._db.flush_wal(True)
+                    if sync.state is not None:
+                        self._directory.write_node_file(sync.state)
+                except Exception as error:
+                    failure = engine.translated(error)
+                self._loop.call_soon_threadsafe(self._end_sync, sync, failure)
+                if self._synced_file and monotonic() - noted_at > SYNCED_FILE_LAG_S:
+                    noted_at = monotonic()
+                    with suppress(OSError):
+                        self._synced_file.sync()
+
+    def _end_sync(self, sync: _Sync, failure: DiskError | None) -> None:
+        if self._synced_file and not failure and sync.openings == self._openings:
             try:
-                self._db.flush_wal(True)
-            except Exception as error:
-                failure = _translated(error)
-            self._loop.call_soon_threadsafe(done, failure)
+                self._synced_file.note(sync.reach)
+            except OSError as error:
+                failure = DiskError(str(error))
+        sync.done(failure)
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size

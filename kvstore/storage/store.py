@@ -1,24 +1,38 @@
 """Group commit, and what happens when the disk fails.
 
 All who wait at the end of a loop tick share one sync. After any error, the store refuses writes until
-it has been reopened, because a sync that failed once cannot be trusted when it next succeeds.
+it has been reopened, because a sync that failed once cannot be trusted when it next succeeds. A bad
+block is different: only the reads that meet it fail, while the disk salvages the rest.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from cluster.errors import CallFailed, Reason
 from cluster.ports import SyncCallback
 from kvstore.stats import Stats
-from kvstore.storage.disk import STATE, Change, Disk, DiskDamaged, DiskError, DiskStalled, end_of
+from kvstore.storage.disk import (
+    DATA_SPACES,
+    LOSS,
+    STATE,
+    Change,
+    Disk,
+    DiskDamaged,
+    DiskError,
+    DiskStalled,
+    KeyRange,
+    end_of,
+    whole,
+)
 
 log = logging.getLogger(__name__)
 
 WAITERS_MAX = 20_000
 HOT_KEYS_MAX = 4096
 HOT_VALUE_BYTES_MAX = 2048
-DAMAGE_REMEDY = "empty the data directory and start the node again: it will copy its data from the others"
+SALVAGE_PAUSE_S = 10.0  # After one that failed.
 
 
 def stored_state(disk: Disk, name: str) -> bytes:
@@ -33,9 +47,13 @@ class Store:
         self._loop = asyncio.get_running_loop()
         self.failures = 0
         self.problem: str | None = None
-        self._damaged = False
+        self.damage: str | None = None  # What is wrong with the files, until they are salvaged.
+        self.salvage_problem: str | None = None
+        self._salvage_at = 0.0  # Infinite while one runs.
+        self._format = 1
         self._state = dict(disk.scan(STATE, end_of(STATE)))
         self._state_unwritten = False
+        self._state_uncopied = bool(self._state)  # The second copy may be missing or old.
         self._hot: dict[bytes, bytes | None] = {}  # Recent reads. Emptied when full, which costs least.
         self._wipes = self._wipes_syncing = self._wipes_synced = 0
         self._dirty = False
@@ -45,7 +63,7 @@ class Store:
         self._reloaders: list[Callable[[], None]] = []
 
     def on_reload(self, reload: Callable[[], None]) -> None:
-        """Call `reload` whenever the contents have changed underneath: after a wipe or a reopening."""
+        """Call `reload` whenever the contents have changed underneath: after a wipe, a reopening or a salvage."""
         self._reloaders.append(reload)
 
     def get(self, key: bytes) -> bytes | None:
@@ -56,7 +74,7 @@ class Store:
         try:
             value = self._disk.get(key)
         except DiskError as error:
-            raise self._fail(error) from error
+            raise self._fail_read(error) from error
         if len(self._hot) >= HOT_KEYS_MAX:
             self._hot.clear()
         if value is None or len(value) <= HOT_VALUE_BYTES_MAX:
@@ -75,7 +93,7 @@ class Store:
             ):
                 yield key[skip:], value
         except DiskError as error:
-            raise self._fail(error) from error
+            raise self._fail_read(error) from error
 
     def write(self, changes: Sequence[Change]) -> None:
         self.check_writable()
@@ -89,11 +107,13 @@ class Store:
             raise self._fail(error) from error
         self._dirty = True
 
-    def delete_range(self, start: bytes, end: bytes) -> None:
+    def delete_ranges(self, ranges: Sequence[KeyRange]) -> None:
         self.check_writable()
         self._hot.clear()
         try:
-            self._disk.delete_range(start, end)
+            if self._state_unwritten:
+                self._write_state()
+            self._disk.delete_ranges(ranges)
         except DiskError as error:
             raise self._fail(error) from error
         self._dirty = True
@@ -118,11 +138,23 @@ class Store:
 
     def save(self, name: str, value: bytes) -> None:
         key = STATE + name.encode()
-        self._state[key] = value
+        self._state[key], self._state_uncopied = value, True
         try:
             self.write([(key, value)])
         except CallFailed:
             self._state_unwritten = True
+
+    def mark_level(self, level: int) -> None:
+        if level > self._format:  # Each level has the format of its number.
+            self._format, self._state_unwritten, self._state_uncopied = level, True, True
+
+    async def scrub(self, *, slowly: bool) -> None:
+        try:
+            await self._disk.scrub(slowly=slowly)
+        except DiskDamaged as error:
+            self._note_damage(error)
+        except DiskError as error:
+            raise CallFailed(Reason.STORAGE, str(error)) from error
 
     def after_sync(self, callback: SyncCallback) -> None:
         try:
@@ -143,9 +175,11 @@ class Store:
 
     async def maintain(self) -> None:
         """Sync writes that nobody waits for, and try to recover from a failure."""
+        if self.damage and self._loop.time() >= self._salvage_at:
+            self._start_salvage()
         if not self.problem:
             self.after_sync(lambda failure: None)
-        elif not self._damaged and self._syncing is None:
+        elif self._syncing is None:
             try:
                 self._disk.reopen()
             except DiskError as error:
@@ -155,39 +189,77 @@ class Store:
             self.failures += 1
             self._restore(after=problem)
 
+    def _start_salvage(self) -> None:
+        self._salvage_at = float("inf")
+        try:
+            self._disk.salvage(self._on_salvaged)
+        except DiskError as error:
+            self._on_salvaged(error)
+
+    def _on_salvaged(self, error: DiskError | None) -> None:
+        self._salvage_at = self._loop.time() + (SALVAGE_PAUSE_S if error else 0)
+        try:
+            loss = self._disk.get(LOSS)
+        except DiskError as failure:
+            loss, error = None, error or failure
+        if error:
+            if self.salvage_problem != str(error):
+                log.error("the salvage failed, and will be tried again: %s", error)
+            self.salvage_problem = str(error)
+        else:
+            self.damage = self.salvage_problem = None
+        if loss:  # The files were replaced, whatever else went wrong.
+            self._state[LOSS] = loss
+            self.failures += 1
+            self._hot.clear()
+            self._reload()
+
+    def _reload(self) -> None:
+        with suppress(CallFailed):  # The disk has failed, and its recovery reloads again.
+            for reload in self._reloaders:
+                reload()
+
     def _restore(self, after: str | None = None) -> None:
         self._hot.clear()
         try:
             if self._wipes > self._wipes_synced:
-                self._disk.delete_range(b"", STATE)
+                self._disk.delete_ranges([whole(space) for space in DATA_SPACES])
             self._write_state()
-            for reload in self._reloaders:
-                reload()
         except DiskError as error:
             self.problem = after
             self._fail(error, even_a_stall=True)
-        except CallFailed:
-            return
         else:
-            if after:
+            self._reload()
+            if after and not self.problem:
                 log.info("the disk works again; taking writes")
 
     def _write_state(self) -> None:
-        self._disk.write(self._state.items())
+        self._disk.mark_format(self._format)
+        self._disk.write(list(self._state.items()))
         self._state_unwritten, self._dirty = False, True
 
     def _check_readable(self) -> None:
-        if self.problem and (self._damaged or self._wipes > self._wipes_synced):
+        if self.problem and self._wipes > self._wipes_synced:
             raise CallFailed(Reason.STORAGE, self.problem)
+
+    def _fail_read(self, error: DiskError) -> CallFailed:
+        if not isinstance(error, DiskDamaged):
+            return self._fail(error)
+        self._note_damage(error)
+        return CallFailed(Reason.DAMAGED, "that part of its data is damaged")
+
+    def _note_damage(self, error: DiskDamaged) -> None:
+        if not self.damage:
+            self.damage = str(error)
+            self._stats.damage_found += 1
+            log.error("stored data is damaged (%s); salvaging what can be read", error)
 
     def _fail(self, error: DiskError, *, even_a_stall: bool = False) -> CallFailed:
         if isinstance(error, DiskStalled) and not even_a_stall:
             return CallFailed(Reason.BUSY, "its disk is behind with compaction")
-        if isinstance(error, DiskDamaged) and not self._damaged:
-            self._damaged = True
-            self.problem = f"stored data is damaged ({error}); {DAMAGE_REMEDY}"
-            log.error("%s", self.problem)
-        elif not self.problem:
+        if isinstance(error, DiskDamaged):
+            self._note_damage(error)
+        if not self.problem:
             self.problem = f"the disk takes no writes ({error}); free space or mend it, and the node recovers"
             log.error("%s", self.problem)
         self.failures += 1
@@ -201,13 +273,17 @@ class Store:
         if self._waiting and self._syncing is None:
             self._syncing, self._waiting, self._dirty = self._waiting, [], False
             self._sync_started, self._wipes_syncing = self._loop.time(), self._wipes
-            self._disk.sync(self._on_synced)
+            state = dict(self._state) if self._state_uncopied and not self._state_unwritten else None
+            self._state_uncopied &= state is None
+            self._disk.sync(self._on_synced, state)
 
     def _on_synced(self, error: DiskError | None) -> None:
         self._stats.sync_seconds.observe(self._loop.time() - self._sync_started)
         failure = self._fail(error, even_a_stall=True) if error else None
         if not error:
             self._wipes_synced = self._wipes_syncing
+        else:
+            self._state_uncopied = True
         callbacks, self._syncing = self._syncing or [], None
         self._start_sync()
         for callback in callbacks:

@@ -24,11 +24,13 @@ class TreeLog:
         self._sequence = 0
         self._unsaved = 0
         self._saved_at = [0] * PAGES  # The last journal entry that each page includes.
-        for page, data in store.scan(LEAVES):
+
+    def load(self) -> None:
+        for page, data in self._store.scan(LEAVES):
             self._saved_at[page[0]] = int.from_bytes(data[:8])
             self.tree.digests.load_page(page[0], data[8 : 8 + PAGE_CELLS * 8])
             self.tree.sizes.load_page(page[0], data[8 + PAGE_CELLS * 8 :])
-        for sequence, entry in store.scan(JOURNAL):
+        for sequence, entry in self._store.scan(JOURNAL):
             self._sequence = int.from_bytes(sequence)
             self.live_keys, *words = array("Q", entry)
             self._apply(words)
@@ -61,4 +63,4 @@ class TreeLog:
         self._store.write([(LEAVES + bytes([page]), data)])
         self._saved_at[page], self._unsaved = self._sequence, 0
         if page == PAGES - 1:
-            self._store.delete_range(JOURNAL, JOURNAL + min(self._saved_at).to_bytes(8))
+            self._store.delete_ranges([(JOURNAL, JOURNAL + min(self._saved_at).to_bytes(8))])

@@ -8,9 +8,9 @@ from contextlib import suppress
 import pytest
 
 from kvstore.model.encoding import decode
+from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings
 from kvstore.requests.quorum import ALL, MAJORITY, Quorum
-from kvstore.settings import SIBLINGS_MAX
 from tests.simulation.world import STRICT, scenario
 from tests.support.processes import ENVIRONMENT
 

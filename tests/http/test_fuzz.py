@@ -22,7 +22,8 @@ from aiohttp import web
 from msgspec import inspect
 
 from cluster.rpc import links
-from cluster.rpc.peers import ANYONE, Method
+from cluster.rpc.methods import Method
+from cluster.rpc.peers import ANYONE
 from tests.support.api import problem, put_op, raw
 from tests.support.processes import Cluster, connect, peak_memory_bytes, request_head
 
@@ -44,7 +45,7 @@ BODIES = {
     "/v1/admin/reweight": {"name": "n1", "weight": 1, "dry_run": True},
     "/v1/admin/throttle": {"rate": 1 << 20},
     "/v1/admin/abort": {},
-    "/v1/admin/repair": {},
+    "/v1/admin/repair": {"scrub": False},
 }
 PATHS = [*BODIES, "/v1/keys", "/v1/export", "/v1/status", "/v1/ring", "/metrics", "/openapi.json"]
 PATHS += ["/healthz", "/readyz", links.PATH, "*", "http://localhost/v1/status"]
@@ -151,10 +152,8 @@ def test_damaged_framing(node):
 
 
 def peer_methods():
-    import_module("kvstore.node.assembly")
-    modules = [
-        module for name, module in sys.modules.items() if name.startswith(("cluster.", "kvstore.node."))
-    ]
+    import_module("kvstore.node")
+    modules = [module for name, module in sys.modules.items() if name.startswith(("cluster.", "kvstore."))]
     found = {each.name: each for module in modules for each in vars(module).values() if type(each) is Method}
     return [found[name] for name in sorted(found)]
 
@@ -172,7 +171,7 @@ def of_type(rng, shape, address):
             return address
         case inspect.TupleType(item_types=parts):
             return [of_type(rng, part, address) for part in parts]
-        case inspect.NamedTupleType(fields=fields):
+        case inspect.NamedTupleType(fields=fields) | inspect.StructType(fields=fields):
             return [of_type(rng, field.type, address) for field in fields]
         case inspect.ListType(item_type=part) | inspect.VarTupleType(item_type=part):
             return [of_type(rng, part, address) for _ in range(rng.randrange(3))]
@@ -206,7 +205,7 @@ async def test_senseless_calls_from_a_peer(node):
     address = "{}:{}".format(*runner.addresses[0])
     header, calls = [status["cluster_id"], 5, 1, address, ANYONE, ""], []
     for call_id, method in enumerate(peer_methods() * 30):
-        arguments = of_type(rng, inspect.type_info(method.arguments), address)
+        arguments = of_type(rng, inspect.type_info(method.request), address)
         if rng.random() < 0.2:
             arguments = rng.choice([None, 1, [], [None], [*arguments, 1]])
         calls.append([call_id, method.name, status["epoch"], arguments])

@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from kvstore.http.exchange import HELD_BYTES_MAX, REQUESTS_MAX
-from kvstore.http.fetch_budget import FETCH_BYTES_MAX, Gate
+from kvstore.http.fetch_budget import FETCH_BYTES_MAX, FetchBudget
 from kvstore.model.problems import Overloaded
 from tests.support.api import read_answer
 from tests.support.processes import (
@@ -144,7 +144,7 @@ def test_idle_connections_do_not_keep_their_last_answers(tmp_path, scheme):
 
 
 def gate_filled_by_two(patience_s):
-    gate = Gate(patience_s)
+    gate = FetchBudget(patience_s)
     gate.enter()
     gate.leave(FETCH_BYTES_MAX // 2)
     assert [gate.enter() for _ in range(3)] == [True, True, False]

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
+from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import Problem, TooManySiblings
 from kvstore.requests.quorum import ALL, Quorum
-from kvstore.settings import SIBLINGS_MAX
 from tests.simulation.clocks import YEAR_S
 from tests.simulation.world import STRICT, scenario
 
@@ -83,15 +83,27 @@ async def test_a_node_that_cannot_tell_which_clock_is_right_judges_no_deadline(w
 
 @scenario(seeds=20, request_timeout_s=0.3, tombstone_grace_s=0)
 async def test_no_delay_of_a_hint_revives_a_purged_key(world):
-    await world.found(5)
-    away, owner, _ = world.owners("k")
+    """An owner that is an epoch behind, and slow to hear of it, holds up the hint that is meant for it."""
+    await world.found(4)
     holder = world.outsider("k")
-    away.lose_power()
-    await holder.put("k", b"old")
-    await asyncio.sleep(1)
-    world.network.intercept = lambda source, to, frame: b"deliver" in frame and 12 * world.rng.random()
-    away.start()
+    behind = world.machines[world.machines.index(holder) - 1]  # The owner that the holder asks last.
+    owner = next(owner for owner in world.owners("k") if owner is not behind)
+    await asyncio.sleep(1 + world.rng.random())
+    world.network.mute(behind, b"_topology")
+    await owner.admin("throttle", 1 << 20)
+    await asyncio.sleep(0.01)
+    world.network.heal()
+    started = world.now
+
+    def delay(source, to, frame):
+        if b"deliver" in frame:
+            return 3
+        answers_the_pull = (source, to) == (behind.address, holder.address) and world.now < started + 0.02
+        pushes = source == holder.address and b"push_topology" in frame
+        return 0.48 if pushes or (answers_the_pull and b"other_epoch" not in frame) else 0
+
+    world.network.intercept = delay
+    await holder.put("k", b"old", quorum=STRICT)
     await owner.delete("k", quorum=Quorum(ALL))
-    await world.until(lambda: not any(node.record("k") for node in world.machines), timeout_s=120)
-    await asyncio.sleep(15)
+    await asyncio.sleep(10)
     assert (await owner.get("k", Quorum(ALL))).values == []

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvstore.model import contexts
 from kvstore.model.encoding import decode, encode, highest_stamp, merge_encoded
 from kvstore.model.problems import BadContext
-from kvstore.model.versions import EMPTY, Clock, Record, Version, merge, overwritten, tidied, updated
+from kvstore.model.versions import EMPTY, Clock, Record, Version, merge, overwritten, pruned, updated
 
 REPLICAS = CLIENTS = 3
 CLUSTER_KEY = b"0123456789abcdef"
@@ -172,7 +172,7 @@ def test_expiry_never_uncovers_a_replaced_value():
     expiring = updated(old, old.clock, version((2, 2), expires_ms=50))
     assert merge(expiring, old).visible(49) == list(expiring.versions)
     assert merge(expiring, old).visible(50) == []
-    assert tidied(expiring, 50) is None
+    assert pruned(expiring, 50) is None
 
 
 def test_format_1_never_changes():

@@ -339,7 +339,7 @@ async def test_removed_owners_never_lower_the_copies_of_a_write(world, size, los
     outsider, gone = world.outsider("k"), world.owners("k")[:lost]
     for owner in gone:
         owner.lose_power()
-    await outsider.admin("remove", [owner.name for owner in gone])
+    await outsider.admin("remove", [owner.name for owner in gone], force=True)
     assert not outsider.topology.move
     for request in (outsider.put("k", b"refused", quorum=STRICT), outsider.get("k")):
         with pytest.raises(QuorumFailed):

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from kvstore.model import contexts
+from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings
 from kvstore.requests.quorum import ALL, Quorum
-from kvstore.settings import SIBLINGS_MAX
 from tests.simulation.world import STRICT, scenario
 
 

@@ -5,10 +5,9 @@ from collections import defaultdict
 import msgspec
 from sortedcontainers import SortedDict
 
-from kvstore.storage.disk import HINTS, RECORDS, STATE, DiskDamaged, DiskError
+from kvstore.storage.disk import EVERY_KEY, HINTS, LOSS, RECORDS, STATE, DiskDamaged, DiskError, Loss
 
 SYNC_S = 0.002
-LOSS = STATE + b"loss"
 
 
 class SimulatedDisk:
@@ -49,10 +48,12 @@ class SimulatedDisk:
         self._undo.append((changes, self._apply(changes)))
         self._writes += 1
 
-    def delete_range(self, start, end):
-        self.write([(key, None) for key in self.data.irange(start, end, inclusive=(True, False))])
+    def delete_ranges(self, ranges):
+        self.write(
+            [(key, None) for keys in ranges for key in self.data.irange(*keys, inclusive=(True, False))]
+        )
 
-    def sync(self, done, state=None):
+    def sync(self, done, state):
         self.stalled = self.sync_s > SYNC_S
         self.loop.call_later(self.sync_s * (0.5 + self._rng.random()), self._end_sync, self._writes, done)
 
@@ -65,7 +66,7 @@ class SimulatedDisk:
         pass
 
     def mark_format(self, version):
-        if self.full:
+        if self.full and version > self.format:
             raise DiskError("No space left on device")
         self.format = max(self.format, version)
 
@@ -96,7 +97,7 @@ class SimulatedDisk:
         keys = [b"", *self.data.irange(b"", STATE), STATE]
         some = sorted(min(key, STATE) for key in self._rng.sample(keys, 2))
         self._fall_back(*self._rng.choice([(b"", STATE), some]))
-        self._note_loss("a file is missing", b"", b"\xff")
+        self._note_loss("a file is missing", *EVERY_KEY)
 
     def _end_salvage(self, done):
         if self.full:
@@ -115,8 +116,8 @@ class SimulatedDisk:
         self.data.update({key: value for key, value in self._older.items() if start <= key < end})
 
     def _note_loss(self, cause, start, end):
-        earlier = msgspec.msgpack.decode(self.data[LOSS])["ranges"] if self.data.get(LOSS) else []
-        self.data[LOSS] = msgspec.msgpack.encode({"cause": cause, "ranges": [*earlier, (start, end)]})
+        earlier = msgspec.msgpack.decode(self.data[LOSS], type=Loss).ranges if self.data.get(LOSS) else []
+        self.data[LOSS] = msgspec.msgpack.encode(Loss(cause, [*earlier, (start, end)]))
 
     def _end_sync(self, writes, done):
         self.stalled = False

@@ -1,4 +1,4 @@
-"""All that a random run does to its cluster. Each public method of `Faults` is one kind."""
+"""All that a random run does to its cluster. Each kind of fault is a method of `Faults`."""
 
 import asyncio
 from contextlib import suppress
@@ -42,6 +42,7 @@ RING_CHANGES = [
     "swap_members",
     "duel",
     "crash_between_rounds",
+    "forget_votes",
     "disaster",
     "join_over_a_slow_link",
 ]
@@ -56,19 +57,28 @@ class Faults:
         self._copy_lost = False
         self._shrinking = False
         self._may_force = self._rng.random() < 0.3
+        self.spare = set()  # Kinds that this run must do without.
         self.dead = []  # Machines that stay off until the operator has removed them.
         self.writes_lost = False  # Whether more copies were destroyed than any store could bear.
 
     def inflict(self, kind, machine):
+        self.disturb()
+        if kind not in self.spare and not (self._ending and kind != "heal_all"):
+            getattr(self, kind)(machine)
+
+    def disturb(self):
         self._invariants.disturbed_at = self._world.now
-        if self._rng.random() < 0.3:
-            machine.disk.age()
-        getattr(self, kind)(machine)
+
+    def intercept(self, delay):
+        self.disturb()
+        self._network.intercept = delay
 
     async def end(self):
         self._ending = True
         self.inflict("heal_all", self._world.machines[0])
-        await asyncio.gather(*self._errands)
+        while not all(errand.done() for errand in self._errands):
+            await asyncio.gather(*self._errands)
+        self.inflict("heal_all", self._world.machines[0])
 
     def heal_all(self, _):
         self._network.heal()
@@ -96,6 +106,24 @@ class Faults:
 
         self._on_frames(b"accept", crash_one_end)
         self.duel(machine)
+
+    def forget_votes(self, machine):
+        """A proposer is cut off just as it has won, and all others lose power before they hear of it."""
+        others = [other for other in self._world.machines if other is not machine]
+
+        def on_frame(source, _, frame):
+            if source == machine.address and b"push_topology" in frame:
+                self._network.intercept = None
+                self._network.partition([machine], others)
+                for other in others:
+                    self._crash_soon(other)
+                self._later(0.5, lambda: self.duel(machine), after_s=0.1)
+                self._later(2, self._network.heal, after_s=1)
+                return 5
+            return 0
+
+        self._network.intercept = on_frame
+        self._command("throttle", self._rng.randrange(1 << 20, 1 << 21), via=machine)
 
     def duel(self, _):
         members = self._world.members()
@@ -184,7 +212,7 @@ class Faults:
             and (joiner := self._new_machine("a", 1 << 20, weight=3))
         ):
             self._network.bytes_per_s[joiner.address] = SLOW_LINK_BYTES_PER_S
-            self._errand(self._rng.choice(members).put("large", bytes(6 * SLOW_LINK_BYTES_PER_S)))
+            self.errand(self._rng.choice(members).put("large", bytes(6 * SLOW_LINK_BYTES_PER_S)))
 
     def leave(self, machine):
         # Once a copy has been lost, a smaller ring could not promise a second one.
@@ -277,7 +305,7 @@ class Faults:
     def _crash_soon(self, machine):
         def crash():
             if machine.node and machine.loop.frozen is None and not self._ending:
-                self._invariants.disturbed_at = self._world.now
+                self.disturb()
                 machine.restart()
 
         self._world.loop.call_soon(crash)
@@ -289,19 +317,20 @@ class Faults:
     def _later(self, most_s, action, after_s=0):
         async def wait_and_act():
             await asyncio.sleep(after_s + self._rng.random() * most_s)
-            self._invariants.disturbed_at = self._world.now
+            self.disturb()
             action()
 
-        self._errand(wait_and_act())
+        self.errand(wait_and_act())
 
     def _command(self, command, *args, via=None, **options):
         self._invariants.forced |= options.get("force", False)
         if members := self._world.members():
-            self._errand((via or self._rng.choice(members)).admin(command, *args, **options))
+            self.errand((via or self._rng.choice(members)).admin(command, *args, **options))
 
-    def _errand(self, work):
+    def errand(self, work):
         async def attempt():
             with suppress(Problem, ClusterError):
                 await work
 
         self._errands.append(self._world.loop.create_task(attempt()))
+        return self._errands[-1]

@@ -52,7 +52,7 @@ class Invariants:
         """Whether the node and a majority of the key's owners are well, and can reach each other."""
         if machine.node is None or machine.topology.epoch != self.newest.epoch or self.may_fork:
             return False
-        well = {other.id for other in self._reached_from(machine)}
+        well = {other.id for other in self._reached_from(machine) if other.id in self.newest.nodes}
         cell = cell_at(position_of(key.encode()))
         return machine.id in well and all(
             2 * len(well.intersection(ring.owners(cell))) > ring.copies for ring in self.newest.rings
@@ -114,8 +114,8 @@ class Invariants:
                 "an abort by request": ended and after.last_abort == "by request",
                 "an abort for a death": ended and "stayed down" in (after.last_abort or ""),
                 "a new plan": ended and not finished and not after.last_abort,
-                "a postponed leave": bool(getattr(after, "postponed", ())),
-                "a risen level": getattr(after, "level", 1) > getattr(before, "level", 1),
+                "a postponed leave": bool(after.postponed),
+                "a risen level": after.level > before.level,
             }
         )
 

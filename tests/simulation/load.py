@@ -19,6 +19,7 @@ class Load:
         self._invariants, self._clocks = invariants, clocks
         self.history = History(lambda: world.now)
         self.history.ordered_by_clocks = set(SPARED_KEYS)
+        self.keys = KEYS + STILL_KEYS
         self.ending = False
         self._requests = []
 

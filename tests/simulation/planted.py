@@ -1,20 +1,35 @@
-"""Faults planted in the product from outside, to show that the simulator and its checker catch them."""
+"""Faults planted in the product from outside, to show that the simulator and its checks catch them.
 
+Each takes one safety rule out.
+"""
+
+from cluster.membership import agreement, clock
+from cluster.membership.agreement import Agreement, Standing
+from cluster.membership.clock import AgreedClock
+from cluster.membership.spread import TopologySpread
 from cluster.moves.hashtree import digest_of
+from cluster.moves.rebalancer import Rebalancer
+from cluster.placement import safety
+from cluster.rpc import peers
 from cluster.rpc.peers import Peers
-from kvstore.healing.purge import Purger
+from kvstore.healing.mending import Mender
+from kvstore.healing.purge import Candidate, Candidates, Purger
+from kvstore.requests import quorum
 from kvstore.requests.quorum import Placement
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
-from kvstore.requests.writes import Writer
+from kvstore.requests.tally import Tally
+from kvstore.requests.writes import Storer, Writer
+from kvstore.storage.damage import Damage
+from kvstore.storage.hints import Hints
 
 
 def acknowledge_before_the_sync(patch):
-    patch.setattr(Peers, "_conclude", lambda self, method, result, reply: reply(None, result))
+    patch.setattr(Peers, "_conclude", lambda self, method, result, reply: reply(result))
 
 
 def skip_the_stamp_round(patch):
-    patch.setattr(Writer, "_highest", lambda self, answers: 0)
+    patch.setattr(Writer, "_highest", lambda self, tally: 0)
 
 
 def reuse_an_actor_id(patch):
@@ -27,19 +42,19 @@ def count_a_stand_ins_absent(patch):
 
 def purge_on_a_timer(patch):
     async def purge(self):
-        cutoff_ms = self._now_ms() - int(self._settings.tombstone_grace_s * 1000)
-        due = [position for position, since_ms in self._records.untidy(b"") if since_ms <= cutoff_ms]
+        cutoff_ms = self._mesh.clock.now_ms() - int(self._settings.tombstone_grace_s * 1000)
+        due = [position for position, since_ms in self._records.purgeable(b"") if since_ms <= cutoff_ms]
         self._purge(
-            [(position, digest_of(position, self._records.get(position))) for position in due], cutoff_ms
+            Candidates([Candidate(at, digest_of(at, self._records.get(at))) for at in due], cutoff_ms)
         )
 
     patch.setattr(Purger, "run", purge)
 
 
 def serve_any_epoch(patch):
-    def check_only_the_votes(self, name, epoch, args, reply, dispatch=Peers._dispatch):
-        data_path = name in ("read", "stamp", "store", "mint")
-        dispatch(self, name, self._membership.topology.epoch if data_path else epoch, args, reply)
+    def check_only_the_votes(self, name, epoch, request, reply, dispatch=Peers._dispatch):
+        data_path = name in ("read_each", "stamp_each", "store", "mint")
+        dispatch(self, name, self._roster.topology.epoch if data_path else epoch, request, reply)
 
     patch.setattr(Peers, "_dispatch", check_only_the_votes)
 
@@ -49,4 +64,113 @@ def ask_only_the_old_owners(patch):
         build(self, topology, (groups[0],) * len(groups), ranks)
 
     patch.setattr(Placement, "__init__", leave_out_the_new)
-    patch.setattr(Placement, "needs", lambda self, quorum, needs=Placement.needs: needs(self, quorum)[:1])
+    patch.setattr(quorum, "_groups_for", lambda *args, groups=quorum._groups_for: groups(*args)[:1])
+
+
+def ask_no_one_in_place_of_the_late(patch):
+    def choose_once(self, beliefs, also=(), choose=Tally.choose):
+        return [] if self.asked else choose(self, beliefs, also)
+
+    patch.setattr(Tally, "choose", choose_once)
+
+
+def ignore_promises(patch):
+    def accept_any(self, accept):
+        vote = self._current_vote()
+        vote.accepted, vote.value = accept.ballot, accept.value
+        self._save(vote)
+        return Standing(accept.ballot, accept.ballot, b"")
+
+    patch.setattr(Agreement, "_on_accept", accept_any)
+
+
+def adopt_no_accepted_value(patch):
+    patch.setattr(Agreement, "_value_to_propose", lambda self, promises, own: own)
+
+
+def vote_before_the_sync(patch):
+    for method in (agreement.PREPARE, agreement.ACCEPT):
+        patch.setattr(method, "durable", False)
+
+
+def take_half_for_a_majority(patch):
+    patch.setattr(agreement, "majority", lambda count: max(1, count // 2))
+
+
+def let_copies_and_zones_fall(patch):
+    patch.setattr(safety, "shortfalls", lambda before, after: [])
+
+
+def let_a_write_quorum_be_removed(patch):
+    patch.setattr(safety, "_losses", lambda before, after: [])
+
+
+def wipe_at_each_new_plan(patch):
+    def wipe(self, previous, on_topology=Rebalancer._on_topology):
+        topology = self._membership.topology
+        if topology.states.get(self._membership.me.id) == "joining" and topology.move != previous.move:
+            self._records.wipe()
+        on_topology(self, previous)
+
+    patch.setattr(Rebalancer, "_on_topology", wipe)
+
+
+def lower_a_numbered_quorum(patch):
+    def one_for_each_ring(placement, size, groups=quorum._groups_for):
+        return groups(placement, size)[: len(placement.groups)]
+
+    patch.setattr(quorum, "_groups_for", one_for_each_ring)
+
+
+def ignore_a_removal(patch):
+    def adopt(self, topology, adopt=TopologySpread._adopt):
+        if self._membership.me.id not in topology.removed:
+            adopt(self, topology)
+
+    patch.setattr(TopologySpread, "_adopt", adopt)
+
+
+def send_large_messages_whole(patch):
+    patch.setattr(peers, "WHOLE_BYTES_MAX", {False: 1 << 40, True: 1 << 40})
+
+
+def trust_the_own_clock(patch):
+    patch.setattr(AgreedClock, "now_s", lambda self: self._wall())
+
+
+def guess_the_time(patch):
+    patch.setattr(clock, "median_if_certain", lambda known, members: known[(len(known) - 1) // 2])
+
+
+def let_a_stamp_lift_every_key(patch):
+    def never_back(self):
+        now_us = int(self.mesh.clock._wall() * 1e6)
+        self._last_stamp = max(self._last_stamp, now_us)
+        return now_us
+
+    patch.setattr(Writer, "_now_us", never_back)
+
+
+def keep_hints_past_the_barrier(patch):
+    patch.setattr(Storer, "keep_no_hints_until", lambda self, deadline: None)
+
+
+def vouch_for_damaged_data(patch):
+    patch.setattr(Damage, "doubts", lambda self, cell: False)
+    patch.setattr(Damage, "check_spans", lambda self, spans: None)
+
+
+def mend_from_one_owner(patch):
+    patch.setattr(Mender, "_sound_needed", lambda self, owners: 1)
+
+
+def mend_before_running_writes_end(patch):
+    patch.setattr(Mender, "_wait_left_s", lambda self: 0)
+
+
+def keep_ghosts(patch):
+    patch.setattr(Mender, "_drop_ghosts_of", lambda self, position, copies: None)
+
+
+def keep_ghostly_hints(patch):
+    patch.setattr(Hints, "recount_some", lambda self, watermark, recount=Hints.recount_some: recount(self, 0))

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from cluster.errors import ClusterError
@@ -12,19 +12,20 @@ from kvstore.requests.quorum import Quorum
 from tests.simulation.clocks import Clocks
 from tests.simulation.faults import DAMAGE, OUTAGES, RING_CHANGES, Faults
 from tests.simulation.invariants import Invariants, lacks_a_write_quorum
-from tests.simulation.load import KEYS, STILL_KEYS, Load
+from tests.simulation.load import STILL_KEYS, Load
+from tests.simulation.races import RACES, Races
 from tests.simulation.world import World
 from tests.support.history import divergences
 
 CLIENTS = 3
 FAULTY_S = (5, 13)
-PATIENCE_S = 120
+PATIENCE_S = 90
+OPERATOR_AFTER_S = 2
 
 # Rare paths that only a node sees, by the counter that it keeps of each.
 COUNTED_PATHS = {
     "a purge": "purged_records",
     "a purge that met a move": "purges_interrupted",
-    "an adopted proposal": "proposals_adopted",
     "a salvage": "damage_found",
     "a dropped ghost": "ghosts_dropped",
 }
@@ -46,12 +47,14 @@ class RandomRun:
         self._only = only
         draw = Random(f"settings {seed}").choice
         self._size = settings.pop("size", None) or draw([1, 2, 3, 3, 3, 3, 4, 4, 5, 6])
+        self._held = not only and draw([True, *[False] * 9])
         drawn = {
             "replicas": draw([1, 2, 3, 3, 3, 3, 4, 5]),
             "request_timeout_s": draw([0.3, 0.8, 0.8, 2]),
             "tombstone_grace_s": draw([0, 0.5, 0.5, 3]),
             "give_up_move_after_s": draw([1, 2, 5]),
             "repair_interval_s": draw([2, 4]),
+            "scrub_interval_s": 3,
         }
         self.world = world = World(seed, **drawn | settings)
         self.rng = world.rng
@@ -59,6 +62,7 @@ class RandomRun:
         self._invariants, self._clocks = Invariants(world), Clocks(world)
         self._load = Load(world, self._invariants, self._clocks)
         self._faults = Faults(world, self._invariants, self._clocks, self._is_whole)
+        self._races = Races(world, self._load, self._faults)
         self.history = self._load.history
         self._last_copies = {}  # By node: the still keys that it held when whole quorums were removed.
         self._invariants.on_epoch = self._on_epoch
@@ -67,7 +71,8 @@ class RandomRun:
         violations = self.world.run(self._scenario())
         paths = self._invariants.paths
         for node in self.world.nodes:
-            paths.update({path: getattr(node.stats, counter, 0) for path, counter in COUNTED_PATHS.items()})
+            paths.update({path: getattr(node.stats, counter) for path, counter in COUNTED_PATHS.items()})
+            paths["an adopted proposal"] += node.agreement.proposals_adopted
         return Outcome(
             self._invariants.violations + violations,
             self.faults,
@@ -79,7 +84,13 @@ class RandomRun:
 
     async def _scenario(self):
         world, rng, load = self.world, self.rng, self._load
-        await world.found(self._size, rng.choice(["abc", "abc", "abcd", "ab"]))
+        founders = await world.found(
+            self._size, rng.choice(["abc", "abc", "abcd", "ab"]), hold_level=self._held
+        )
+        for machine in founders:  # So the level rises once each has restarted.
+            machine.settings = replace(machine.settings, hold_level=False)
+        if self._held:  # Level 1 promises less about clocks, slow links and damage.
+            self._faults.spare = {"clock_jump", "join_over_a_slow_link", *DAMAGE}
         for key in STILL_KEYS:
             await load.write(world.machines[0], self.history.put(key), Quorum())
         clients = [asyncio.ensure_future(load.client()) for _ in range(CLIENTS)]
@@ -89,7 +100,12 @@ class RandomRun:
             await asyncio.sleep(rng.expovariate(1.7))
             kind, machine = rng.choice(kinds), rng.choice(world.machines)
             self.faults.append(f"{world.now:.2f} {kind} {machine}")
-            self._faults.inflict(kind, machine)
+            if rng.random() < 0.2:
+                machine.disk.age()
+            if kind in RACES:
+                self._races.start(kind)
+            else:
+                self._faults.inflict(kind, machine)
         load.ending = True
         await asyncio.gather(self._faults.end(), *clients)
         await load.finish()
@@ -106,16 +122,21 @@ class RandomRun:
             kinds += rng.choices(DAMAGE, k=2)
         if rng.random() < 0.75:
             kinds += rng.choices(RING_CHANGES, k=3)
+        if rng.random() < 0.2:
+            kinds += rng.choices(RACES) * 2
         return kinds
 
     async def _heal(self):
-        """With no operator, except to remove the dead. They then return, and must serve nothing."""
+        """The dead return once they have been removed, and must then serve nothing."""
         world = self.world
         await asyncio.sleep(self.rng.choice([0.5, 0.5, 4]))  # Sometimes long enough for a purge.
-        deadline = world.now + PATIENCE_S
+        started = world.now
         while obstacles := await self._obstacles():
-            if world.now > deadline or self._invariants.violations:
+            if world.now > started + PATIENCE_S or self._invariants.violations:
                 return obstacles
+            if world.now > started + OPERATOR_AFTER_S and world.members():
+                with suppress(Problem, ClusterError):
+                    await self._operate(self.rng.choice(world.members()))
             await asyncio.sleep(0.5)
         world.network.bytes_per_s.clear()
         living = tuple(machine.address for machine in world.members())
@@ -128,26 +149,34 @@ class RandomRun:
         world = self.world
         if not (members := world.members()):
             return ["stuck: no node is ready"]
-        await self._remove_the_dead(members)
-        if not (members := world.members()):
-            return ["stuck: no node is ready"]
         waiting = [m for m in world.machines if m.node and not m.ready and not m.node.membership.removed]
         status = await members[0].status()
-        up = sorted(member["name"] for member in status["members"] if member["health"] == "up")
-        if waiting or not status["settled"] or up != sorted(machine.name for machine in members):
-            zombies = [machine for machine in members if machine.name not in up]
-            return [
-                f"{'zombie' if status['settled'] and zombies else 'stuck'}: {members} {waiting}: {status}"
+        names = sorted(member["name"] for member in status["members"] if member["health"] == "up")
+        if zombies := [m for m in members if m.id in self._invariants.newest.removed]:
+            return [f"zombie: {zombies} were removed, and still serve"]
+        if (
+            waiting
+            or not status["settled"]
+            or len(names) < len(status["members"])
+            or len(names) != len(members)
+        ):
+            problems = [m.node.membership.why_not_ready() for m in waiting] + [
+                m["problem"] for m in status["members"]
             ]
+            return [f"stuck: {members} {waiting}: {status['move']} {status['warnings']} {problems}"]
         return self._misplaced()
 
-    async def _remove_the_dead(self, members):
-        dead = {machine.name for machine in self._faults.dead}
-        via = self.rng.choice(members)
-        if names := [member.name for member in via.topology.nodes.values() if member.name in dead]:
+    async def _operate(self, via):
+        """Only what is the operator's to decide: who is gone for good, and how fast data may move."""
+        topology = via.topology
+        running = {machine.id for machine in self.world.machines if machine.node}
+        if gone := [member.name for node, member in topology.nodes.items() if node not in running]:
             self._invariants.forced = True
-            with suppress(Problem, ClusterError):
-                await via.admin("remove", names, force=True)
+            await via.admin("remove", gone, force=True)
+        elif topology.stable and topology.postponed:
+            await via.admin("abort")
+        elif not topology.stable and not topology.rate:
+            await via.admin("throttle", 1 << 20)
 
     def _is_whole(self):
         members = self.world.members()
@@ -162,7 +191,7 @@ class RandomRun:
         members = world.members()
         if ailing := [f"unmended: {m}" for m in members if m.disk.bad_block or m.mending]:
             return ailing
-        owners = {key: world.owners(key) for key in [*KEYS, *STILL_KEYS, "large"]}
+        owners = {key: world.owners(key) for key in [*self._load.keys, "large"]}
         strays = [f"stray: {key} on {m}" for m in members for key in m.stored_keys() if m not in owners[key]]
         strays += [f"stray: hints on {m}" for m in members if m.hint_count()]
         return strays + divergences(
@@ -175,7 +204,7 @@ class RandomRun:
             key: await self._load.read(
                 self.rng.choice(world.members()), history.get(key, final=True), Quorum(strict=True)
             )
-            for key in KEYS + STILL_KEYS
+            for key in self._load.keys
         }
         if self._faults.writes_lost:
             held = {key for m in world.members() for key in self._last_copies.get(m.id, ())}

@@ -5,6 +5,8 @@ import pytest
 from tests.simulation import planted
 from tests.simulation.random_run import RandomRun
 
+SEEDS_TO_CATCH = int(__import__("os").environ.get("N", 300))
+
 
 @pytest.mark.parametrize("seed", range(200))
 def test_a_random_run_keeps_every_guarantee(seed):
@@ -19,27 +21,58 @@ def test_a_seed_replays_exactly():
     assert repr(first.history.ops) == repr(again.history.ops)
 
 
-@pytest.mark.parametrize(
-    ("plant", "provoked_by", "kinds"),
-    [
-        (planted.acknowledge_before_the_sync, ["blackout", "slow_disks"], ("lost", "stale")),
-        (planted.skip_the_stamp_round, ["clock_jump"], ("lost", "stale")),
-        (planted.reuse_an_actor_id, ["crash_mid_write", "hold_back_healing"], "lost"),
-        (planted.count_a_stand_ins_absent, ["partition"], "dishonest"),
-        (planted.purge_on_a_timer, ["power_loss", "partition", "heal_all"], "stale"),
-        (
-            planted.serve_any_epoch,
-            ["hold_back_gossip", "hold_back_healing", "join", "leave"],
-            ("lost", "stale"),
-        ),
-        (planted.ask_only_the_old_owners, ["join", "leave", "hold_back_healing"], ("lost", "stale")),
-    ],
-)
-def test_a_planted_fault_is_caught(monkeypatch, plant, provoked_by, kinds):
+LOST = ("lost", "stale")
+THREE = {"size": 3, "replicas": 3}
+FIVE = {"size": 5, "replicas": 3}
+PURGING = {"tombstone_grace_s": 0, "request_timeout_s": 0.3}
+DUELS = ["duel", "crash_between_rounds"]
+
+# Each with the faults that provoke it, the settings that it needs, and how it is reported.
+PLANTED = {
+    planted.acknowledge_before_the_sync: (["heal_all"], THREE, "undurable"),
+    planted.skip_the_stamp_round: (["clock_jump", "blackout"], {"size": 2, "replicas": 3}, LOST),
+    planted.reuse_an_actor_id: (["crash_mid_write", "hold_back_healing"], THREE, "lost"),
+    planted.count_a_stand_ins_absent: (["partition"], FIVE, "dishonest"),
+    planted.purge_on_a_timer: (["power_loss", "partition", "heal_all"], THREE | PURGING, "stale"),
+    planted.serve_any_epoch: (["hold_back_gossip", "hold_back_healing", "join", "leave"], THREE, LOST),
+    planted.ask_only_the_old_owners: (["join", "leave", "hold_back_healing"], THREE, (*LOST, "undurable")),
+    planted.ask_no_one_in_place_of_the_late: (["freeze"], THREE, "unavailable"),
+    planted.ignore_promises: (DUELS, THREE, "forked"),
+    planted.adopt_no_accepted_value: (DUELS, THREE, "forked"),
+    planted.vote_before_the_sync: (["slow_disks", "forget_votes"], THREE, "forked"),
+    planted.take_half_for_a_majority: ([*DUELS, "partition"], {"size": 4}, "forked"),
+    planted.let_copies_and_zones_fall: (["swap_members"], THREE, "weakened: copies"),
+    planted.let_a_write_quorum_be_removed: (["remove_two"], FIVE, "weakened: a whole"),
+    planted.wipe_at_each_new_plan: (["swap_members", "disaster"], THREE, "destroyed"),
+    planted.lower_a_numbered_quorum: (["remove"], THREE, "undurable"),
+    planted.ignore_a_removal: (["remove"], FIVE, "zombie"),
+    planted.send_large_messages_whole: (["join_over_a_slow_link"], THREE, "stuck"),
+    planted.trust_the_own_clock: (["clock_jump"], THREE, LOST),
+    planted.guess_the_time: (["clock_jump", "power_loss", "partition"], THREE, LOST),
+    planted.let_a_stamp_lift_every_key: (["clock_jump", "partition", "heal_all"], FIVE, "misordered"),
+    planted.keep_hints_past_the_barrier: (["hint_after_purge"], THREE | PURGING, "stale"),
+    planted.vouch_for_damaged_data: (["damage_beside_a_stale_owner"], THREE, LOST),
+    planted.mend_from_one_owner: (["damage_beside_a_stale_owner"], THREE, LOST),
+    planted.mend_before_running_writes_end: (["damage_under_a_write"], FIVE | {"request_timeout_s": 2}, LOST),
+    planted.keep_ghosts: (["damage_after_purge"], THREE | PURGING, "stale"),
+    planted.keep_ghostly_hints: (["damage_after_purge"], THREE | PURGING, "stale"),
+}
+
+
+@pytest.mark.parametrize("plant", PLANTED, ids=lambda plant: plant.__name__)
+def test_a_planted_fault_is_reported(monkeypatch, plant):
+    provoked_by, settings, kinds = PLANTED[plant]
     plant(monkeypatch)
-    runs = ((seed, RandomRun(seed, provoked_by).run().violations) for seed in range(200))
+    runs = (
+        (seed, RandomRun(seed, provoked_by, **settings).run().violations) for seed in range(SEEDS_TO_CATCH)
+    )
     seed = next((seed for seed, found in runs if any(line.startswith(kinds) for line in found)), None)
     assert seed is not None
-    print(f"caught by seed {seed}")
+    print(f"reported by seed {seed}")
     monkeypatch.undo()
-    assert not RandomRun(seed, provoked_by).run().violations
+    assert not RandomRun(seed, provoked_by, **settings).run().violations
+
+
+def test_every_planted_fault_is_tried():
+    defined = {each for each in vars(planted).values() if getattr(each, "__module__", "") == planted.__name__}
+    assert defined == set(PLANTED)

@@ -5,16 +5,15 @@ from dataclasses import replace
 from inspect import Signature, signature
 from random import Random
 
+import msgspec
+
 from cluster.placement.ring import cell_at, position_of
 from cluster.ports import Environment
-from kvstore.model import contexts
 from kvstore.model.encoding import decode
+from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import NotReady, Problem
-from kvstore.model.versions import NO_DOT, Version
-from kvstore.node.assembly import Node
+from kvstore.node import Node
 from kvstore.requests.quorum import Quorum
-from kvstore.requests.reads import Read
-from kvstore.requests.writes import Write
 from kvstore.settings import Settings
 from kvstore.storage.disk import HINTS, RECORDS, end_of
 from tests.simulation.disk import SimulatedDisk
@@ -55,8 +54,8 @@ class Machine:
     topology = property(lambda self: self.node.membership.topology)
     id = property(lambda self: self.node.membership.me.id)
     ready = property(lambda self: self.node is not None and not self.node.membership.why_not_ready())
-    mending = False
-    knows_the_time = True
+    mending = property(lambda self: self.node.damage.pending)
+    knows_the_time = property(lambda self: self.node is not None and self.node.clock._agreed is not None)
 
     @property
     def is_still_filling(self):
@@ -74,7 +73,8 @@ class Machine:
         self.settings = replace(self.settings, **settings)
         self.loop = self.disk.loop = Loop(world.scheduler)
         self.port = Port(world.network, self.address, self.loop)
-        env = Environment(self._wall_clock, Random(world.rng.getrandbits(64)), self.port, _offload)
+        rng = Random(world.rng.getrandbits(64))
+        env = Environment(self._wall_clock, self.loop.time, rng, self.port, _offload)
         asyncio._set_running_loop(self.loop)
         try:
             self.node = Node(self.settings, self.disk, env)
@@ -128,21 +128,17 @@ class Machine:
         return outcome
 
     def get(self, key, quorum=SLOPPY):
-        return self.call(lambda node: _answer(node, key, node.reads.submit(Read(key.encode(), quorum))))
+        return self.call(lambda node: _answer(node, node.service.get(EVERYTHING, key, quorum)))
 
     def put(self, key, value, context=None, quorum=SLOPPY, ttl_s=None):
         """A value of None deletes."""
 
-        def submit(node):
-            if not node.membership.belongs:
-                raise NotReady("not a member")
-            now_ms = node.now_ms()
-            version = Version(NO_DOT, 0, value, "", "", now_ms, now_ms + int(ttl_s * 1000) if ttl_s else 0)
-            seen = context and contexts.parse(context, key.encode(), node.membership.topology.cluster_key)
-            write = Write(key.encode(), quorum, () if value is None else (version,), seen)
-            return _answer(node, key, node.writes.submit(write))
+        def start(service):
+            if value is None:
+                return service.delete(EVERYTHING, key, quorum, context=context)
+            return service.put(EVERYTHING, key, service.version(value), quorum, context=context, ttl=ttl_s)
 
-        return self.call(submit)
+        return self.call(lambda node: _answer(node, start(node.service)))
 
     def delete(self, key, context=None, quorum=SLOPPY):
         return self.put(key, None, context, quorum)
@@ -151,13 +147,13 @@ class Machine:
         keys, cursor = [], b""
         while cursor is not None:
             items, cursor = await self.call(
-                lambda node, at=cursor: node.lister.page(at, prefix.encode(), limit)
+                lambda node, at=cursor: node.service.page(EVERYTHING, at, prefix, limit, values=False)
             )
             keys += [key.decode() for key, _ in items]
         return keys
 
-    def status(self):
-        return self.call(lambda node: node.observer.status())
+    async def status(self):
+        return msgspec.to_builtins(await self.call(lambda node: node.observer.status()))
 
     def admin(self, command, *args, **options):
         return self.call(lambda node: getattr(node.admin, command)(*args, **options))
@@ -265,16 +261,9 @@ class World:
                 task.get_coro().close()
 
 
-async def _answer(node, key, operation):
-    outcome = await operation.outcome
-    if isinstance(outcome, Problem):
-        return outcome
-    return Answer(
-        outcome,
-        contexts.issue(outcome.clock, outcome.dots, key.encode(), node.membership.topology.cluster_key),
-        operation,
-        node.membership.topology,
-    )
+async def _answer(node, operation):
+    outcome = await operation.result()
+    return Answer(outcome, node.service.context(operation.key, outcome), operation, node.membership.topology)
 
 
 async def _offload(work):

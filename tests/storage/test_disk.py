@@ -1,4 +1,4 @@
-"""Full disks, damaged files and freed space, on the real storage engine."""
+"""Full disks and freed space, on the real storage engine."""
 
 import errno
 import subprocess
@@ -15,15 +15,15 @@ def values(count, size, name="k"):
     return {f"{name}{index}": rng.randbytes(size) for index in range(count)}
 
 
-def run_batches(node, ops, per_batch):
+def run_batches(node, ops, per_batch, w="all"):
     for first in range(0, len(ops), per_batch):
-        response = node.http.post("/v1/batch?w=all", json={"ops": ops[first : first + per_batch]})
+        response = node.http.post(f"/v1/batch?w={w}", json={"ops": ops[first : first + per_batch]})
         assert {result["status"] for result in response.json()["results"]} == {204}, response.text[:500]
 
 
-def store(node, data, per_batch=500):
+def store(node, data, per_batch=500, w="all"):
     ops = [put_op(key, value) for key, value in data.items()]
-    run_batches(node, ops, per_batch)
+    run_batches(node, ops, per_batch, w)
 
 
 def holds(node, data):
@@ -35,13 +35,6 @@ def fill(path):
         while True:
             file.write(bytes(1 << 16))
     assert failure.value.errno == errno.ENOSPC
-
-
-def damage_largest(directory, pattern):
-    file = max(directory.rglob(pattern), key=lambda file: file.stat().st_size)
-    data = bytearray(file.read_bytes())
-    data[len(data) // 3] ^= 0xFF
-    file.write_bytes(data)
 
 
 @pytest.fixture
@@ -106,34 +99,6 @@ def test_a_node_recovers_from_a_full_disk_without_a_restart(tmp_path, small_disk
             store(node, {round_name: b"after"})
         node.kill()
         assert holds(node.start().wait_ready(), stored)
-
-
-def test_a_damaged_table_serves_no_wrong_value_and_the_remedy_works(tmp_path):
-    with Cluster(tmp_path) as cluster:
-        node, data = cluster[0], values(100, 10_000)
-        store(node, data)
-        node.stop()  # A clean stop writes the table.
-        damage_largest(node.directory, "*.sst")
-        node.start().wait_ready()
-        local = {key: node.http.get(f"/v1/local/{key}") for key in data}
-        assert all(answer.status_code == 503 or answer.content == data[key] for key, answer in local.items())
-        assert "empty the data directory" in cluster[1].member("n1")["problem"]
-        assert all(node.http.get(f"/v1/kv/{key}").content == value for key, value in data.items())
-
-        node.stop()
-        node.empty()
-        node.start()
-        wait_until(lambda: holds(node, data), 60, "the node to copy its data")
-
-
-def test_a_damaged_log_stops_the_node_rather_than_lose_what_follows(tmp_path):
-    with Cluster(tmp_path, 1) as cluster:
-        node = cluster[0]
-        store(node, values(100, 10_000), per_batch=5)
-        node.kill()
-        damage_largest(node.directory, "*.log")
-        assert node.start().process.wait(30) == 1
-        assert "empty the data directory" in node.log().splitlines()[-1]
 
 
 @pytest.mark.parametrize(("count", "size", "per_batch"), [(20_000, 400, 1000), (24, 1 << 20, 2)])

@@ -6,7 +6,6 @@ from random import Random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rocksdict import AccessType
 
 from cluster.errors import CallFailed
 from cluster.moves.hashtree import SpanSums, digest_of
@@ -15,7 +14,8 @@ from cluster.ports import synced
 from kvstore.model.encoding import decode, encode
 from kvstore.model.versions import NO_DOT, Version, overwritten
 from kvstore.stats import Stats
-from kvstore.storage import rocks, treelog
+from kvstore.storage import engine, treelog
+from kvstore.storage.damage import Damage
 from kvstore.storage.disk import JOURNAL, end_of
 from kvstore.storage.records import Records
 from kvstore.storage.store import Store
@@ -33,7 +33,7 @@ def open_on(disk):
     disk.loop = asyncio.get_running_loop()
     stats = Stats()
     store = Store(disk, stats)
-    return store, Records(store, lambda: 0), stats
+    return store, Records(store, Damage(store, stats, lambda: 0), lambda: 0), stats
 
 
 @given(st.lists(st.tuples(cells, st.integers(0, 2**64 - 1)), max_size=20), cells, cells)
@@ -121,5 +121,5 @@ async def test_a_read_never_outlives_a_write_a_wipe_or_a_loss_of_unsynced_data()
 
 def test_a_reopened_database_keeps_the_size_of_its_cache(tmp_path):
     for _ in range(2):
-        with rocks.open_database(tmp_path, AccessType.read_write()) as database:
-            assert database.property_int_value("rocksdb.block-cache-capacity") == rocks.CACHE_BYTES
+        with engine.open_database(tmp_path, writable=True) as database:
+            assert database.property_int_value("rocksdb.block-cache-capacity") == engine.CACHE_BYTES

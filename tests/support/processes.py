@@ -153,6 +153,7 @@ class Cluster:
     """Nodes n1, n2, ... in zones a, b, c, a, ... As a context manager, it is settled on entry."""
 
     def __init__(self, root, size=3, flags=(), **node_options):
+        Path(root).mkdir(exist_ok=True)
         self.root, self._flags, self._node_options = root, flags, node_options
         self.nodes = []
         for _ in range(size):

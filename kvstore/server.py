@@ -25,12 +25,12 @@ from kvstore.http.connections import HttpServer
 from kvstore.http.exchange import Load
 from kvstore.http.metrics import Metrics
 from kvstore.http.router import Router
-from kvstore.node.assembly import Node
+from kvstore.node import Node
 from kvstore.settings import Settings, SettingsError
 from kvstore.storage.directory import DirectoryError, claimed
 from kvstore.storage.disk import DiskDamaged, DiskError
 from kvstore.storage.rocks import RocksDisk
-from kvstore.storage.store import DAMAGE_REMEDY, stored_state
+from kvstore.storage.store import stored_state
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,10 @@ def run(server: ServerSettings, settings: Settings) -> None:
     except (DirectoryError, OSError) as error:
         raise StartupError(str(error)) from error
     except DiskDamaged as error:
-        raise StartupError(f"stored data is damaged ({error}); {DAMAGE_REMEDY}") from error
+        raise StartupError(
+            f"stored data is damaged beyond salvage ({error}); empty the data directory and start the node "
+            "again: it will copy its data from the others"
+        ) from error
     except (DiskError, CallFailed) as error:
         raise StartupError(f"cannot open {server.data_dir}: {error}") from error
 
@@ -84,7 +87,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
             frame_bytes_max=max(64 << 20, FRAME_VALUES_MAX * settings.value_bytes_max),
         )
         stack.push_async_callback(network.close)
-        env = Environment(time.time, Random(), network, asyncio.to_thread)
+        env = Environment(time.time, time.monotonic, Random(), network, asyncio.to_thread)
         node = Node(replace(settings, address=advertise), disk, env)
         access = Access(server.secrets, server.tokens, on_loopback=is_loopback(listen))
         load = Load()

@@ -1,0 +1,56 @@
+"""The one rule for a safe topology. Every edit passes it, asked for or automatic, unless it is forced.
+
+The rule is about the wanted members, since every move leads to them. They must give as many copies and
+zones as the ring has or is about to have, so no later plan can end with fewer.
+"""
+
+from collections.abc import Collection, Sequence
+
+from cluster.placement.balance import zones_covered
+from cluster.placement.ring import CELLS, Member, NodeId, Ring, majority, spans_of
+from cluster.placement.topology import Topology
+
+
+def risks(before: Topology, after: Topology) -> list[str]:
+    """What an edit would cost in safety. Each of these needs the operator's `--force`."""
+    return [*shortfalls(before, after), *_losses(before, after)]
+
+
+def shortfalls(before: Topology, after: Topology) -> list[str]:
+    """Where the wanted members fall short of the ring, unless they already did."""
+
+    def copies(members: Sequence[Member]) -> int:
+        return min(len(members), before.replicas)
+
+    def zones(members: Sequence[Member]) -> int:
+        return zones_covered(members, before.replicas)
+
+    found = []
+    if copies(after.wanted) < min(copies(before.wanted), max(map(copies, (after.members, after.target)))):
+        found.append(f"{len(after.wanted)} member(s) would be left to hold {before.replicas} copies")
+    if zones(after.wanted) < min(zones(before.wanted), max(map(zones, (after.members, after.target)))):
+        found.append(f"the copies of each key would span only {zones(after.wanted)} zone(s)")
+    return found
+
+
+def share_at_risk(ring: Ring, lost: Collection[NodeId]) -> float:
+    """The fraction of keys of which a whole write quorum is lost."""
+    gone = {member.id for member in ring.members}.intersection(lost)
+    if len(gone) < majority(ring.copies):
+        return 0
+    cells = sum(
+        end - start
+        for start, end in spans_of(ring)
+        if len(gone.intersection(ring.owners(start))) >= majority(ring.copies)
+    )
+    return cells / CELLS
+
+
+def _losses(before: Topology, after: Topology) -> list[str]:
+    dropped = [node for node in before.nodes if node not in after.nodes]
+    share = share_at_risk(before.ring, after.removed) if dropped else 0
+    if share and share > share_at_risk(before.ring, before.removed):
+        return [f"{100 * share:.3g}% of the keys may lose acknowledged writes"]
+    if share and (joiners := [before.name_of(node) for node in dropped if before.states[node] == "joining"]):
+        return [f"{', '.join(joiners)} may hold the last copy of some keys"]
+    return []

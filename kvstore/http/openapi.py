@@ -1,0 +1,19 @@
+"""The API's description. Paths are written in `openapi.json`; these schemas come from the types that serve them."""
+
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+
+from cluster.placement.plan import Plan
+from kvstore.model.status import Status
+
+TYPES = (Status, Plan)
+
+
+@cache
+def description() -> bytes:
+    document = msgspec.json.decode(files("kvstore.http").joinpath("openapi.json").read_bytes())
+    _, schemas = msgspec.json.schema_components(TYPES, ref_template="#/components/schemas/{name}")
+    document["components"]["schemas"] |= schemas
+    return msgspec.json.format(msgspec.json.encode(document))

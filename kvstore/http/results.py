@@ -1,0 +1,49 @@
+"""How outcomes are shown to clients. Single requests, batches and exports share this."""
+
+from datetime import timedelta
+from functools import lru_cache
+
+from kvstore.model.problems import KeyNotFound, Problem, Siblings
+from kvstore.model.versions import Version
+from kvstore.requests.imports import EPOCH
+from kvstore.requests.reads import Reading
+from kvstore.requests.writes import Written
+from kvstore.stats import Stats
+
+
+def timestamp(ms: int) -> str:
+    second, ms = divmod(ms, 1000)
+    return f"{_whole_second(second)}.{ms:03}Z"
+
+
+@lru_cache(maxsize=1024)
+def _whole_second(second: int) -> str:
+    return (EPOCH + timedelta(seconds=second)).isoformat()[:19]
+
+
+def described(version: Version) -> dict[str, object]:
+    return {
+        "value": version.value,
+        "content_type": version.content_type or None,
+        "content_encoding": version.content_encoding or None,
+        "written_at": timestamp(version.written_ms),
+        "expires_at": timestamp(version.expires_ms) if version.expires_ms else None,
+    }
+
+
+def quorum_met(outcome: Reading | Written, stats: Stats) -> str:
+    if outcome.strict:
+        return "strict"
+    stats.sloppy_answers += 1
+    return "sloppy"
+
+
+def why_no_value(reading: Reading, context: str, stats: Stats) -> Problem:
+    if not reading.versions:
+        return KeyNotFound("the key does not exist, or was deleted or has expired", context=context)
+    stats.sibling_answers += 1
+    return Siblings(
+        f"concurrent writes left {len(reading.versions)} values; merge them and write with this context",
+        context=context,
+        siblings=[described(version) for version in reading.versions],
+    )

@@ -1,0 +1,79 @@
+"""The answer of `/v1/status`, as nodes give it and the command line reads it.
+
+Fields with a default are those that an earlier release lacks.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Repair(Struct, kw_only=True):
+    peers_left: int
+    records_fetched: int
+    catching_up: bool
+    scrubbing: bool = False
+
+
+class DamageStatus(Struct, kw_only=True):
+    """A member's latest damage."""
+
+    cause: str
+    mending: bool
+    stuck: bool  # Whether it waits for the operator, or for a member that is down.
+    share_doubted: float  # Of the ring.
+    share_mended: float  # Of what was doubted.
+    records_fetched: int
+
+
+class MemberStatus(Struct, kw_only=True):
+    name: str
+    zone: str
+    address: str | None
+    version: str | None
+    level: int | None = None  # The highest that it lets the cluster rise to.
+    weight: float
+    state: Literal["joining", "normal", "leaving"]
+    health: Literal["up", "suspect", "down"]
+    share: float
+    keys: int
+    bytes: int
+    hints: int
+    requests_per_s: int
+    replica_operations_per_s: int
+    repair: Repair
+    damage: DamageStatus | None = None
+    problem: str | None
+
+
+class Move(Struct, kw_only=True):
+    bytes_done: int
+    bytes_total: int
+    bytes_per_s: int
+    eta_s: float | None
+    last_error: str | None
+
+
+class HotKey(Struct, kw_only=True):
+    key: str
+    requests_per_s: int
+
+
+class Status(Struct, kw_only=True):
+    cluster_id: str | None
+    node: str
+    ready: bool
+    problem: str | None
+    epoch: int
+    level: int = 1
+    replicas: int
+    settled: bool
+    move: Move | None
+    last_abort: str | None
+    rebalance_rate: int
+    warnings: list[str]
+    members: list[MemberStatus]
+    hot_keys: list[HotKey]
+
+    def member(self, name: str) -> MemberStatus | None:
+        return next((member for member in self.members if member.name == name), None)

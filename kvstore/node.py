@@ -1,0 +1,181 @@
+"""Puts a node together from its parts, and runs their background work."""
+
+import asyncio
+from functools import partial
+
+from cluster.membership.agreement import Agreement
+from cluster.membership.clock import SAMPLE_INTERVAL_S, AgreedClock
+from cluster.membership.gossip import Gossip
+from cluster.membership.joining import Joining
+from cluster.membership.level import LevelRaiser
+from cluster.membership.mesh import Mesh
+from cluster.membership.spread import TopologySpread
+from cluster.membership.view import Membership
+from cluster.moves.cleanup import Cleanup
+from cluster.moves.director import Director
+from cluster.moves.pacing import Pacer
+from cluster.moves.rebalancer import Rebalancer
+from cluster.moves.reconcile import Reconciler
+from cluster.moves.throttle import Throttle
+from cluster.placement import changes
+from cluster.placement.ring import CELLS
+from cluster.ports import Environment
+from cluster.rpc.peers import Peers
+from cluster.tasks import Tasks
+from kvstore.admin.commands import Admin
+from kvstore.admin.status import Observer, Report
+from kvstore.healing.anti_entropy import AntiEntropy
+from kvstore.healing.handoff import Handoff
+from kvstore.healing.mending import Mender
+from kvstore.healing.purge import Purger
+from kvstore.healing.scrub import Scrubber
+from kvstore.model.status import DamageStatus
+from kvstore.release import VERSION
+from kvstore.requests.listing import Lister
+from kvstore.requests.reads import Reader
+from kvstore.requests.replica import Replica
+from kvstore.requests.service import Service
+from kvstore.requests.traffic import WINDOW_S, Traffic
+from kvstore.requests.writes import Storer, Writer
+from kvstore.settings import Settings, identity
+from kvstore.stats import Stats
+from kvstore.storage.damage import Damage
+from kvstore.storage.disk import Disk
+from kvstore.storage.hints import Hints
+from kvstore.storage.records import Records
+from kvstore.storage.store import Store
+
+RECLAIM_AFTER_BYTES = 1 << 20
+
+
+class Node:
+    def __init__(self, settings: Settings, disk: Disk, env: Environment) -> None:
+        self.settings = settings
+        self._loop = asyncio.get_running_loop()
+        self.tasks = tasks = Tasks()
+        self.stats = stats = Stats()
+        self._traffic = Traffic(stats, env.rng, self._loop.time())
+        self.store = store = Store(disk, stats)
+
+        self.membership = membership = Membership(identity(settings, store, env.rng), store, env.wall_clock())
+        self.peers = peers = Peers(membership, store, env.network, env.rng.getrandbits(62), tasks)
+        spread = TopologySpread(membership, peers, tasks)
+        self.gossip = Gossip(membership, peers, spread, env, tasks)
+        self.clock = clock = AgreedClock(membership, peers, env)
+        self.gossip.watch_returns(clock.ask)
+        self._mesh = mesh = Mesh(membership, peers, self.gossip, spread, clock, self._loop)
+        self.agreement = agreement = Agreement(mesh, store, env)
+        self._level_raiser = LevelRaiser(mesh, agreement, store, settings.level_offered)
+        self._joining = Joining(
+            mesh,
+            agreement,
+            store,
+            env,
+            seeds=settings.join,
+            replicas=settings.replicas,
+            replaces=settings.replace,
+            level=settings.level_offered,
+        )
+
+        self.damage = damage = Damage(store, stats, self._loop.time)
+        self.records = records = Records(store, damage, clock.now_ms)
+        self.hints = hints = Hints(store, damage, settings.hint_bytes_max)
+
+        pacer = Pacer(env.monotonic_clock, lambda: stats.operations + stats.replica_operations)
+        reconciler = Reconciler(mesh, records, pacer)
+        self.throttle = throttle = Throttle(self._rate)
+        self._rebalancer = Rebalancer(mesh, reconciler, records, store, throttle, env, tasks)
+        self._cleanup = Cleanup(mesh, reconciler, records, store, throttle, env, tasks)
+        self._director = Director(mesh, agreement, env, give_up_after_s=settings.give_up_move_after_s)
+
+        replica = Replica(mesh, records, hints, settings.value_bytes_max, stats, env.rng)
+        storer = Storer(mesh, hints, stats)
+        reader, writer = Reader(mesh, stats), Writer(mesh, replica, storer, stats, env.rng, tasks)
+        lister = Lister(mesh, records, damage, settings.request_timeout_s)
+        self.service = Service(mesh, reader, writer, lister, records, settings, self._traffic, stats)
+
+        self._handoff = Handoff(mesh, hints, records, stats)
+        self._anti_entropy = AntiEntropy(mesh, reconciler, damage, stats, env, settings.repair_interval_s)
+        store.on_reload(self._anti_entropy.catch_up)
+        self._purger = Purger(mesh, records, hints, storer, settings, stats)
+        self._mender = Mender(
+            mesh, reconciler, store, damage, records, hints, settings.request_timeout_s, stats, env.offload
+        )
+        self._scrubber = Scrubber(peers, store, stats, tasks, settings.scrub_interval_s)
+
+        self.observer = Observer(mesh, env, self._report, self._rate)
+        self.admin = Admin(mesh, agreement, self.observer, env, self._rate)
+
+    def start(self) -> None:
+        tasks = self.tasks
+        tasks.spawn(self._joining.run())
+        self.clock.start()
+        self.gossip.start(self.settings.join)
+        self._mesh.spread.start(self.settings.join)
+        self._rebalancer.start()
+        self._scrubber.start()
+        tasks.every(0.25, self._director.step)
+        tasks.every(SAMPLE_INTERVAL_S, self.clock.sample)
+        tasks.every(1.0, self.agreement.close_open_vote)
+        tasks.every(1.0, self._level_raiser.step)
+        tasks.every(0.5, self._clean_up)
+        tasks.every(0.5, self._handoff.run)
+        tasks.every(1.0, self._anti_entropy.run)
+        tasks.every(1.0, self.store.maintain)
+        tasks.every(1.0, self._mender.run)
+        tasks.every(self._purger.interval_s, self._purger.run)
+        tasks.every(WINDOW_S, self._keep_house)
+
+    async def stop(self) -> None:
+        await self.tasks.close()
+
+    def _rate(self) -> int:
+        return self.membership.topology.rate or self.settings.rebalance_rate
+
+    async def _clean_up(self) -> None:
+        await self._cleanup.run()
+        me = self.membership.me.id
+        draining = any(member.id == me for member in self.membership.topology.draining)
+        if draining and self._cleanup.clean and not self.hints.counts:
+            await self.agreement.change(partial(changes.finish_draining, node=me))
+
+    async def _keep_house(self) -> None:
+        self._traffic.end_window(self._loop.time())
+        if self.records.freed_bytes >= RECLAIM_AFTER_BYTES:
+            self.records.freed_bytes = 0
+            self.store.reclaim()
+
+    def _report(self) -> Report:
+        return Report(
+            version=VERSION,
+            epoch=self.membership.topology.epoch,
+            keys=self.records.live_keys,
+            stored_bytes=self.records.tree.size([(0, CELLS)]),
+            hints=list(self.hints.counts.items()),
+            holds_only_its_own=self._cleanup.clean,
+            problem=self._mender.problem or self.store.problem or self.membership.obstacle,
+            progress=self._rebalancer.progress(),
+            repair_peers_left=self._anti_entropy.peers_left,
+            catching_up=self._anti_entropy.catching_up,
+            repaired_records=self.stats.anti_entropy_records,
+            requests_per_s=self._traffic.requests_per_s,
+            replica_operations_per_s=self._traffic.replica_operations_per_s,
+            hot_keys=self._traffic.hot_keys,
+            level=max(self.settings.level_offered, self.membership.topology.level),
+            scrubbing=self._scrubber.requested,
+            damage=self._damage_status(),
+            split_warning=self._mesh.spread.split_warning,
+        )
+
+    def _damage_status(self) -> DamageStatus | None:
+        damage = self.damage
+        if not damage.cause:
+            return None
+        return DamageStatus(
+            cause=damage.cause,
+            mending=damage.pending,
+            stuck=self._mender.is_stuck,
+            share_doubted=damage.share_doubted,
+            share_mended=damage.share_mended,
+            records_fetched=self.stats.mended_records,
+        )

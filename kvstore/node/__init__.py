@@ -1,1 +1,0 @@
-"""One running node: its parts put together, and the process around them."""

@@ -1,0 +1,182 @@
+"""Everything that a client can do with keys, with its limits and its grant checked. It knows no transport.
+
+Single requests, batches, imports and the simulator all come through here. A method that starts an
+operation raises a `Problem` for what it can tell at once; the rest is in the operation's outcome.
+"""
+
+from collections.abc import Sequence
+
+from cluster.errors import CallFailed
+from cluster.membership.mesh import Mesh
+from cluster.placement.ring import key_at, position_of
+from kvstore.model import contexts
+from kvstore.model.encoding import decode
+from kvstore.model.grants import Grant, Role
+from kvstore.model.limits import PAGE_KEYS_MAX, TTL_MAX_S, checked_key, checked_label, whole_number
+from kvstore.model.problems import BadRequest, ContextRequired, NotReady, TooLarge, time_unknown
+from kvstore.model.versions import NO_DOT, Clock, Version
+from kvstore.requests.listing import Lister, Page
+from kvstore.requests.quorum import ALL, DEFAULT_QUORUM, MAJORITY, Quorum
+from kvstore.requests.reads import Allowance, Read, Reader, Reading
+from kvstore.requests.traffic import Traffic
+from kvstore.requests.writes import Write, Writer, Written
+from kvstore.settings import Settings
+from kvstore.stats import Stats
+from kvstore.storage.records import Records
+
+AFTER_EVERY_KEY = b"\xff"  # UTF-8 has no such byte.
+
+_NAMED_SIZES = {"one": 1, "majority": MAJORITY, "all": ALL}
+
+
+class Service:
+    def __init__(
+        self,
+        mesh: Mesh,
+        reader: Reader,
+        writer: Writer,
+        lister: Lister,
+        records: Records,
+        settings: Settings,
+        traffic: Traffic,
+        stats: Stats,
+    ) -> None:
+        self._membership, self._clock, self._now = mesh.membership, mesh.clock, mesh.loop.time
+        self._reader, self._writer, self._lister = reader, writer, lister
+        self._records = records
+        self._timeout_s = settings.request_timeout_s
+        self._traffic = traffic
+        self._stats = stats
+        self.value_bytes_max = settings.value_bytes_max
+
+    def check_ready(self) -> None:
+        if obstacle := self._membership.why_not_ready():
+            raise NotReady(obstacle)
+
+    def key(self, grant: Grant, text: str, role: Role) -> bytes:
+        """The key, if it is valid and the grant allows `role` on it. A front can ask before it reads a value."""
+        key = checked_key(text)
+        if grant.role < role or grant.prefix:
+            grant.check_key(key)
+            grant.require(role)
+        return key
+
+    def quorum(self, name: str, size: str | int | None, mode: str | None) -> Quorum:
+        """From a client's words. `name` is `r` or `w`."""
+        self.check_ready()
+        if mode not in (None, "sloppy", "strict"):
+            raise BadRequest("quorum must be sloppy or strict")
+        if size is None or size in _NAMED_SIZES:
+            return Quorum(_NAMED_SIZES[str(size or "majority")], mode == "strict")
+        copies = max(ring.copies for ring in self._membership.topology.rings)
+        return Quorum(whole_number(f"{name}, if not one, majority or all,", size, copies), mode == "strict")
+
+    def get(
+        self, grant: Grant, text: str, quorum: Quorum = DEFAULT_QUORUM, allowance: Allowance | None = None
+    ) -> Read:
+        key = self.key(grant, text, Role.READ)
+        read = Read(key, quorum, self._now() + self._timeout_s)
+        read.allowance = allowance
+        self._count(key)
+        self._reader.submit(read)
+        return read
+
+    def get_local(self, grant: Grant, text: str) -> Reading:
+        """This node's own copy, with no quorum and no repair."""
+        try:
+            record = decode(self._records.get(position_of(self.key(grant, text, Role.READ))))
+        except CallFailed as failure:
+            raise NotReady(f"this node cannot say: {failure.detail}") from failure
+        return Reading(record.clock, record.visible(self._clock.now_ms()), False)
+
+    def put(
+        self,
+        grant: Grant,
+        text: str,
+        version: Version,
+        quorum: Quorum = DEFAULT_QUORUM,
+        *,
+        context: str | None = None,
+        context_required: bool = False,
+        ttl: str | int | None = None,
+    ) -> Write:
+        key = self.key(grant, text, Role.WRITE)
+        ttl_ms = 0 if ttl is None else 1000 * whole_number("ttl, in seconds,", ttl, TTL_MAX_S)
+        write = self._write(key, quorum, (version,), self.seen(key, context, context_required))
+        write.ttl_ms = ttl_ms
+        return write
+
+    def delete(
+        self,
+        grant: Grant,
+        text: str,
+        quorum: Quorum = DEFAULT_QUORUM,
+        *,
+        context: str | None = None,
+        context_required: bool = False,
+    ) -> Write:
+        key = self.key(grant, text, Role.WRITE)
+        return self._write(key, quorum, (), self.seen(key, context, context_required))
+
+    def restore(
+        self, grant: Grant, text: str, versions: Sequence[Version], quorum: Quorum, seen: Clock | None
+    ) -> Write:
+        """Write several siblings at once, with the times that they had."""
+        return self._write(self.key(grant, text, Role.WRITE), quorum, versions, seen)
+
+    async def page(self, grant: Grant, cursor: bytes, prefix: str, limit: str | int, *, values: bool) -> Page:
+        grant.require(Role.READ)
+        allowed, most = grant.narrowed(prefix.encode()), whole_number("limit", limit, PAGE_KEYS_MAX)
+        items, end = await self._lister.page(cursor, allowed, most, values=values)
+        return Page(items, end and _without_foreign_key(end, grant.prefix))
+
+    def version(self, value: bytes, content_type: str = "", content_encoding: str = "") -> Version:
+        """A value that is ready to be written."""
+        if len(value) > self.value_bytes_max:
+            raise TooLarge(
+                f"the value is over the limit of {self.value_bytes_max} bytes; send it in smaller parts"
+            )
+        return Version(
+            NO_DOT,
+            0,
+            value,
+            content_type and checked_label("the content type", content_type),
+            content_encoding and checked_label("the content encoding", content_encoding),
+            self._clock.now_ms(),
+            0,
+        )
+
+    def has_expired(self, version: Version) -> bool:
+        if version.expires_ms and not self._clock.known:
+            raise time_unknown()
+        return version.expired(self._clock.now_ms())
+
+    def seen(self, key: bytes, context: str | None, required: bool) -> Clock | None:
+        """What a write's context has seen; None for an overwrite."""
+        if context is not None:
+            self.check_ready()
+            return contexts.parse(context, key, self._membership.topology.cluster_key)
+        if required:
+            raise ContextRequired("this write needs a context: send the KV-Context of a read, or 'none'")
+        return None
+
+    def context(self, key: bytes, outcome: Reading | Written) -> str:
+        return contexts.issue(outcome.clock, outcome.dots, key, self._membership.topology.cluster_key)
+
+    def _write(self, key: bytes, quorum: Quorum, versions: Sequence[Version], seen: Clock | None) -> Write:
+        write = Write(key, quorum, self._now() + self._timeout_s, versions, seen)
+        self._count(key)
+        self._writer.start(write)
+        return write
+
+    def _count(self, key: bytes) -> None:
+        self._stats.operations += 1
+        self._traffic.note(key)
+
+
+def _without_foreign_key(position: bytes, prefix: bytes) -> bytes:
+    """A scan stops at any key, also one that the caller may not see. This is the same place among its own."""
+    key = key_at(position)
+    if key.startswith(prefix):
+        return position
+    return position.removesuffix(key) + (prefix if key < prefix else AFTER_EVERY_KEY)

@@ -1,0 +1,88 @@
+"""How RocksDB is set up and opened. rocksdict raises plain `Exception` for every failure."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rocksdict import (
+    AccessType,
+    BlockBasedIndexType,
+    BlockBasedOptions,
+    Cache,
+    DBCompressionType,
+    DBRecoveryMode,
+    Options,
+    Rdict,
+    ReadOptions,
+)
+
+from kvstore.storage.disk import DiskDamaged, DiskError, DiskStalled
+
+CACHE_BYTES = 128 << 20
+MEMTABLE_BYTES = 32 << 20
+
+# What opening does with a bad spot in the write-ahead log.
+STOP_AT_IT = DBRecoveryMode.point_in_time()
+FAIL_UNLESS_AT_THE_END = DBRecoveryMode.tolerate_corrupted_tail_records()
+
+
+def engine_options() -> Options:
+    table = BlockBasedOptions()
+    table.set_block_cache(Cache(CACHE_BYTES))
+    table.set_bloom_filter(10, False)
+    # Indexes and filters live in the cache, in small parts, so memory does not grow with the data.
+    table.set_cache_index_and_filter_blocks(True)
+    table.set_index_type(BlockBasedIndexType.two_level_index_search())
+    table.set_partition_filters(True)
+    table.set_pin_l0_filter_and_index_blocks_in_cache(True)
+    options = Options(raw_mode=True)
+    options.create_if_missing(True)
+    options.set_block_based_table_factory(table)
+    options.set_write_buffer_size(MEMTABLE_BYTES)
+    options.set_max_write_buffer_number(4)
+    options.set_memtable_prefix_bloom_ratio(0.02)
+    options.set_memtable_whole_key_filtering(True)
+    options.set_compression_type(DBCompressionType.lz4())
+    options.set_keep_log_file_num(2)
+    options.set_max_log_file_size(1 << 20)
+    options.set_manifest_preallocation_size(64 << 10)
+    # Tables that are dense with deletions get compacted, which is what frees their space.
+    options.add_compact_on_deletion_collector_factory(1000, 100, 0.1)
+    return options
+
+
+def open_database(
+    path: Path, *, writable: bool, bad_log: DBRecoveryMode = STOP_AT_IT, compacting: bool = True
+) -> Rdict:
+    options = engine_options()
+    options.set_wal_recovery_mode(bad_log)
+    options.set_disable_auto_compactions(not compacting)
+    access = AccessType.read_write() if writable else AccessType.read_only(False)
+    try:
+        # Unless its column family is named, an existing database gets its stored options and an 8 MiB cache.
+        return Rdict(str(path), options, column_families={"default": options}, access_type=access)
+    except Exception as error:
+        raise translated(error) from error
+
+
+def scan(database: Rdict, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+    bounds = ReadOptions()
+    bounds.set_iterate_upper_bound(end)
+    try:
+        cursor = database.iter(bounds)
+        try:
+            cursor.seek(start)
+            while cursor.valid():
+                yield cursor.key(), cursor.value()
+                cursor.next()
+            cursor.status()  # Without this, a damaged block would look like the end.
+        finally:
+            del cursor  # A traceback that kept it would keep the database open.
+    except Exception as error:
+        raise translated(error) from error
+
+
+def translated(error: Exception) -> DiskError:
+    text = str(error)
+    if text.startswith("Corruption") or "While pread" in text:  # The second is a sector that cannot be read.
+        return DiskDamaged(text)
+    return DiskStalled(text) if text.startswith("Result incomplete") else DiskError(text)

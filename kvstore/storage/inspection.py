@@ -1,0 +1,89 @@
+"""Tells, before a database is opened for writing, whether it still has every write that was acknowledged.
+
+RocksDB alone cannot: a log or a manifest that was cut short looks like one that a crash ended. So two
+things are kept beside the data.
+
+- After each sync, the file `SYNCED` is told how far the sync reached. It is not synced along, so it can
+  only lag, and a crash never looks like damage.
+- Every so often a write carries the next of a series of milestones. A gap shows a lost file.
+"""
+
+import os
+import struct
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from rocksdict import Rdict
+
+from kvstore.storage import engine
+from kvstore.storage.directory import sealed, unsealed
+from kvstore.storage.disk import MILESTONES, STATE, DiskDamaged, DiskError, whole
+
+SYNCED_FILE = "SYNCED"
+MILESTONE_BYTES = 1 << 20  # Far less than a memtable, so that every table that one becomes has some.
+MILESTONES_KEPT = 4096
+
+_REACH = struct.Struct(">QQ")
+_SIGNS_OF_DAMAGE = ("No such file or directory", "Invalid argument", "NotFound", "Not implemented")
+
+
+class Reach(NamedTuple):
+    """How far the writes to a database have come."""
+
+    sequence: int
+    milestone: int
+
+
+class SyncedFile:
+    def __init__(self, database: Path) -> None:
+        self._handle = os.open(database / SYNCED_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
+        if not unsealed(database / SYNCED_FILE):
+            os.ftruncate(self._handle, 0)
+
+    def note(self, reach: Reach) -> None:
+        os.pwrite(self._handle, sealed(_REACH.pack(*reach)), 0)
+
+    def sync(self) -> None:
+        os.fsync(self._handle)
+
+    def close(self) -> None:
+        os.close(self._handle)
+
+
+def milestone_key(number: int) -> bytes:
+    return MILESTONES + number.to_bytes(8)
+
+
+def milestones(database: Rdict) -> list[int]:
+    return [int.from_bytes(key[1:]) for key, _ in engine.scan(database, *whole(MILESTONES))]
+
+
+def lost_writes(path: Path, state_names: Collection[bytes]) -> str | None:
+    """Why writes to any key may be lost, if they may. `state_names` are keys that the database once had.
+
+    Raises `DiskDamaged` for a bad block among the keys that are needed to tell.
+    """
+    if not (path / "CURRENT").exists():
+        had_data = state_names or any(file.stat().st_size for file in path.glob("*.[sl][so][tg]"))
+        return "the file CURRENT is missing" if had_data else None
+    noted = unsealed(path / SYNCED_FILE)
+    synced = Reach(*_REACH.unpack(noted)) if noted else Reach(0, 0)
+    try:
+        bad_log = engine.STOP_AT_IT if noted else engine.FAIL_UNLESS_AT_THE_END
+        database = engine.open_database(path, writable=False, bad_log=bad_log)
+    except DiskError as error:
+        if isinstance(error, DiskDamaged) or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
+            return str(error)
+        raise
+    with database:
+        if database.latest_sequence_number() < synced.sequence:
+            return "the write-ahead log is damaged, cut short or missing, and has lost acknowledged writes"
+        numbers = milestones(database) or [0]
+        has_gap = numbers[-1] - numbers[0] >= len(numbers) or numbers[0] > max(
+            1, numbers[-1] - MILESTONES_KEPT + 1
+        )
+        names = {name for name, _ in engine.scan(database, *whole(STATE))}
+        if has_gap or numbers[-1] < synced.milestone or not names.issuperset(state_names):
+            return "a table or a write-ahead log is missing, or the manifest is cut short"
+    return None

@@ -1,0 +1,76 @@
+"""One salvage as the node sees it: a worker makes the new database, which then gets the writes since."""
+
+import shutil
+from collections.abc import Sequence
+
+from rocksdict import WriteBatch
+
+from kvstore.storage import engine
+from kvstore.storage.directory import NODE_FILE, DataDirectory
+from kvstore.storage.disk import LOSS, Change, DiskError, KeyRange
+from kvstore.storage.salvage import NEW, OLD, Worker, link_files
+
+WAITING_BYTES_MAX = 128 << 20
+
+
+def batch_of(changes: Sequence[Change], ranges: Sequence[KeyRange]) -> WriteBatch:
+    batch = WriteBatch(raw_mode=True)
+    for key, value in changes:
+        if value is None:
+            batch.delete(key)
+        else:
+            batch.put(key, value)
+    for start, end in ranges:
+        batch.delete_range(start, end)
+    return batch
+
+
+class Rebuild:
+    """The database must be closed when this is made, and again for `put_in_place`."""
+
+    def __init__(self, directory: DataDirectory) -> None:
+        self._directory = directory
+        self._writes: list[tuple[Sequence[Change], Sequence[KeyRange]]] = []
+        self._waiting_bytes = 0
+        try:
+            needed = sum(file.stat().st_size for file in directory.database.iterdir())
+            if shutil.disk_usage(directory.path).free < needed:
+                raise DiskError(f"a salvage needs {needed} bytes of free space, for a copy of the data")
+            self._workshop = directory.new_workshop()
+            link_files(directory.database, self._workshop / OLD)
+            if directory.read_node_file():
+                shutil.copy(directory.path / NODE_FILE, self._workshop)
+            self._worker = Worker("salvage", self._workshop)
+        except OSError as error:
+            raise DiskError(str(error)) from error
+
+    @property
+    def is_full(self) -> bool:
+        return self._waiting_bytes > WAITING_BYTES_MAX
+
+    def wait(self) -> DiskError | None:
+        """Blocks until the worker ends."""
+        return self._worker.wait()
+
+    def note_write(self, changes: Sequence[Change], ranges: Sequence[KeyRange], size: int) -> None:
+        self._writes.append(([change for change in changes if change[0] != LOSS], ranges))
+        self._waiting_bytes += size
+
+    def has(self, key: bytes) -> bool:
+        with engine.open_database(self._workshop / NEW, writable=False) as new:
+            return new.get(key) is not None
+
+    def put_in_place(self) -> None:
+        try:
+            with engine.open_database(self._workshop / NEW, writable=True) as new:
+                for changes, ranges in self._writes:
+                    new.write(batch_of(changes, ranges))
+                new.flush()
+            self._directory.replace_database(self._workshop / NEW, self._workshop)
+        except Exception as error:
+            raise engine.translated(error) from error
+
+    def abandon(self) -> None:
+        """Also after success, when only the old files are left."""
+        self._worker.stop()
+        shutil.rmtree(self._workshop, ignore_errors=True)

@@ -1,0 +1,190 @@
+"""Copies all that can be read of a damaged database into a new one, and checks tables for rot.
+
+Both run in a process of their own, on hard links to the files, because RocksDB's repair holds the GIL.
+
+The database itself gives every key outside its bad blocks. Within them, RocksDB's repair gives what the
+sound tables and the logs hold. That alone would not do, since it drops a whole table for one bad block.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+from rocksdict import Rdict, WriteBatch, WriteOptions
+
+from kvstore.storage import engine
+from kvstore.storage.directory import DataDirectory
+from kvstore.storage.disk import EVERY_KEY, LOSS, MILESTONES, DiskDamaged, DiskError, KeyRange, Loss
+from kvstore.storage.inspection import lost_writes
+
+OLD, NEW = "old", "new"  # Folders of the workshop.
+BATCH_BYTES = 1 << 20
+KEY_PRECISION_BYTES = 17  # A key's space, a hint's target and a token.
+DAMAGED_STATUS = 3
+
+
+def link_files(source: Path, target: Path) -> None:
+    """A copy of a closed database. Tables never change, so they are shared."""
+    target.mkdir()
+    for file in source.iterdir():
+        if file.suffix == ".sst":
+            os.link(file, target / file.name)
+        elif file.is_file() and not file.name.startswith(("LOG", "OPTIONS", "rocksdict", "LOCK")):
+            shutil.copyfile(file, target / file.name)
+
+
+class Worker:
+    """The process that does a job of this module in a workshop. It ends if the node does."""
+
+    def __init__(self, job: str, workshop: Path) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, job, str(workshop)],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+
+    def wait(self) -> DiskError | None:
+        with self._process as process:
+            assert process.stderr
+            lines = process.stderr.read().decode(errors="replace").strip().splitlines()
+            status = process.wait()
+        kind = DiskDamaged if status == DAMAGED_STATUS else DiskError
+        return kind(lines[-1] if lines else f"the worker ended with status {status}") if status else None
+
+    def stop(self) -> None:
+        self._process.kill()
+
+
+def _salvage(workshop: Path) -> None:
+    node = DataDirectory(workshop).read_node_file()
+    state = node.state if node else {}
+    loss = Loss("", [])
+    with suppress(DiskDamaged):  # The copying finds that block again.
+        if cause := lost_writes(workshop / OLD, state.keys()):
+            loss = Loss(cause, [EVERY_KEY])
+    with engine.open_database(workshop / NEW, writable=True) as new:
+        _write_all(new, _readable(workshop, loss))
+        if any(start < MILESTONES + b"\xff" and end > MILESTONES for start, end in loss.ranges):
+            loss.ranges.append(EVERY_KEY)  # Without the milestones, a lost file cannot be ruled out.
+        earlier = [new.get(LOSS), state.get(LOSS)]
+        for name, value in state.items():
+            if new.get(name) is None or any(start <= name < end for start, end in loss.ranges):
+                new.put(name, value)
+        loss.ranges += chain(*(msgspec.msgpack.decode(it, type=Loss).ranges for it in earlier if it))
+        loss.cause = loss.cause.replace(f"{workshop / OLD}/", "") or "a table's index or filter was damaged"
+        new.put(LOSS, msgspec.msgpack.encode(loss))
+        new.flush()
+
+
+def _readable(workshop: Path, loss: Loss) -> Iterator[tuple[bytes, bytes]]:
+    """In key order. Each range that the database itself cannot give is added to `loss`."""
+    with ExitStack() as stack:
+        repaired: list[Rdict] = []
+
+        def from_repaired(keys: KeyRange, error: DiskError) -> Iterator[tuple[bytes, bytes]]:
+            loss.cause = loss.cause or str(error)
+            loss.ranges.append(keys)
+            if not repaired:
+                link_files(workshop / OLD, workshop / "repaired")
+                repaired.append(stack.enter_context(_repair(workshop / "repaired")))
+            return engine.scan(repaired[0], *keys)
+
+        if loss.ranges:
+            # The manifest may not name every table. Where one is bad too, its sound blocks are lost.
+            yield from from_repaired(EVERY_KEY, DiskDamaged(loss.cause))
+            return
+        old = stack.enter_context(engine.open_database(workshop / OLD, writable=False))
+        start, end = EVERY_KEY
+        while start < end:
+            try:
+                for key, value in engine.scan(old, start, end):
+                    yield key, value
+                    start = key + b"\0"
+                return
+            except DiskDamaged as error:
+                gap = (start, _first_readable_after(old, start))
+                yield from from_repaired(gap, error)
+                start = gap[1]
+
+
+def _first_readable_after(database: Rdict, bad: bytes) -> bytes:
+    """Takes ever longer steps until a seek works, then bisects back to the end of the bad block."""
+
+    def key_of(number: int) -> bytes:
+        return number.to_bytes(KEY_PRECISION_BYTES) if number < last else EVERY_KEY[1]
+
+    def is_readable(number: int) -> bool:
+        try:
+            return (
+                number >= last or next(engine.scan(database, key_of(number), EVERY_KEY[1]), True) is not None
+            )
+        except DiskDamaged:
+            return False
+
+    low, last = (
+        int.from_bytes(key.ljust(KEY_PRECISION_BYTES, b"\0")[:KEY_PRECISION_BYTES])
+        for key in (bad, EVERY_KEY[1])
+    )
+    step = 1
+    while not is_readable(low + step):
+        low, step = low + step, 2 * step
+    high = low + step
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_readable(middle) else (middle, high)
+    return key_of(high)
+
+
+def _repair(path: Path) -> Rdict:
+    """Only scan the result: a single read of it may meet an older table first."""
+    if any(path.glob("*.[sl][so][tg]")):
+        Rdict.repair(str(path), engine.engine_options())
+    return engine.open_database(path, writable=True, compacting=False)
+
+
+def _write_all(database: Rdict, rows: Iterator[tuple[bytes, bytes]]) -> None:
+    unlogged = WriteOptions()
+    unlogged.disable_wal = True  # type: ignore[method-assign, assignment]  # A property, whatever the stub says.
+    batch, size = WriteBatch(raw_mode=True), 0
+    for key, value in rows:
+        if not key.startswith(MILESTONES):
+            batch.put(key, value)
+            size += len(key) + len(value)
+        if size >= BATCH_BYTES:
+            database.write(batch, unlogged)
+            batch, size = WriteBatch(raw_mode=True), 0
+    database.write(batch, unlogged)
+
+
+def _verify(workshop: Path) -> None:
+    """RocksDB's repair reads every block of a table, and sets the table aside if one is bad."""
+    os.nice(10)
+    tables = list(workshop.glob("*.sst"))
+    Rdict.repair(str(workshop), engine.engine_options())
+    if bad := [table.name for table in tables if not table.exists()]:
+        raise DiskDamaged(f"the table {bad[0]} fails its checksum")
+
+
+def _main(job: str, workshop: str) -> None:
+    def end_with_the_node() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_the_node, daemon=True).start()
+    try:
+        {"salvage": _salvage, "verify": _verify}[job](Path(workshop))
+    except DiskDamaged as error:
+        print(error, file=sys.stderr)
+        sys.exit(DAMAGED_STATUS)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

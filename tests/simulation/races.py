@@ -1,0 +1,105 @@
+"""Faults that need several steps in a narrow order, which single random ones would almost never make.
+
+Each takes a new key and draws its nodes and delays. The other faults go on around it.
+"""
+
+import asyncio
+
+from kvstore.requests.quorum import Quorum
+
+RACES = ["hint_after_purge", "damage_after_purge", "damage_under_a_write", "damage_beside_a_stale_owner"]
+STRICT = Quorum(strict=True)
+
+
+class Races:
+    def __init__(self, world, load, faults):
+        self._world, self._rng, self._network = world, world.rng, world.network
+        self._load, self._history, self._faults = load, load.history, faults
+        self._running = None
+
+    def start(self, kind):
+        """One at a time, and only on a ring of three or more owners."""
+        if (self._running is None or self._running.done()) and self._world.members():
+            key = f"race/{len(self._load.keys)}"
+            owners = self._world.owners(key)
+            if len(owners) >= 3 and all(owner.ready for owner in owners):
+                self._load.keys.append(key)
+                self._rng.shuffle(owners)
+                self._running = self._faults.errand(getattr(self, kind)(key, *owners[:3]))
+
+    async def hint_after_purge(self, key, writer, other, behind):
+        """An owner is slow to hear of an epoch, so the hint for it is kept long after the write."""
+        self._faults.disturb()
+        self._network.mute(behind, b"_topology")
+        await other.admin("throttle", self._rng.randrange(1 << 20, 1 << 21))
+        await asyncio.sleep(0.01)
+        self._network.muted.discard((behind.address, b"_topology"))
+        started, lag_s = self._world.now, self._rng.uniform(0.4, 0.49)
+
+        def delay(source, to, frame):
+            answers = (source, to) == (behind.address, writer.address) and self._world.now < started + 0.02
+            pushes = source == writer.address and b"push_topology" in frame
+            return 2 if b"deliver" in frame else lag_s * (pushes or (answers and b"other_epoch" not in frame))
+
+        self._faults.intercept(delay)
+        await self._write(writer, self._history.put(key))
+        await self._write(other, self._history.delete(key))
+        await asyncio.sleep(1.5)
+
+    async def damage_after_purge(self, key, victim, other, away):
+        """Older files of the victim have a value of the key, and perhaps a hint of it."""
+        if self._rng.random() < 0.5:
+            self._faults.disturb()
+            self._network.partition([victim], [away])
+        await self._write(victim, self._history.put(key))
+        await asyncio.sleep(2.2 if self._network.cut else 0.1)
+        victim.disk.age()
+        self._faults.inflict("heal_all", victim)
+        await self._write(other, self._history.delete(key))
+        for _ in range(16):
+            await asyncio.sleep(0.5)
+            if not any(machine.record(key) for machine in self._world.machines):
+                self._faults.inflict("lose_files", victim)
+                return
+
+    async def damage_under_a_write(self, key, victim, slow, stale):
+        """The victim syncs a write and loses it, while the write is still on its way to the next owner."""
+        lag_s = slow.settings.request_timeout_s * self._rng.uniform(0.6, 0.95)
+        delays = {victim.address: 0, stale.address: 30}
+        writer = self._rng.choice(
+            [m for m in self._world.members() if m not in (victim, stale, slow)] or [slow]
+        )
+        self._faults.intercept(
+            lambda _, to, frame: key.encode() in frame and b"store" in frame and delays.get(to, lag_s)
+        )
+        self._network.mute(stale, b"root", b"deliver")
+        victim.disk.age()
+        writing = self._faults.errand(self._write(writer, self._history.put(key)))
+        await asyncio.sleep(0.05)
+        self._faults.inflict("lose_files", victim)
+        await writing
+        await self._read_without(slow, key, victim)
+
+    async def damage_beside_a_stale_owner(self, key, victim, sound, stale):
+        self._faults.disturb()
+        self._network.partition([stale], [victim, sound])
+        self._network.mute(stale, b"deliver", b"root")
+        victim.disk.age()
+        await self._write(victim, self._history.put(key))
+        self._network.cut = set()
+        self._faults.inflict("lose_files", victim)
+        self._network.partition([sound], [victim, stale])
+        await asyncio.sleep(2 + victim.settings.request_timeout_s)
+        await self._read_without(sound, key, victim)
+
+    async def _write(self, machine, op):
+        if machine.ready:
+            await self._load.write(machine, op, STRICT)
+
+    async def _read_without(self, absent, key, reader):
+        self._faults.disturb()
+        self._network.partition([absent], [reader])
+        if reader.ready:
+            await self._load.read(reader, self._history.get(key), STRICT)
+        self._faults.disturb()
+        self._network.cut = set()
