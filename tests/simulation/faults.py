@@ -93,6 +93,10 @@ class Faults:
         machine.lose_power()
         self._later(self._rng.choice([0.1, 6]), lambda: self._revive(machine))
 
+    def restart(self, machine):
+        if machine.node:
+            machine.restart()
+
     def crash_mid_write(self, machine):
         """Restarts right after sending a record that it has not synced itself."""
         self._on_frames(b"store", lambda source, _: source is machine and self._crash_soon(machine))

@@ -7,7 +7,14 @@ import asyncio
 
 from kvstore.requests.quorum import Quorum
 
-RACES = ["hint_after_purge", "damage_after_purge", "damage_under_a_write", "damage_beside_a_stale_owner"]
+RACES = [
+    "hint_after_purge",
+    "damage_after_purge",
+    "damage_under_a_write",
+    "damage_beside_a_stale_owner",
+    "restart_with_a_wrong_clock",
+    "sloppy_after_a_wrong_clock",
+]
 STRICT = Quorum(strict=True)
 
 
@@ -92,9 +99,34 @@ class Races:
         await asyncio.sleep(2 + victim.settings.request_timeout_s)
         await self._read_without(sound, key, victim)
 
-    async def _write(self, machine, op):
+    async def restart_with_a_wrong_clock(self, key, wrong, right, away):
+        """Two owners start again while the third is out of reach, and disagree about the time."""
+        self._faults.disturb()
+        self._network.partition([away], [wrong, right])
+        self._faults.inflict("clock_jump", wrong)
+        for machine in (wrong, right):
+            self._faults.inflict("restart", machine)
+        await self._write(self._rng.choice([wrong, right]), self._history.put(key, ttl_s=900))
+
+    async def sloppy_after_a_wrong_clock(self, key, *owners):
+        """A node writes while its clock is wrong. Once it is right, its sloppy write must lose to a later one."""
+        outsiders = [machine for machine in self._world.members() if machine not in self._world.owners(key)]
+        if outsiders:
+            writer = self._rng.choice(outsiders)
+            self._faults.inflict("clock_jump", writer)
+            await asyncio.sleep(0.5)
+            self._faults.inflict("heal_all", writer)
+            self._history.ordered_by_clocks.add(key)
+            self._network.partition(owners, outsiders)
+            await self._write(writer, self._history.put(key), Quorum())
+            await asyncio.sleep(0.05)
+            await self._write(owners[0], self._history.put(key))
+            self._faults.inflict("heal_all", writer)
+
+    async def _write(self, machine, op, quorum=STRICT):
         if machine.ready:
-            await self._load.write(machine, op, STRICT)
+            await self._load.write(machine, op, quorum)
+        await asyncio.sleep(0.001)  # So that the history shows what follows as later.
 
     async def _read_without(self, absent, key, reader):
         self._faults.disturb()

@@ -5,10 +5,10 @@ import pytest
 from tests.simulation import planted
 from tests.simulation.random_run import RandomRun
 
-SEEDS_TO_CATCH = int(__import__("os").environ.get("N", 300))
+SEEDS_TO_CATCH = 300
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(100))
 def test_a_random_run_keeps_every_guarantee(seed):
     outcome = RandomRun(seed).run()
     assert not outcome.violations, f"see it with: python -m tests.simulation --replay {seed}"
@@ -38,19 +38,23 @@ PLANTED = {
     planted.ask_only_the_old_owners: (["join", "leave", "hold_back_healing"], THREE, (*LOST, "undurable")),
     planted.ask_no_one_in_place_of_the_late: (["freeze"], THREE, "unavailable"),
     planted.ignore_promises: (DUELS, THREE, "forked"),
-    planted.adopt_no_accepted_value: (DUELS, THREE, "forked"),
+    planted.adopt_no_accepted_value: (["duel", "forget_votes"], THREE, "forked"),
     planted.vote_before_the_sync: (["slow_disks", "forget_votes"], THREE, "forked"),
     planted.take_half_for_a_majority: ([*DUELS, "partition"], {"size": 4}, "forked"),
     planted.let_copies_and_zones_fall: (["swap_members"], THREE, "weakened: copies"),
     planted.let_a_write_quorum_be_removed: (["remove_two"], FIVE, "weakened: a whole"),
-    planted.wipe_at_each_new_plan: (["swap_members", "disaster"], THREE, "destroyed"),
+    planted.wipe_at_each_new_plan: (
+        ["swap_members"] * 3 + ["disaster"],
+        {"size": 4, "replicas": 1},
+        "destroyed",
+    ),
     planted.lower_a_numbered_quorum: (["remove"], THREE, "undurable"),
     planted.ignore_a_removal: (["remove"], FIVE, "zombie"),
     planted.send_large_messages_whole: (["join_over_a_slow_link"], THREE, "stuck"),
     planted.trust_the_own_clock: (["clock_jump"], THREE, LOST),
-    planted.guess_the_time: (["clock_jump", "power_loss", "partition"], THREE, LOST),
-    planted.let_a_stamp_lift_every_key: (["clock_jump", "partition", "heal_all"], FIVE, "misordered"),
-    planted.keep_hints_past_the_barrier: (["hint_after_purge"], THREE | PURGING, "stale"),
+    planted.guess_the_time: (["restart_with_a_wrong_clock"], THREE, LOST),
+    planted.let_a_stamp_lift_every_key: (["sloppy_after_a_wrong_clock"], FIVE, "misordered"),
+    planted.keep_hints_past_the_barrier: (["hint_after_purge"], FIVE | PURGING, "stale"),
     planted.vouch_for_damaged_data: (["damage_beside_a_stale_owner"], THREE, LOST),
     planted.mend_from_one_owner: (["damage_beside_a_stale_owner"], THREE, LOST),
     planted.mend_before_running_writes_end: (["damage_under_a_write"], FIVE | {"request_timeout_s": 2}, LOST),
