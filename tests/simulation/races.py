@@ -110,7 +110,7 @@ class Races:
 
     async def sloppy_after_a_wrong_clock(self, key, *owners):
         """A node writes while its clock is wrong. Once it is right, its sloppy write must lose to a later one."""
-        outsiders = [machine for machine in self._world.members() if machine not in self._world.owners(key)]
+        outsiders = [machine for machine in self._world.members() if machine not in owners]
         if outsiders:
             writer = self._rng.choice(outsiders)
             self._faults.inflict("clock_jump", writer)

@@ -227,7 +227,8 @@ class World:
     def owners(self, key):
         """In clockwise order, by the newest topology."""
         topology = max((machine.topology for machine in self.members()), key=lambda topology: topology.epoch)
-        names = [topology.name_of(node) for node in topology.ring.owners(cell_at(position_of(key.encode())))]
+        owners = topology.ring.owners(cell_at(position_of(key.encode())))
+        names = [topology.name_of(node) for node in owners if node in topology.nodes]
         return [next(m for m in reversed(self.machines) if m.name == name) for name in names]
 
     def outsider(self, key):
