@@ -1,5 +1,6 @@
 # Each target sets up what it needs in .venv. Pass options as ARGS, e.g. `make test ARGS="-k ring"`.
 PYTHON ?= python3
+JOBS ?= 3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
@@ -9,7 +10,7 @@ run: $(VENV)/.installed
 	$(BIN)/kvstore dev $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff format --check
@@ -17,7 +18,7 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos: $(VENV)/.installed
+chaos: $(VENV)/.installed-test
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 simulate: $(VENV)/.installed-test

@@ -41,4 +41,4 @@ class ChangeRefused(ClusterError):
 
 
 class UnsafeChange(ChangeRefused):
-    """A ring change would cost copies, zones or writes. The message says which; the remedy is the caller's."""
+    """A ring change would cost copies, zones or writes. The message says which, but no remedy."""

@@ -14,7 +14,7 @@ from benchmarks.machine import BUILD, BenchmarkError, peak_rss_mib, require
 from benchmarks.options import Cache, Keys, Rounds, Seconds, choices
 from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, at_most, table
 from benchmarks.systems.nodes import nodes_holding
-from kvstore.settings import RATE_MAX
+from kvstore.model.limits import RATE_MAX
 from tests.support.processes import wait_until
 
 RECEIVED = "kvstore_transfer_received_bytes_total"

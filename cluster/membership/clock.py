@@ -32,7 +32,7 @@ TIME = Method("time", WhatTime, Time, timeout_s=0.4)  # The time-out bounds a sa
 
 
 def median_if_certain(known: Sequence[float], members: int) -> float | None:
-    """The median of all members' clocks, if those that are unknown could hardly move it. `known` is sorted."""
+    """The median of all members' clocks, if the unknown ones could hardly move it. `known` is sorted."""
     low, high = members // 2 - (members - len(known)), (members - 1) // 2
     if low < 0 or known[high] - known[low] > AGREEMENT_S:
         return None
@@ -56,7 +56,7 @@ class AgreedClock:
 
     @property
     def known(self) -> bool:
-        """Whether deadlines may be set and judged. At level 1 some members cannot be asked, so they always may."""
+        """Whether deadlines may be set and judged. Always at level 1, where not all can be asked."""
         return self._agreed is not None or self._membership.topology.level < 2
 
     @property
@@ -74,7 +74,7 @@ class AgreedClock:
         return int(self.now_s() * 1000)
 
     def passed_ms(self) -> int:
-        """A time that a majority of the clocks has reached, or 0. Nothing is destroyed as expired before it."""
+        """A time that most clocks have reached, or 0. Nothing is destroyed as expired before it."""
         now_s, known = self.now_s(), self._known()
         needed = majority(len(self._membership.topology.nodes))
         return int(1000 * min(now_s, self._monotonic() + known[-needed])) if len(known) >= needed else 0

@@ -118,7 +118,7 @@ class TopologySpread:
             self._membership.adopt(topology)
 
     def _is_other_half(self, theirs: Topology) -> bool:
-        """Whether its members have removed this node, and all of them that are known here were removed here."""
+        """Whether its members have removed this node, and those of them that it knows were removed here."""
         mine = self._membership.topology
         return (
             self._membership.belongs

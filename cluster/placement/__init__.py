@@ -1,1 +1,1 @@
-"""Who owns what: the ring, its tokens and balance, topologies, and the edits that lead from one to the next."""
+"""Who owns what: the ring, its tokens and balance, topologies, and the edits between them."""

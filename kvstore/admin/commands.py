@@ -10,6 +10,7 @@ from cluster.membership.mesh import Mesh
 from cluster.placement import changes
 from cluster.placement.plan import Plan, plan
 from cluster.placement.ring import Member, NodeId
+from cluster.placement.safety import share_at_risk
 from cluster.ports import Environment
 from cluster.rpc.methods import NOTHING
 from cluster.tasks import outcomes, together
@@ -45,6 +46,8 @@ class Admin:
         answers = await together(*map(self._mesh.gossip.answers, nodes))
         if alive := [name for name, answered in zip(nodes.values(), answers, strict=True) if answered]:
             raise ChangeRefused(f"{', '.join(alive)} still answers; drain it with leave, or stop it first")
+        if not force:
+            await self._check_no_damaged_copy_needs(nodes)
         return await self._change(
             partial(changes.remove, nodes=nodes), force, dry_run, nodes if force else ()
         )
@@ -86,6 +89,17 @@ class Admin:
         for method, wanted in ((ACCEPT_LOSS, accept_loss), (SCRUB_NOW, scrub), (REPAIR_NOW, True)):
             if wanted:
                 await outcomes(*(ask(node, method, NOTHING) for node in nodes))
+
+    async def _check_no_damaged_copy_needs(self, nodes: Collection[NodeId]) -> None:
+        """A member that is mending may have lost writes that only these nodes still have."""
+        reports, topology = await self._observer.reports(), self._mesh.membership.topology
+        mending = [node for node, report in reports.items() if report.damage and report.damage.mending]
+        lost = [*topology.removed, *nodes, *mending]
+        if mending and await self._env.offload(partial(share_at_risk, topology.ring, lost)):
+            raise ChangeRefused(
+                f"{', '.join(map(topology.name_of, mending))} is mending damage, and may need what is to be "
+                "removed; wait until it has mended, or pass --force and accept that writes may be lost"
+            )
 
     async def _change(
         self, edit: Edit, force: bool, dry_run: bool, given_up: Collection[NodeId] = ()

@@ -147,10 +147,11 @@ class Observer:
 def _warnings(topology: Topology, fresh: dict[NodeId, Report]) -> list[str]:
     found = [spread_warning(topology.members, topology.replicas), *(r.split_warning for r in fresh.values())]
     for node in topology.postponed:
+        leaver = topology.nodes[node]
         costs = shortfalls(topology, changes.leave(topology, node)) if len(topology.wanted) > 1 else []
         found.append(
-            f"the leave of {topology.name_of(node)} waits for a new member of zone {topology.nodes[node].zone}, "
-            f"since otherwise {' and '.join(costs) or 'no member would be left'}; add one, or run `kvstore abort`"
+            f"the leave of {leaver.name} waits for a new member of zone {leaver.zone}, since otherwise "
+            f"{' and '.join(costs) or 'no member would be left'}; add one, or run `kvstore abort`"
         )
     return list(dict.fromkeys(filter(None, found)))
 

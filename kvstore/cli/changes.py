@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
+import msgspec
 import typer
 
+from cluster.placement.plan import Plan
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.health import Timeout
 from kvstore.cli.output import (
@@ -22,7 +24,7 @@ from kvstore.cli.output import (
 )
 from kvstore.cli.parsing import Exit, fail, size
 from kvstore.cli.watching import show_move, status_from, statuses
-from kvstore.client import Unavailable
+from kvstore.client import Client, Unavailable
 from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.status import Status
 
@@ -142,11 +144,15 @@ def plan(
     if not add and not remove:
         fail("name a change with --add NAME:ZONE or --remove NAME", Exit.USAGE)
     with connection.client() as client:
-        planned = client.admin("plan", add=list(map(_newcomer, add or ())), remove=remove or [])["plan"]
+        planned = _plan_of(client, "plan", add=list(map(_newcomer, add or ())), remove=remove or [])
     if as_json:
         print_json(planned)
     else:
         _print_plan(planned)
+
+
+def _plan_of(client: Client, command: str, /, **arguments: object) -> Plan:
+    return msgspec.convert(client.admin(command, **arguments)["plan"], Plan)
 
 
 def _newcomer(text: str) -> dict[str, object]:
@@ -159,27 +165,28 @@ def _newcomer(text: str) -> dict[str, object]:
 def _change(
     connection: Connection,
     command: str,
-    arguments: dict[str, Any],
+    arguments: dict[str, str | float | list[str]],
     title: str,
     undone: Callable[[Status], bool],
     manner: _Manner,
 ) -> None:
     with connection.client() as client:
-        planned = client.admin(command, **arguments, dry_run=True)["plan"]
+        planned = _plan_of(client, command, **arguments, dry_run=True)
         if manner.dry_run and manner.as_json:
             print_json(planned)
             return
         _print_plan(planned, err=manner.as_json, show_risk=command == "remove")
         if manner.dry_run:
             return
-        if planned["needs_force"] and not arguments.get("force"):
-            fail(printable(f"{' and '.join(planned['warnings'])}; add a node first, or pass --force"))
+        if planned.needs_force and not arguments.get("force"):
+            fail(printable(f"{' and '.join(planned.warnings)}; add a node first, or pass --force"))
         if not manner.yes:
             _confirm(title)
         before = status_from(client)
         agreed = client.admin(command, **arguments)
     if not manner.no_wait:
-        _follow(connection, before, agreed["epoch"], title, arguments.get("name"), undone, manner.timeout_s)
+        subject = str(arguments.get("name", ""))
+        _follow(connection, before, agreed["epoch"], title, subject, undone, manner.timeout_s)
     report(agreed, f"{'agreed' if manner.no_wait else 'done'}: {title}", manner.as_json)
 
 
@@ -216,15 +223,13 @@ def _follow(
     raise Unavailable(f"gave up waiting after {time_text(timeout_s)}; the change goes on, as `status` shows")
 
 
-def _print_plan(planned: dict[str, Any], *, err: bool = False, show_risk: bool = False) -> None:
-    rows = [(n["name"], n["zone"], f"{n['before']:.1%}", f"{n['after']:.1%}") for n in planned["nodes"]]
+def _print_plan(planned: Plan, *, err: bool = False, show_risk: bool = False) -> None:
+    rows = [(n.name, n.zone, f"{n.before:.1%}", f"{n.after:.1%}") for n in planned.nodes]
     print_table(["NAME", "ZONE", "SHARE NOW", "SHARE AFTER"], sorted(rows), err=err)
-    moved, least = size_text(planned["bytes_to_move"]), size_text(planned["bytes_least"])
-    eta = time_text(planned["eta_s"])
+    moved, least = size_text(planned.bytes_to_move), size_text(planned.bytes_least)
+    eta = time_text(planned.eta_s)
     say(f"to move: {moved} (least possible: {least}), about {eta} at the current rate", err=err)
-    for warning in planned["warnings"]:
-        say(f"warning: {warning}{' (needs --force)' if planned['needs_force'] else ''}", err=err)
+    for warning in planned.warnings:
+        say(f"warning: {warning}{' (needs --force)' if planned.needs_force else ''}", err=err)
     if show_risk:
-        say(
-            f"share of keys that may lose acknowledged writes: {100 * planned['share_at_risk']:.4g}%", err=err
-        )
+        say(f"share of keys that may lose acknowledged writes: {100 * planned.share_at_risk:.4g}%", err=err)

@@ -33,7 +33,8 @@ def _print_status(now: Status) -> None:
     state = "settled" if now.settled else "not settled"
     copies = min(now.replicas, len(now.members))
     say(
-        f"cluster {now.cluster_id}, epoch {now.epoch}, level {now.level}, copies {copies}, {state} (asked {now.node})"
+        f"cluster {now.cluster_id}, epoch {now.epoch}, level {now.level}, copies {copies}, {state} "
+        f"(asked {now.node})"
     )
     print_table(
         ["NAME", "ZONE", "ADDRESS", "STATE", "HEALTH", "WEIGHT", "SHARE", "KEYS", "SIZE", "HINTS", "VERSION"],

@@ -95,8 +95,8 @@ class Mender:
             state = "salvaging what can be read"
         elif overlap(damage.spans, self._only_copies):
             state = (
-                f"writes to {100 * damage.share_doubted:.3g}% of the ring may be lost, and no other node has a "
-                "copy; run `kvstore repair --accept-loss` to serve what is left, then import a backup"
+                f"writes to {100 * damage.share_doubted:.3g}% of the ring may be lost, and no other node has "
+                "a copy; run `kvstore repair --accept-loss` to serve what is left, then import a backup"
             )
         else:
             waiting = f", waiting for {', '.join(sorted(self._awaited))}" if self._awaited else ""
@@ -111,15 +111,22 @@ class Mender:
 
     async def run(self) -> None:
         damage = self._damage
-        if self._store.damage or not damage.pending:
+        if self._store.damage:
+            return
+        if not damage.pending:
+            if damage.cause:
+                await synced(self._store)
+                if not damage.pending:
+                    self._store.mark_mended()
             return
         while damage.uncounted:
             self._recount_some()
             await asyncio.sleep(0.001)
         if not self._mesh.membership.belongs:
             return
-        while (left_s := self._wait_left_s()) > 0:
-            await asyncio.sleep(left_s + 0.001)
+        await asyncio.sleep(max(0, self._wait_left_s() + 0.001))
+        if self._wait_left_s() > 0:
+            return  # More damage came meanwhile.
         before = self.problem
         await self._refill_all(self._mesh.membership.topology)
         if not damage.pending:

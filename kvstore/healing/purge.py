@@ -141,7 +141,12 @@ class Purger:
         clock, watermark = self._mesh.clock, self._records.watermark
         if watermark > clock.now_s() * 1e6:
             return watermark + 10**6  # That has happened already, and every new stamp lies just above it.
-        return 1000 * (clock.passed_ms() if self._mesh.membership.topology.level >= 2 else clock.now_ms())
+        return 1000 * self._passed_ms()
+
+    def _passed_ms(self) -> int:
+        """At level 1 some members cannot be asked the time. Every owner's own judgement then stands in."""
+        clock = self._mesh.clock
+        return clock.passed_ms() if self._mesh.membership.topology.level >= 2 else clock.now_ms()
 
     async def _cleared(
         self, topology: Topology, steps: list[list[Candidate]], cutoff_ms: int
@@ -205,7 +210,7 @@ class Purger:
 
     def _objections(self, asked: Candidates) -> list[bytes]:
         """Records that differ here, or have not yet expired by most clocks."""
-        passed_ms = self._mesh.clock.passed_ms()
+        passed_ms = self._passed_ms()
         return [
             candidate.position
             for candidate in asked.candidates

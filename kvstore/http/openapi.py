@@ -1,4 +1,4 @@
-"""The API's description. Paths are written in `openapi.json`; these schemas come from the types that serve them."""
+"""The API's description. Most is written in `openapi.json`; these schemas are made from their types."""
 
 from functools import cache
 from importlib.resources import files

@@ -1,4 +1,4 @@
-"""Records as bytes, on disk and between nodes. Equal bytes mean equal state, so most comparing needs no decoding.
+"""Records as bytes, on disk and between nodes. Equal bytes mean equal state.
 
     format (1) | type (1) | flags (1) | highest stamp (8) | the record as msgpack arrays
 

@@ -113,7 +113,7 @@ def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[i
 def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:
     """A record from damaged files, without the versions that a purge may have removed everywhere else.
 
-    Those are no newer than the `watermark`, and `sound`, the merge of enough sound owners' copies, lacks them.
+    Those are no newer than the `watermark`, and `sound`, the merge of the sound owners' copies, lacks them.
     The clock forgets them too, or it would delete what they had replaced.
     """
     floor, vector, dots = record.clock

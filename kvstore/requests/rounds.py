@@ -75,7 +75,7 @@ class Step(ABC, Generic[Op, Answer]):
     def decided(self, tallies: list[Tally[Op, Answer]]) -> None:
         """These keys have their quorum."""
 
-    def missed(self, owner: NodeId, operations: list[Op]) -> None:  # noqa: B027 (most steps do not care)
+    def missed(self, owner: NodeId, operations: list[Op]) -> None:
         """With `asks_every_owner`: this one will never get these."""
 
     def submit(self, operation: Op) -> None:
@@ -148,7 +148,7 @@ class Round(Generic[Op, Answer]):
             self._set_timer()
 
     def _usual_choice(self, cell: int, needs: Needs) -> tuple[NodeId, ...]:
-        """Whom to ask for any key with these needs; nobody, if that takes stand-ins and so depends on the key."""
+        """Whom to ask for any key with these needs; nobody, if that takes stand-ins, which vary by key."""
         sample: Tally[None, Answer] = Tally(None, cell, needs)
         sample.choose(self._mesh, self._first_owners(needs))
         return () if sample.stand_ins else sample.asked

@@ -54,7 +54,7 @@ class Service:
             raise NotReady(obstacle)
 
     def key(self, grant: Grant, text: str, role: Role) -> bytes:
-        """The key, if it is valid and the grant allows `role` on it. A front can ask before it reads a value."""
+        """The key, if it is valid and the grant allows `role` on it. A front may ask before any work."""
         key = checked_key(text)
         if grant.role < role or grant.prefix:
             grant.check_key(key)

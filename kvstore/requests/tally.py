@@ -73,7 +73,7 @@ class Tally(Generic[Subject, Answer]):
         self.late = self.awaited
 
     def choose(self, beliefs: Beliefs, also: Collection[NodeId] = ()) -> list[NodeId]:
-        """Whom to ask now so that a quorum can be expected, with the owners in `also`. They count as asked."""
+        """Whom to ask now, with the owners in `also`, so that a quorum is likely. They count as asked."""
         chosen = [node for node in also if node not in self.asked]
         self.asked += tuple(chosen)
         expected = {

@@ -3,6 +3,7 @@
 FORMAT   the version of the format
 NODE     a second copy of the named values, so that no damage to the database costs the node its identity
 db/      the database
+damaged/ the tables that the last salvage could not read whole; nothing needs them
 """
 
 import fcntl
@@ -23,6 +24,8 @@ FORMAT = 2  # The latest that this release reads. A directory has that of its cl
 FORMAT_FILE = "FORMAT"
 NODE_FILE = "NODE"
 DATABASE = "db"
+DAMAGED_TABLES = "damaged"
+MENDING = " mending"  # After a format of 1, so that the first release, which has no doubts, refuses the data.
 NEXT_DATABASE = "db.next"
 WORKSHOP_PREFIX = "workshop-"
 
@@ -54,6 +57,7 @@ class DataDirectory:
         self.path = path
         self.database = path / DATABASE
         self.format = 1
+        self.marked_as_mending = False
 
     def read_node_file(self) -> NodeFile | None:
         content = unsealed(self.path / NODE_FILE)
@@ -62,23 +66,25 @@ class DataDirectory:
     def write_node_file(self, state: Mapping[bytes, bytes]) -> None:
         self._replace(NODE_FILE, sealed(msgspec.msgpack.encode(NodeFile(self.format, dict(state)))))
 
-    def write_format(self, version: int) -> None:
-        self._replace(FORMAT_FILE, b"%d\n" % version)
-        self.format = version
+    def write_format(self, version: int, *, mending: bool = False) -> None:
+        mending &= version == 1
+        self._replace(FORMAT_FILE, f"{version}{MENDING if mending else ''}\n".encode())
+        self.format, self.marked_as_mending = version, mending
 
     def new_workshop(self) -> Path:
-        """A folder for work on copies of the database. Whatever a crash leaves in it goes at the next start."""
+        """A folder for work on copies of the database. What a crash leaves in it goes at the next start."""
         return Path(tempfile.mkdtemp(prefix=WORKSHOP_PREFIX, dir=self.path))
 
     def replace_database(self, new: Path, workshop: Path) -> None:
+        self.write_format(self.format, mending=True)
         new.rename(self.path / NEXT_DATABASE)
         self._sync()
         self.database.rename(workshop / "replaced")
-        self._finish_replacing()
+        self.finish_replacing()
 
     def prepare(self) -> None:
         self._check_format()
-        self._finish_replacing()
+        self.finish_replacing()
         for workshop in self.path.glob(f"{WORKSHOP_PREFIX}*"):
             shutil.rmtree(workshop, ignore_errors=True)
         if not self.database.exists():
@@ -88,6 +94,8 @@ class DataDirectory:
     def _check_format(self) -> None:
         file, node = self.path / FORMAT_FILE, self.read_node_file()
         text = file.read_text(errors="replace").strip() if file.exists() else None
+        if text and text.endswith(MENDING):
+            text, self.marked_as_mending = text.removesuffix(MENDING), True
         if text and text.isascii() and text.isdigit() and 0 < len(text) < 9 and int(text):
             self.format = max(int(text), node.format if node else 0)
         elif node:
@@ -97,15 +105,15 @@ class DataDirectory:
             self.write_format(1)
         else:
             raise DirectoryError(
-                f"{file} is {_fault_of(text)}, and no {NODE_FILE} file says what it held; if this is a node's "
-                "directory, write its cluster's level (1 or 2) into that file, and if not, use an empty one"
+                f"{file} is {_fault_of(text)}, and no {NODE_FILE} file says what it held; if this is a "
+                "node's directory, write its cluster's level (1 or 2) into it, and if not, use an empty one"
             )
         if self.format > FORMAT:
             raise DirectoryError(
-                f"{self.path} has data format '{self.format}', and this release reads up to {FORMAT}; upgrade it"
+                f"{self.path} has data format '{self.format}', past this release's {FORMAT}; upgrade it"
             )
 
-    def _finish_replacing(self) -> None:
+    def finish_replacing(self) -> None:
         following = self.path / NEXT_DATABASE
         if self.database.exists():
             shutil.rmtree(following, ignore_errors=True)  # The old one may have taken writes since.

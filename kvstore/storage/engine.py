@@ -23,16 +23,19 @@ MEMTABLE_BYTES = 32 << 20
 # What opening does with a bad spot in the write-ahead log.
 STOP_AT_IT = DBRecoveryMode.point_in_time()
 FAIL_UNLESS_AT_THE_END = DBRecoveryMode.tolerate_corrupted_tail_records()
+SKIP_IT = DBRecoveryMode.skip_any_corrupted_record()
 
 
-def engine_options() -> Options:
+def engine_options(*, filters: bool = True) -> Options:
+    """Without `filters`, a table opens even if its filter is damaged."""
     table = BlockBasedOptions()
     table.set_block_cache(Cache(CACHE_BYTES))
-    table.set_bloom_filter(10, False)
+    if filters:
+        table.set_bloom_filter(10, False)
     # Indexes and filters live in the cache, in small parts, so memory does not grow with the data.
     table.set_cache_index_and_filter_blocks(True)
     table.set_index_type(BlockBasedIndexType.two_level_index_search())
-    table.set_partition_filters(True)
+    table.set_partition_filters(filters)
     table.set_pin_l0_filter_and_index_blocks_in_cache(True)
     options = Options(raw_mode=True)
     options.create_if_missing(True)
@@ -51,9 +54,14 @@ def engine_options() -> Options:
 
 
 def open_database(
-    path: Path, *, writable: bool, bad_log: DBRecoveryMode = STOP_AT_IT, compacting: bool = True
+    path: Path,
+    *,
+    writable: bool,
+    bad_log: DBRecoveryMode = STOP_AT_IT,
+    compacting: bool = True,
+    filters: bool = True,
 ) -> Rdict:
-    options = engine_options()
+    options = engine_options(filters=filters)
     options.set_wal_recovery_mode(bad_log)
     options.set_disable_auto_compactions(not compacting)
     access = AccessType.read_write() if writable else AccessType.read_only(False)

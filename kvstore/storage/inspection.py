@@ -59,7 +59,7 @@ def milestones(database: Rdict) -> list[int]:
     return [int.from_bytes(key[1:]) for key, _ in engine.scan(database, *whole(MILESTONES))]
 
 
-def lost_writes(path: Path, state_names: Collection[bytes]) -> str | None:
+def lost_writes(path: Path, state_names: Collection[bytes], *, filters: bool = True) -> str | None:
     """Why writes to any key may be lost, if they may. `state_names` are keys that the database once had.
 
     Raises `DiskDamaged` for a bad block among the keys that are needed to tell.
@@ -71,7 +71,7 @@ def lost_writes(path: Path, state_names: Collection[bytes]) -> str | None:
     synced = Reach(*_REACH.unpack(noted)) if noted else Reach(0, 0)
     try:
         bad_log = engine.STOP_AT_IT if noted else engine.FAIL_UNLESS_AT_THE_END
-        database = engine.open_database(path, writable=False, bad_log=bad_log)
+        database = engine.open_database(path, writable=False, bad_log=bad_log, filters=filters)
     except DiskError as error:
         if isinstance(error, DiskDamaged) or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
             return str(error)

@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from rocksdict import WriteBatch
 
 from kvstore.storage import engine
-from kvstore.storage.directory import NODE_FILE, DataDirectory
+from kvstore.storage.directory import DAMAGED_TABLES, NODE_FILE, DataDirectory
 from kvstore.storage.disk import LOSS, Change, DiskError, KeyRange
-from kvstore.storage.salvage import NEW, OLD, Worker, link_files
+from kvstore.storage.salvage import NEW, OLD, SET_ASIDE, Worker, link_files
 
 WAITING_BYTES_MAX = 128 << 20
 
@@ -32,17 +33,17 @@ class Rebuild:
         self._directory = directory
         self._writes: list[tuple[Sequence[Change], Sequence[KeyRange]]] = []
         self._waiting_bytes = 0
-        try:
-            needed = sum(file.stat().st_size for file in directory.database.iterdir())
-            if shutil.disk_usage(directory.path).free < needed:
-                raise DiskError(f"a salvage needs {needed} bytes of free space, for a copy of the data")
-            self._workshop = directory.new_workshop()
-            link_files(directory.database, self._workshop / OLD)
-            if directory.read_node_file():
-                shutil.copy(directory.path / NODE_FILE, self._workshop)
-            self._worker = Worker("salvage", self._workshop)
-        except OSError as error:
-            raise DiskError(str(error)) from error
+        with ExitStack() as unless_started:
+            try:
+                self._workshop = directory.new_workshop()
+                unless_started.callback(shutil.rmtree, self._workshop, ignore_errors=True)
+                link_files(directory.database, self._workshop / OLD)
+                if directory.read_node_file():
+                    shutil.copy(directory.path / NODE_FILE, self._workshop)
+                self._worker = Worker("salvage", self._workshop)
+            except OSError as error:
+                raise DiskError(str(error)) from error
+            unless_started.pop_all()
 
     @property
     def is_full(self) -> bool:
@@ -66,9 +67,17 @@ class Rebuild:
                 for changes, ranges in self._writes:
                     new.write(batch_of(changes, ranges))
                 new.flush()
+            self._keep_damaged_tables()
             self._directory.replace_database(self._workshop / NEW, self._workshop)
         except Exception as error:
             raise engine.translated(error) from error
+
+    def _keep_damaged_tables(self) -> None:
+        kept = self._directory.path / DAMAGED_TABLES
+        shutil.rmtree(kept, ignore_errors=True)
+        for table in (self._workshop / SET_ASIDE).glob("*.sst"):
+            kept.mkdir(exist_ok=True)
+            table.rename(kept / table.name)
 
     def abandon(self) -> None:
         """Also after success, when only the old files are left."""

@@ -55,8 +55,11 @@ class RocksDisk:
         self._synced_file: SyncedFile | None = None
         self._openings = self._milestone = 0
         self._in_use = threading.Lock()  # Keeps the database from being closed during a sync.
-        self._salvage_if_damaged()
-        self._open()
+        try:
+            self._open()
+        except DiskDamaged as error:
+            self._salvage_now(str(error))
+            self._open()
         self._live_bytes_peak = self.used_bytes() // 2  # A guess, for what was deleted before a restart.
         self._syncs: SimpleQueue[_Sync | None] = SimpleQueue()
         self._syncer = threading.Thread(target=self._sync_forever, name="sync", daemon=True)
@@ -102,7 +105,13 @@ class RocksDisk:
             except OSError as error:
                 raise DiskError(str(error)) from error
 
+    def mark_mended(self) -> None:
+        if self._directory.marked_as_mending:
+            with suppress(OSError):  # Only a step back to the first release needs this.
+                self._directory.write_format(self._directory.format)
+
     def salvage(self, done: OnDone) -> None:
+        self._check_room_to_salvage()
         with self._in_use:
             self._close_db()
             try:
@@ -131,13 +140,13 @@ class RocksDisk:
 
     def used_bytes(self) -> int:
         total = 0
-        for file in self._path.iterdir():
+        for file in self._path.glob("*"):
             with suppress(FileNotFoundError):  # Compaction deletes files at any time.
                 total += file.stat().st_size
         return total
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self._path).free
+        return shutil.disk_usage(self._directory.path).free
 
     def close(self) -> None:
         self._syncs.put(None)
@@ -147,14 +156,8 @@ class RocksDisk:
             self._rebuild = None
         self._close_db()
 
-    def _salvage_if_damaged(self) -> None:
-        node = self._directory.read_node_file()
-        try:
-            cause = inspection.lost_writes(self._path, node.state.keys() if node else ())
-        except DiskDamaged as error:
-            cause = str(error)
-        if not cause:
-            return
+    def _salvage_now(self, cause: str) -> None:
+        self._check_room_to_salvage()
         log.error("stored data is damaged (%s); salvaging what can be read", cause)
         rebuild = Rebuild(self._directory)
         try:
@@ -162,8 +165,8 @@ class RocksDisk:
                 raise failure
             if not rebuild.has(STATE + b"identity"):
                 raise DirectoryError(
-                    f"{self._directory.path} is too damaged to tell which node it is ({cause}); empty it, and "
-                    "start the node with --join: it will copy its data from the others"
+                    f"{self._directory.path} is too damaged to tell which node it is ({cause}); empty it, "
+                    "and start the node with --join: it will copy its data from the others"
                 )
             rebuild.put_in_place()
         finally:
@@ -216,6 +219,7 @@ class RocksDisk:
     def _open(self) -> None:
         self._openings += 1
         self._bytes_to_milestone = 0  # Closing made a table, so the next one needs a milestone of its own.
+        self._check_whole()
         self._refusal = None
         try:
             # A compaction that met a bad block would stop all writes.
@@ -232,6 +236,24 @@ class RocksDisk:
             except DiskError:
                 raise failure from None
         self._milestone = max(inspection.milestones(self._db), default=0)
+
+    def _check_whole(self) -> None:
+        """Opening for writing would cover up a loss, by starting afresh from what is left."""
+        try:
+            self._directory.finish_replacing()
+            node = self._directory.read_node_file()
+            if cause := inspection.lost_writes(self._path, node.state.keys() if node else ()):
+                raise DiskDamaged(cause)
+        except OSError as error:
+            raise DiskError(str(error)) from error
+
+    def _check_room_to_salvage(self) -> None:
+        try:
+            needed, free = self.used_bytes(), self.free_bytes()
+        except OSError as error:
+            raise DiskError(str(error)) from error
+        if free < needed:
+            raise DiskError(f"a salvage needs {needed} bytes of free space, for a copy of the data")
 
     def _compact(self) -> None:
         with suppress(Exception):  # A failing disk shows in the next write.

@@ -3,7 +3,7 @@
 Both run in a process of their own, on hard links to the files, because RocksDB's repair holds the GIL.
 
 The database itself gives every key outside its bad blocks. Within them, RocksDB's repair gives what the
-sound tables and the logs hold. That alone would not do, since it drops a whole table for one bad block.
+sound tables and the logs hold. That alone would not do, since it sets a whole table aside for one bad block.
 """
 
 import os
@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -21,10 +22,11 @@ from rocksdict import Rdict, WriteBatch, WriteOptions
 
 from kvstore.storage import engine
 from kvstore.storage.directory import DataDirectory
-from kvstore.storage.disk import EVERY_KEY, LOSS, MILESTONES, DiskDamaged, DiskError, KeyRange, Loss
+from kvstore.storage.disk import EVERY_KEY, LOSS, MILESTONES, DiskDamaged, DiskError, Loss
 from kvstore.storage.inspection import lost_writes
 
-OLD, NEW = "old", "new"  # Folders of the workshop.
+OLD, NEW, REPAIRED = "old", "new", "repaired"  # Folders of the workshop.
+SET_ASIDE = f"{REPAIRED}/lost"
 BATCH_BYTES = 1 << 20
 KEY_PRECISION_BYTES = 17  # A key's space, a hint's target and a token.
 DAMAGED_STATUS = 3
@@ -68,7 +70,7 @@ def _salvage(workshop: Path) -> None:
     state = node.state if node else {}
     loss = Loss("", [])
     with suppress(DiskDamaged):  # The copying finds that block again.
-        if cause := lost_writes(workshop / OLD, state.keys()):
+        if cause := lost_writes(workshop / OLD, state.keys(), filters=False):
             loss = Loss(cause, [EVERY_KEY])
     with engine.open_database(workshop / NEW, writable=True) as new:
         _write_all(new, _readable(workshop, loss))
@@ -87,32 +89,35 @@ def _salvage(workshop: Path) -> None:
 def _readable(workshop: Path, loss: Loss) -> Iterator[tuple[bytes, bytes]]:
     """In key order. Each range that the database itself cannot give is added to `loss`."""
     with ExitStack() as stack:
-        repaired: list[Rdict] = []
-
-        def from_repaired(keys: KeyRange, error: DiskError) -> Iterator[tuple[bytes, bytes]]:
-            loss.cause = loss.cause or str(error)
-            loss.ranges.append(keys)
-            if not repaired:
-                link_files(workshop / OLD, workshop / "repaired")
-                repaired.append(stack.enter_context(_repair(workshop / "repaired")))
-            return engine.scan(repaired[0], *keys)
-
-        if loss.ranges:
-            # The manifest may not name every table. Where one is bad too, its sound blocks are lost.
-            yield from from_repaired(EVERY_KEY, DiskDamaged(loss.cause))
-            return
-        old = stack.enter_context(engine.open_database(workshop / OLD, writable=False))
+        repaired = cache(lambda: stack.enter_context(_repair(workshop)))
+        old = None
+        # After a lost file only the repair finds every table. It will do unless it has set one aside.
+        if not loss.ranges or (repaired() is not None and any((workshop / SET_ASIDE).glob("*.sst"))):
+            with suppress(DiskError):
+                old = stack.enter_context(_open_as_it_is(workshop / OLD))
         start, end = EVERY_KEY
         while start < end:
             try:
+                if old is None:
+                    raise DiskDamaged("the database cannot be opened")
                 for key, value in engine.scan(old, start, end):
                     yield key, value
                     start = key + b"\0"
                 return
             except DiskDamaged as error:
-                gap = (start, _first_readable_after(old, start))
-                yield from from_repaired(gap, error)
-                start = gap[1]
+                gap = (start, end if old is None else _first_readable_after(old, start))
+                loss.cause = loss.cause or str(error)
+            loss.ranges.append(gap)
+            yield from engine.scan(repaired(), *gap)
+            start = gap[1]
+
+
+def _open_as_it_is(path: Path) -> Rdict:
+    if manifests := sorted(path.glob("MANIFEST-*")):
+        current = path / "CURRENT"
+        if not (current.exists() and current.read_bytes() in [f"{m.name}\n".encode() for m in manifests]):
+            current.write_text(f"{manifests[-1].name}\n")
+    return engine.open_database(path, writable=False, bad_log=engine.SKIP_IT, filters=False)
 
 
 def _first_readable_after(database: Rdict, bad: bytes) -> bytes:
@@ -143,11 +148,15 @@ def _first_readable_after(database: Rdict, bad: bytes) -> bytes:
     return key_of(high)
 
 
-def _repair(path: Path) -> Rdict:
+def _repair(workshop: Path) -> Rdict:
     """Only scan the result: a single read of it may meet an older table first."""
+    path = workshop / REPAIRED
+    link_files(workshop / OLD, path)
     if any(path.glob("*.[sl][so][tg]")):
-        Rdict.repair(str(path), engine.engine_options())
-    return engine.open_database(path, writable=True, compacting=False)
+        Rdict.repair(str(path), engine.engine_options(filters=False))
+    else:
+        shutil.rmtree(path)
+    return engine.open_database(path, writable=True, compacting=False, filters=False)
 
 
 def _write_all(database: Rdict, rows: Iterator[tuple[bytes, bytes]]) -> None:

@@ -63,7 +63,7 @@ class Store:
         self._reloaders: list[Callable[[], None]] = []
 
     def on_reload(self, reload: Callable[[], None]) -> None:
-        """Call `reload` whenever the contents have changed underneath: after a wipe, a reopening or a salvage."""
+        """Call `reload` when the contents change underneath: after a wipe, a reopening or a salvage."""
         self._reloaders.append(reload)
 
     def get(self, key: bytes) -> bytes | None:
@@ -130,6 +130,9 @@ class Store:
         if not self.problem:
             self._restore()
 
+    def mark_mended(self) -> None:
+        self._disk.mark_mended()
+
     def reclaim(self) -> None:
         self._disk.reclaim()
 
@@ -195,24 +198,31 @@ class Store:
             self._disk.salvage(self._on_salvaged)
         except DiskError as error:
             self._on_salvaged(error)
+        else:
+            self._reload_after_a_loss()
 
     def _on_salvaged(self, error: DiskError | None) -> None:
         self._salvage_at = self._loop.time() + (SALVAGE_PAUSE_S if error else 0)
+        if error and self.salvage_problem != str(error):
+            log.error("the salvage failed, and will be tried again: %s", error)
+        self.damage, self.salvage_problem = (self.damage, str(error)) if error else (None, None)
+        self._reload_after_a_loss()
+
+    def _reload_after_a_loss(self) -> None:
+        """The files may have been replaced, whatever else went wrong."""
         try:
-            loss = self._disk.get(LOSS)
-        except DiskError as failure:
-            loss, error = None, error or failure
-        if error:
-            if self.salvage_problem != str(error):
-                log.error("the salvage failed, and will be tried again: %s", error)
-            self.salvage_problem = str(error)
-        else:
-            self.damage = self.salvage_problem = None
-        if loss:  # The files were replaced, whatever else went wrong.
+            if self._take_loss():
+                self.failures += 1
+                self._hot.clear()
+                self._reload()
+        except DiskError as error:
+            self._fail(error)
+
+    def _take_loss(self) -> bool:
+        """Follows every opening of the disk, so that salvaged files are never served without their doubts."""
+        if loss := self._disk.get(LOSS):
             self._state[LOSS] = loss
-            self.failures += 1
-            self._hot.clear()
-            self._reload()
+        return bool(loss)
 
     def _reload(self) -> None:
         with suppress(CallFailed):  # The disk has failed, and its recovery reloads again.
@@ -222,12 +232,15 @@ class Store:
     def _restore(self, after: str | None = None) -> None:
         self._hot.clear()
         try:
+            self._take_loss()
             if self._wipes > self._wipes_synced:
                 self._disk.delete_ranges([whole(space) for space in DATA_SPACES])
             self._write_state()
         except DiskError as error:
             self.problem = after
             self._fail(error, even_a_stall=True)
+            if self.load("loss"):
+                self._reload()
         else:
             self._reload()
             if after and not self.problem:

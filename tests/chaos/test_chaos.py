@@ -2,6 +2,8 @@
 
 import pytest
 
+from cluster.membership.gossip import ROUND_S
+from cluster.membership.health import SUSPICION_ROUNDS
 from tests.chaos import audit as auditing
 from tests.chaos import outages, random_run
 from tests.chaos.audit import audit
@@ -25,7 +27,8 @@ def test_no_request_to_the_other_zones_fails_while_one_is_frozen(six_nodes):
 def test_a_killed_or_frozen_node_shows_as_down_everywhere(six_nodes):
     times_s = outages.detection_times_s(six_nodes, six_nodes[1])
     print(f"seconds until it was down on every other node: {times_s}")
-    assert set(times_s) == {"kill", "freeze"}
+    # A node that is never shown as down fails the wait. None may be shown so before it could refute that.
+    assert min(times_s.values()) > (SUSPICION_ROUNDS - 1) * ROUND_S
 
 
 def test_kills_freezes_and_ring_changes_break_no_guarantee(tmp_path):

@@ -64,7 +64,7 @@ def test_importing_the_client_loads_no_server_code():
     script = "import sys; from kvstore import AsyncClient, Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name for name in loaded if name.startswith("kvstore.") and not name.startswith("kvstore.client")}
-    assert ours == {"kvstore.version"}
+    assert ours == {"kvstore.release"}
     assert not {"cluster", "aiohttp", "rocksdict", "uvloop"} & set(loaded)
 
 

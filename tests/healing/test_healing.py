@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 
+from cluster.errors import ChangeRefused
 from kvstore.model.encoding import decode
 from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings
@@ -379,3 +380,22 @@ async def test_a_key_that_is_written_within_every_grace_period_is_still_pruned(w
         await asyncio.sleep(15)
         await node.put("k", b"v", (await node.get("k")).context)
     assert len(decode(node.record("k")).clock.vector) == 1
+
+
+@scenario()
+async def test_removing_the_only_sound_copy_of_a_write_needs_force(world):
+    await world.found(4)
+    damaged, sound, stale = world.owners("k")
+    stale.lose_power()
+    await sound.put("k", b"v", quorum=STRICT)
+    sound.lose_power(), damaged.lose_power()
+    damaged.disk.lose_files()
+    damaged.start(), stale.start()
+    await asyncio.sleep(5)
+    problems = {member["name"]: member["problem"] for member in (await damaged.status())["members"]}
+    assert f"waiting for {sound.name}" in problems[damaged.name]
+    with pytest.raises(ChangeRefused, match="mending"):
+        await stale.admin("remove", [sound.name])
+    sound.start()
+    await world.until(lambda: not damaged.mending and whole(world, ["k"]))
+    assert damaged.values("k") == [b"v"]

@@ -129,7 +129,9 @@ def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, 
     with Cluster(tmp_path, command=old) as cluster:
         first, _, away = cluster
         store(first, data := values(200, 100))
-        context = first.http.put("/v1/kv/cart", content=b"old", headers={"KV-Context": "none"}).headers["KV-Context"]
+        context = first.http.put("/v1/kv/cart", content=b"old", headers={"KV-Context": "none"}).headers[
+            "KV-Context"
+        ]
         page = first.http.get("/v1/keys?prefix=k&limit=50").json()
         run(*old, "export", tmp_path / "old.jsonl", "--url", first.url)
         away.kill()
@@ -156,7 +158,14 @@ def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, 
 
         run(*old_python, "-c", OLD_CLIENT, first.url)
         url = ["--url", first.url]
-        for command in (["put", "x", "1"], ["wait"], ["repair"], ["status"], ["locate", "x"], ["throttle", "8MiB"]):
+        for command in (
+            ["put", "x", "1"],
+            ["wait"],
+            ["repair"],
+            ["status"],
+            ["locate", "x"],
+            ["throttle", "8MiB"],
+        ):
             run(*old, *command, *url)
         assert (run(*old, "get", "x", *url).strip(), run(*old, "list", "--prefix", "x", *url)) == ("1", "x\n")
         assert json.loads(run(*old, "ring", "plan", "--add", "n4:a", "--json", *url))["bytes_to_move"]

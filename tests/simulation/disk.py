@@ -70,6 +70,9 @@ class SimulatedDisk:
             raise DiskError("No space left on device")
         self.format = max(self.format, version)
 
+    def mark_mended(self):
+        pass
+
     def salvage(self, done):
         self.loop.call_later(0.3 * self._rng.random(), self._end_salvage, done)
 

@@ -109,7 +109,7 @@ class Races:
         await self._write(self._rng.choice([wrong, right]), self._history.put(key, ttl_s=900))
 
     async def sloppy_after_a_wrong_clock(self, key, *owners):
-        """A node writes while its clock is wrong. Once it is right, its sloppy write must lose to a later one."""
+        """Once a node's clock is right again, its sloppy write must lose to a later one."""
         outsiders = [machine for machine in self._world.members() if machine not in owners]
         if outsiders:
             writer = self._rng.choice(outsiders)

@@ -15,13 +15,17 @@ import httpx
 KVSTORE = [sys.executable, "-m", "kvstore"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("KVSTORE_")}
 
+# Each of pytest's workers has its own range, since a port that is found free is only taken later.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 11
+_PORTS = range(10_000 + 2000 * _WORKER, 11_900 + 2000 * _WORKER)
+
 _ports_given = set()
 
 
 def free_port(count=1):
     """The first of `count` free ports, below the range from which outgoing connections take theirs."""
     while True:
-        first = SystemRandom().randrange(10_000, 32_000)
+        first = SystemRandom().choice(_PORTS)
         ports = set(range(first, first + count))
         if not ports & _ports_given and all(map(_is_free, ports)):
             _ports_given.update(ports)
