@@ -24,13 +24,17 @@ class SpanSums:
         # Anonymous pages cost nothing until they are written, so a node with few keys stays small.
         self._cells = memoryview(mmap.mmap(-1, CELLS * 8, flags=mmap.MAP_PRIVATE)).cast("Q")
         self._blocks = [0] * (CELLS // _BLOCK_CELLS)
+        self._total = 0
 
     def add(self, cell: int, amount: int) -> None:
         self._cells[cell] = (self._cells[cell] + amount) & _MASK
         self._blocks[cell // _BLOCK_CELLS] += amount
+        self._total += amount
 
     def over(self, span: Span) -> int:
         start, end = span
+        if end - start == CELLS:
+            return self._total & _MASK
         first, last = -(-start // _BLOCK_CELLS), end // _BLOCK_CELLS
         if first >= last:
             return sum(self._cells[start:end]) & _MASK
@@ -44,6 +48,7 @@ class SpanSums:
         self._cells[page * PAGE_CELLS : (page + 1) * PAGE_CELLS] = memoryview(data).cast("Q")
         for start in range(page * PAGE_CELLS, (page + 1) * PAGE_CELLS, _BLOCK_CELLS):
             self._blocks[start // _BLOCK_CELLS] = sum(self._cells[start : start + _BLOCK_CELLS])
+        self._total = sum(self._blocks)
 
 
 class HashTree:

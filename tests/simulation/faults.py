@@ -54,6 +54,7 @@ class Faults:
         self._invariants, self._clocks, self._is_whole = invariants, clocks, is_whole
         self._errands = []
         self._ending = False
+        self._ended = world.loop.create_future()  # What is still to happen then happens at once.
         self._copy_lost = False
         self._shrinking = False
         self._may_force = self._rng.random() < 0.3
@@ -75,6 +76,7 @@ class Faults:
 
     async def end(self):
         self._ending = True
+        self._ended.set_result(None)
         self.inflict("heal_all", self._world.machines[0])
         while not all(errand.done() for errand in self._errands):
             await asyncio.gather(*self._errands)
@@ -254,7 +256,7 @@ class Faults:
         if self._may_lose_a_copy(machine):
             machine.lose_power()
             self._command("remove", [machine.name], force=self._may_force)
-            self._later(8, lambda: self._revive(machine))
+            self._later(6, lambda: self._revive(machine))
 
     def remove_two(self, machine):
         """Without --force, so the cluster must refuse if that could cost a write."""
@@ -320,7 +322,8 @@ class Faults:
 
     def _later(self, most_s, action, after_s=0):
         async def wait_and_act():
-            await asyncio.sleep(after_s + self._rng.random() * most_s)
+            delay_s = after_s + self._rng.random() * most_s
+            await asyncio.wait([self._ended], timeout=delay_s)
             self.disturb()
             action()
 

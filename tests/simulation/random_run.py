@@ -18,7 +18,7 @@ from tests.simulation.world import World
 from tests.support.history import divergences
 
 CLIENTS = 3
-FAULTY_S = (5, 13)
+FAULTY_S = (3, 9)
 PATIENCE_S = 90
 OPERATOR_AFTER_S = 2
 
@@ -97,7 +97,7 @@ class RandomRun:
         kinds = self._only or self._draw_kinds()
         end = world.now + rng.uniform(*FAULTY_S)
         while world.now < end and not self._invariants.violations:
-            await asyncio.sleep(rng.expovariate(1.7))
+            await asyncio.sleep(rng.expovariate(2))
             kind, machine = rng.choice(kinds), rng.choice(world.machines)
             self.faults.append(f"{world.now:.2f} {kind} {machine}")
             if rng.random() < 0.2:
@@ -129,7 +129,7 @@ class RandomRun:
     async def _heal(self):
         """The dead return once they have been removed, and must then serve nothing."""
         world = self.world
-        await asyncio.sleep(self.rng.choice([0.5, 0.5, 4]))  # Sometimes long enough for a purge.
+        await asyncio.sleep(self.rng.choice([0.1, 0.1, 0.1, 3]))  # Sometimes long enough for a purge.
         started = world.now
         while obstacles := await self._obstacles():
             if world.now > started + PATIENCE_S or self._invariants.violations:

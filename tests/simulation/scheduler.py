@@ -1,6 +1,7 @@
 """Virtual time. Each simulated process has its own event loop, so it can be frozen or killed alone."""
 
 import asyncio
+from collections import deque
 from heapq import heappop, heappush
 from itertools import count
 
@@ -10,49 +11,48 @@ class Scheduler:
         self.now = 0.0
         self.errors = []
         self.steps = 0
-        self._events = []
-        self._order = count()
-
-    def add(self, delay, loop, callback, args, context):
-        event = Event()
-        event.callback, event.args, event.context = callback, args, context
-        heappush(self._events, (self.now + delay, next(self._order), loop, event))
-        return event
-
-    def put_back(self, loop, event):
-        heappush(self._events, (self.now, next(self._order), loop, event))
+        self.ready = deque()  # Events that are due now, which are most, need no place in the heap.
+        self.timers = []
+        self.order = count()
 
     def run_until(self, future):
-        events, errors, running, done = self._events, self.errors, None, future.done
+        ready, timers, errors, done = self.ready, self.timers, self.errors, future.done
+        running, steps = None, 0
         try:
-            while not done():
-                when, _, loop, event = heappop(events)
-                if event.callback is None or loop.dead:
+            while not (done() or errors):
+                if not ready:
+                    self.now = timers[0][0]
+                    while timers and timers[0][0] == self.now:
+                        ready.append(heappop(timers)[2])
+                event = ready.popleft()
+                loop, callback, args, context = event
+                if callback is None or loop.dead:
                     continue
-                if when > self.now:
-                    self.now = when
                 if loop.frozen is not None:
                     loop.frozen.append(event)
                     continue
                 if loop is not running:
                     asyncio._set_running_loop(running := loop)
-                self.steps += 1
-                if event.context is None:
-                    event.callback(*event.args)
+                steps += 1
+                if context is None:
+                    callback(*args)
                 else:
-                    event.context.run(event.callback, *event.args)
-                if errors:
-                    raise errors[0]
+                    context.run(callback, *args)
         finally:
+            self.steps += steps
             asyncio._set_running_loop(None)
+        if errors:
+            raise errors[0]
         return future.result()
 
 
-class Event:
-    __slots__ = ("args", "callback", "context")
+class Timer(list):
+    """An event that can be cancelled. An event is a loop, a callback, its arguments and its context."""
+
+    __slots__ = ()
 
     def cancel(self):
-        self.callback = self.args = None
+        self[1] = self[2] = None
 
 
 class Loop(asyncio.AbstractEventLoop):
@@ -66,10 +66,15 @@ class Loop(asyncio.AbstractEventLoop):
         return self._scheduler.now
 
     def call_soon(self, callback, *args, context=None):
-        return self._scheduler.add(0, self, callback, args, context)
+        self._scheduler.ready.append((self, callback, args, context))
 
     def call_later(self, delay, callback, *args, context=None):
-        return self._scheduler.add(delay if delay > 0 else 0, self, callback, args, context)
+        scheduler, timer = self._scheduler, Timer((self, callback, args, context))
+        heappush(
+            scheduler.timers,
+            (scheduler.now + delay if delay > 0 else scheduler.now, next(scheduler.order), timer),
+        )
+        return timer
 
     def call_at(self, when, callback, *args, context=None):
         return self.call_later(when - self._scheduler.now, callback, *args, context=context)
@@ -94,5 +99,4 @@ class Loop(asyncio.AbstractEventLoop):
 
     def thaw(self):
         events, self.frozen = self.frozen or [], None
-        for event in events:
-            self._scheduler.put_back(self, event)
+        self._scheduler.ready.extend(events)
