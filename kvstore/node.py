@@ -31,6 +31,7 @@ from kvstore.healing.purge import Purger
 from kvstore.healing.scrub import Scrubber
 from kvstore.model.status import DamageStatus
 from kvstore.release import VERSION
+from kvstore.requests.admission import Admission
 from kvstore.requests.listing import Lister
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
@@ -92,7 +93,9 @@ class Node:
         storer = Storer(mesh, hints, stats)
         reader, writer = Reader(mesh, stats), Writer(mesh, replica, storer, stats, env.rng, tasks)
         lister = Lister(mesh, records, damage, settings.request_timeout_s)
-        self.service = Service(mesh, reader, writer, lister, records, settings, self._traffic, stats)
+        self.service = Service(
+            mesh, reader, writer, lister, records, settings, Admission(disk.is_behind), self._traffic, stats
+        )
 
         self._handoff = Handoff(mesh, hints, records, stats)
         self._anti_entropy = AntiEntropy(mesh, reconciler, damage, stats, env, settings.repair_interval_s)

@@ -1,7 +1,6 @@
 """Runs one node as a process: the real disk, network and clock, and the HTTP server in front."""
 
 import asyncio
-import gc
 import logging
 import signal
 import ssl
@@ -13,18 +12,18 @@ from pathlib import Path
 from random import Random
 
 import uvloop
-from aiohttp import web
 
 from cluster.errors import CallFailed
 from cluster.placement.ring import CELLS
 from cluster.ports import Environment, synced
 from cluster.rpc.links import WebSocketNetwork
-from kvstore.addresses import is_loopback, is_wildcard, split_address
+from kvstore.addresses import is_loopback, is_wildcard
 from kvstore.http.access import Access, Token
-from kvstore.http.connections import HttpServer
 from kvstore.http.exchange import Load
+from kvstore.http.listener import Listener
 from kvstore.http.metrics import Metrics
 from kvstore.http.router import Router
+from kvstore.memory import give_back_memory, tune_collector
 from kvstore.node import Node
 from kvstore.settings import Settings, SettingsError
 from kvstore.storage.directory import DirectoryError, claimed
@@ -91,14 +90,12 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         node = Node(replace(settings, address=advertise), disk, env)
         access = Access(server.secrets, server.tokens, on_loopback=is_loopback(listen))
         load = Load()
-        router = Router(node, access, load, Metrics(node, disk, load), network, env.offload)
-        runner = web.ServerRunner(HttpServer(router.handle, load), shutdown_timeout=0.5)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
+        router = Router(node, access, load, Metrics(node, disk, load), env.offload)
+        listener = Listener(router, network, server.server_tls)
+        stack.push_async_callback(listener.close)
         stack.callback(network.hang_up)
-        site = web.TCPSite(runner, *split_address(listen), ssl_context=server.server_tls, backlog=1024)
         try:
-            await site.start()
+            listener.start(listen)
         except OSError as error:
             raise StartupError(f"cannot listen on {listen}: {error.strerror or error}") from error
         node.store.save("listen", listen.encode())
@@ -108,12 +105,13 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         node.start()
         node.tasks.spawn(_measure_lag(node))
         node.tasks.spawn(_compact_when_shrunk(node, disk))
-        _tune_collector()
+        node.tasks.spawn(give_back_memory(load))
+        tune_collector()
         me, scheme = node.membership.me, "https" if server.server_tls else "http"
         log.info("node %s of zone %s serves at %s://%s", me.name, me.zone, scheme, advertise)
         await stop.wait()
         log.info("stopping")
-        await _drain(router, site)
+        await _drain(router, listener)
 
 
 def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> tuple[str, str]:
@@ -156,12 +154,6 @@ def _link_secrets(server: ServerSettings) -> Sequence[str]:
     return unlimited or ["".join(sorted(token.value for token in server.tokens))]
 
 
-def _tune_collector() -> None:
-    """Requests make few cycles, so frequent collections would only add latency."""
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
-
-
 async def _measure_lag(node: Node) -> None:
     while True:
         due = time.monotonic() + LAG_PROBE_S
@@ -176,10 +168,10 @@ async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
             disk.note_live_bytes(node.records.tree.size([(0, CELLS)]) + node.hints.size_bytes)
 
 
-async def _drain(router: Router, site: web.TCPSite) -> None:
+async def _drain(router: Router, listener: Listener) -> None:
     router.stopping = True
     await asyncio.sleep(NOTICE_S)
-    await site.stop()
+    listener.stop_accepting()
     for _ in range(int(FINISH_S / 0.02)):
         await asyncio.sleep(0.02)
         if not router.load.requests:

@@ -34,6 +34,7 @@ class Stats:
     anti_entropy_records: int = 0
     purged_records: int = 0
     purges_interrupted: int = 0
+    cold_reads: int = 0
     retries: int = 0
     damage_found: int = 0
     mended_records: int = 0

@@ -85,7 +85,9 @@ class WebSocketNetwork:
         await self._tasks.close()
         await self._session.close()
 
-    async def accept(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def accept(
+        self, request: web.BaseRequest, on_proven: Callable[[], None] = lambda: None
+    ) -> web.StreamResponse:
         """Serve a peer's connection until it closes."""
         if request.headers.get("Upgrade", "").lower() != "websocket":
             return web.Response(status=204, headers={CHALLENGE: self._new_challenge()})
@@ -101,6 +103,7 @@ class WebSocketNetwork:
         )
         if socket.can_prepare(request).protocol != PROTOCOL:
             return web.Response(status=400, text=f"this node speaks the peer protocol {PROTOCOL}")
+        on_proven()
         self._incoming[id(request)] = request
         try:
             await socket.prepare(request)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from types import CoroutineType
 from typing import Any, Protocol
@@ -60,6 +60,7 @@ class Peers:
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._handlers: dict[str, tuple[_AnyMethod, Callable[[Any], Any]]] = {}
+        self._preparers: dict[str, Callable[[Any], Awaitable[None] | None]] = {}
         self._outbox: dict[Route, list[bytes]] = {}
         self._pending: dict[int, _Call] = {}
         self._last_call = first_call
@@ -75,9 +76,19 @@ class Peers:
         self.on_other_topology: Callable[[NodeId | str], object] = lambda peer: None
         network.attach(self._receive, self._lost)
 
-    def serve(self, method: Method[Request, Reply], handler: Callable[[Request], Reply]) -> None:
-        """A handler returns its reply or raises `CallFailed`."""
+    def serve(
+        self,
+        method: Method[Request, Reply],
+        handler: Callable[[Request], Reply],
+        prepare: Callable[[Request], Awaitable[None] | None] | None = None,
+    ) -> None:
+        """A handler returns its reply or raises `CallFailed`.
+
+        `prepare` may give something to wait for first. The call is then checked as if it had only just come.
+        """
         self._handlers[method.name] = (method, handler)
+        if prepare:
+            self._preparers[method.name] = prepare
 
     def serve_slowly(
         self, method: Method[Request, Reply], handler: Callable[[Request], Coroutine[Any, Any, Reply]]
@@ -98,7 +109,8 @@ class Peers:
         The call waits for the method's time-out, or until `deadline` if that is later.
         """
         if peer == self._me:
-            self._dispatch(method.name, epoch, request, partial(on_reply, self._me))
+            check = partial(self._check_in_time, deadline) if deadline else None
+            self._prepare(method.name, epoch, request, partial(on_reply, self._me), check)
             return
         node, address = (ANYONE, peer) if isinstance(peer, str) else (peer, self._roster.address_of(peer))
         if address is None:
@@ -249,7 +261,9 @@ class Peers:
             reply(failure)
         else:
             if method is not PIECE:
-                self._dispatch(name, epoch, request, reply)
+                self._prepare(
+                    name, epoch, request, reply, partial(self._admit, header, envelope.call_id, method)
+                )
                 return
             reply(None)
             if whole:
@@ -277,6 +291,44 @@ class Peers:
             raise CallFailed(Reason.OTHER_CLUSTER)
         if method.same_epoch and (header.boot, call_id) < self._barrier.get(header.sender, (0, 0)):
             raise CallFailed(Reason.BEHIND_BARRIER)
+
+    def _check_in_time(self, deadline: float) -> None:
+        if self._loop.time() >= deadline:
+            raise CallFailed(Reason.TIMEOUT)
+
+    def _prepare(
+        self,
+        name: str,
+        epoch: int,
+        request: object,
+        reply: Callable[[Any], None],
+        check: Callable[[], None] | None,
+    ) -> None:
+        prepare = self._preparers.get(name)
+        if prepare and check and self._slow_calls < SLOW_CALLS_MAX and (preparing := prepare(request)):
+            self._slow_calls += 1
+            self._tasks.spawn(self._dispatch_later(preparing, check, name, epoch, request, reply))
+        else:
+            self._dispatch(name, epoch, request, reply)
+
+    async def _dispatch_later(
+        self,
+        preparing: Awaitable[None],
+        check: Callable[[], None],
+        name: str,
+        epoch: int,
+        request: object,
+        reply: Callable[[Any], None],
+    ) -> None:
+        try:
+            await preparing
+            check()
+        except CallFailed as failure:
+            reply(failure)
+        else:
+            self._dispatch(name, epoch, request, reply)
+        finally:
+            self._slow_calls -= 1
 
     def _dispatch(self, name: str, epoch: int, request: object, reply: Callable[[Any], None]) -> None:
         method, handler = self._handlers[name]

@@ -95,7 +95,8 @@ class Admin:
         reports, topology = await self._observer.reports(), self._mesh.membership.topology
         mending = [node for node, report in reports.items() if report.damage and report.damage.mending]
         lost = [*topology.removed, *nodes, *mending]
-        if mending and await self._env.offload(partial(share_at_risk, topology.ring, lost)):
+        at_risk = await self._env.offload(partial(share_at_risk, topology.ring, lost)) if mending else 0
+        if at_risk:
             raise ChangeRefused(
                 f"{', '.join(map(topology.name_of, mending))} is mending damage, and may need what is to be "
                 "removed; wait until it has mended, or pass --force and accept that writes may be lost"

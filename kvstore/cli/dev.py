@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-import httpx
 import typer
 
 from kvstore.cli.parsing import fail
+from kvstore.client import Client, Error
 
 ZONES = "abc"
 STOP_S = 10.0
@@ -91,20 +91,18 @@ async def _relay(name: str, process: Process, stop: asyncio.Event, directory: Pa
 
 
 async def _announce_when_ready(addresses: list[str]) -> None:
-    # Plain HTTP, so loading certificates would only slow the start.
-    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
-        for address in addresses:
-            while not await _is_ready(client, address):  # noqa: ASYNC110 (another process has no event to wait on)
-                await asyncio.sleep(0.05)
+    for address in addresses:
+        while not await asyncio.to_thread(_is_ready, address):  # noqa: ASYNC110 (another process has no event to wait on)
+            await asyncio.sleep(0.05)
     url = f"http://{addresses[0]}"
     print(f"ready: curl -X PUT -d hello {url}/v1/kv/greeting   dashboard: {url}/ui", flush=True)
 
 
-async def _is_ready(client: httpx.AsyncClient, address: str) -> bool:
-    try:
-        return (await client.get(f"http://{address}/readyz")).is_success
-    except httpx.HTTPError:
-        return False
+def _is_ready(address: str) -> bool:
+    with Client(f"http://{address}", timeout=1, retry_for=0, route=False) as client, suppress(Error):
+        client.check_ready()
+        return True
+    return False
 
 
 async def _stop_all(processes: list[Process]) -> None:

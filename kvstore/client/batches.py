@@ -63,7 +63,10 @@ def _settle(
         if len(batch) == len(sent):
             if patience.spent:
                 return
-            yield patience.pause()
+            is_overloaded = any(
+                isinstance(it := outcomes[key], Error) and it.code == "overloaded" for key in batch
+            )
+            yield patience.pause_for(1) if is_overloaded else patience.pause()
 
 
 def _crowded_out(op: msgspec.Raw, result: Result) -> bool:

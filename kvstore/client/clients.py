@@ -1,34 +1,30 @@
-"""`Client` and `AsyncClient`: the same operations, carried out over httpx."""
+"""`Client` and `AsyncClient`: the same operations, carried out by two transports."""
 
 import asyncio
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import suppress
 from functools import wraps
 from os import PathLike
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from urllib.parse import urlsplit
 
-import httpx
-
+from kvstore.client.blocking import BlockingTransport
 from kvstore.client.errors import Unavailable
 from kvstore.client.models import Quorums, QuorumSize
 from kvstore.client.operations import Operations
 from kvstore.client.routing import Router
-from kvstore.client.steps import Pause, Reply, Send, Steps
+from kvstore.client.steps import Pause, Reply, Steps
 from kvstore.release import VERSION
 
 DEFAULT_URL = "http://127.0.0.1:7001"
-CONNECT_TIMEOUT_S = 2.0
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
 
-class _Base(Generic[Http]):
-    _http_class: type[Http]
-
+class _Base:
     def __init__(
         self,
         urls: str | Sequence[str] = DEFAULT_URL,
@@ -55,60 +51,35 @@ class _Base(Generic[Http]):
         given = [_checked_url(url) for url in (urls.split(",") if isinstance(urls, str) else urls)]
         if not given:
             raise ValueError("at least one URL is needed")
-        headers = {b"User-Agent": f"kvstore/{VERSION}".encode(), b"Accept-Encoding": b"identity"}
+        headers = {"User-Agent": f"kvstore/{VERSION}".encode(), "Accept-Encoding": b"identity"}
         if token is not None:
             if not (token.strip() and token.strip().isprintable()):
                 raise ValueError("the token must be one line of printable text")
-            headers[b"Authorization"] = f"Bearer {token.strip()}".encode()
-        # Loading the authorities is slow, so plain HTTP gets a context that trusts nobody.
+            headers["Authorization"] = f"Bearer {token.strip()}".encode()
+        # Loading the authorities is slow.
         uses_tls = tls_ca or any(url.startswith("https:") for url in given)
-        tls = (
-            ssl.create_default_context(cafile=tls_ca) if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        )
-        self._timeout_s = timeout
         self._operations = Operations(
-            Router(given, follow_ring=route), retry_for, Quorums(r=r, w=w, strict=strict)
+            Router(given, follow_ring=route, timeout_s=timeout), retry_for, Quorums(r=r, w=w, strict=strict)
         )
-        self._http: Http = self._http_class(headers=headers, verify=tls, trust_env=False)
+        self._set_up(headers, ssl.create_default_context(cafile=tls_ca) if uses_tls else None)
 
-    def _request(self, send: Send) -> httpx.Request:
-        url, request = send
-        timeout_s = request.timeout_s or self._timeout_s
-        return self._http.build_request(
-            request.method,
-            url + request.target,
-            headers=request.headers,
-            content=request.body,
-            # Waiting for one of this client's own connections says nothing about the node.
-            timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, CONNECT_TIMEOUT_S), pool=60),
-        )
+    def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
+        raise NotImplementedError
 
 
 def _checked_url(text: str) -> str:
-    try:
-        url = httpx.URL(text.strip())
+    with suppress(ValueError):
+        url = urlsplit(text.strip())
+        is_plain = url.geturl().isprintable() and " " not in url.geturl() and url.path.isascii()
         if (
             url.scheme in ("http", "https")
-            and url.host
-            and (url.port or 0) < 65536
-            and not (url.query or url.fragment or url.userinfo)
+            and url.hostname
+            and url.port != 0
+            and is_plain
+            and not (url.query or url.fragment or "@" in url.netloc)
         ):
-            return str(url).rstrip("/")
-    except httpx.InvalidURL:
-        pass
+            return url._replace(netloc=url.netloc.lower().encode("idna").decode()).geturl().rstrip("/")
     raise ValueError(f"{text!r} is not a node's URL, such as {DEFAULT_URL}")
-
-
-@contextmanager
-def _failures_translated(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout) as error:
-        raise Unavailable(f"cannot reach {url}: {str(error) or 'timed out'}", "unreachable") from error
-    except httpx.TransportError as error:
-        raise Unavailable(
-            f"no answer from {url}: {str(error) or type(error).__name__}", "no_answer"
-        ) from error
 
 
 def _blocking(
@@ -131,10 +102,8 @@ def _awaitable(
     return method
 
 
-class Client(_Base[httpx.Client]):
-    """A connection to a cluster. Threads may share one. Close it, or use it in a `with` block."""
-
-    _http_class = httpx.Client
+class Client(_Base):
+    """A connection to a cluster, which threads and forks may share. Close it, or use a `with` block."""
 
     get = _blocking(Operations.get)
     read = _blocking(Operations.read)
@@ -160,8 +129,11 @@ class Client(_Base[httpx.Client]):
             page = self.keys_page(prefix, cursor=page.cursor)
             yield from page.keys
 
+    def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
+        self._transport = BlockingTransport(headers, tls)
+
     def close(self) -> None:
-        self._http.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -181,20 +153,13 @@ class Client(_Base[httpx.Client]):
                 time.sleep(step.seconds)
                 continue
             try:
-                with (
-                    _failures_translated(step.url),
-                    closing(self._http.send(self._request(step), stream=True)) as answer,
-                ):
-                    # Raw, because a value that was stored compressed must come back as it is.
-                    outcome = Reply(step.url, answer.status_code, answer.headers, b"".join(answer.iter_raw()))
+                outcome = self._transport.send(*step)
             except Unavailable as error:
                 outcome = error
 
 
-class AsyncClient(_Base[httpx.AsyncClient]):
+class AsyncClient(_Base):
     """As `Client`, for asyncio. Tasks may share one. Close it, or use it in an `async with` block."""
-
-    _http_class = httpx.AsyncClient
 
     get = _awaitable(Operations.get)
     read = _awaitable(Operations.read)
@@ -222,8 +187,14 @@ class AsyncClient(_Base[httpx.AsyncClient]):
             if not (cursor := page.cursor):
                 return
 
+    def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
+        # aiohttp is slow to import, and `Client` needs none.
+        from kvstore.client.awaiting import AsyncTransport
+
+        self._transport = AsyncTransport(headers, tls)
+
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._transport.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -243,9 +214,6 @@ class AsyncClient(_Base[httpx.AsyncClient]):
                 await asyncio.sleep(step.seconds)
                 continue
             try:
-                with _failures_translated(step.url):
-                    async with aclosing(await self._http.send(self._request(step), stream=True)) as answer:
-                        body = b"".join([chunk async for chunk in answer.aiter_raw()])
-                outcome = Reply(step.url, answer.status_code, answer.headers, body)
+                outcome = await self._transport.send(*step)
             except Unavailable as error:
                 outcome = error

@@ -25,7 +25,6 @@ from kvstore.client.steps import Reply, Request, Steps
 
 KEY_BYTES_MAX = 1024  # Repeats kvstore.model.limits, which would load the server's errors.
 UNTYPED = "application/octet-stream"  # As a single read reports a value that was stored without a type.
-SLOW_CALL_TIMEOUT_S = 60.0  # Pages and admin commands take longer than one quorum.
 
 T = TypeVar("T")
 
@@ -35,6 +34,7 @@ class Operations:
         self._router = router
         self._retry_for_s = retry_for_s
         self._quorums = quorums
+        self._usual_query = self._query_for({}, None)
 
     def get(self, key: str, **quorums: Unpack[Quorums]) -> Steps[Entry | None]:
         """The key's value, or None if it has none. Raises `Siblings` if it has several."""
@@ -205,6 +205,9 @@ class Operations:
         return Patience(self._retry_for_s)
 
     def _query(self, quorums: Quorums, ttl: int | None = None) -> str:
+        return self._query_for(quorums, ttl) if quorums or ttl is not None else self._usual_query
+
+    def _query_for(self, quorums: Quorums, ttl: int | None) -> str:
         if unknown := quorums.keys() - Quorums.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         chosen = self._quorums | quorums
@@ -232,7 +235,7 @@ def _path(route: str, key: str) -> str:
         raise Rejected(
             f"a key is 1 to {KEY_BYTES_MAX} bytes long, and this one is {len(encoded)}", "bad_request"
         )
-    # With slashes and lone dots left as they are, httpx would collapse `a/../b`.
+    # With slashes and lone dots left as they are, a proxy may collapse `a/../b`.
     return route + (key.replace(".", "%2E") if key in (".", "..") else quote(encoded, safe=""))
 
 
@@ -261,7 +264,7 @@ def _headers(
 
 def _page_request(route: str, prefix: str, cursor: str | None, limit: int | None) -> Request:
     query = _query(prefix=_utf8(prefix, "the prefix"), cursor=cursor, limit=limit)
-    return Request("GET", route + query, timeout_s=SLOW_CALL_TIMEOUT_S)
+    return Request("GET", route + query, is_slow=True)
 
 
 def _post(route: str, content: object) -> Request:
@@ -269,7 +272,7 @@ def _post(route: str, content: object) -> Request:
         body = msgspec.json.encode(content)
     except UnicodeError as error:
         raise Rejected(f"the request is not valid UTF-8: {error}", "bad_request") from None
-    return Request("POST", route, {"Content-Type": "application/json"}, body, SLOW_CALL_TIMEOUT_S)
+    return Request("POST", route, {"Content-Type": "application/json"}, body, is_slow=True)
 
 
 def _accepted(reply: Reply) -> Reply:
@@ -296,9 +299,11 @@ def _entry(key: str, reading: Reading) -> Entry | None:
     """Equal siblings count as one value, since a write that was sent twice leaves them."""
     if not reading.siblings:
         return None
-    if len({(s.value, s.content_type, s.content_encoding) for s in reading.siblings}) > 1:
-        raise Siblings(key, reading)
-    one = max(reading.siblings, key=lambda s: (s.expires_at is None, s.expires_at))
+    one = reading.siblings[0]
+    if len(reading.siblings) > 1:
+        if len({(s.value, s.content_type, s.content_encoding) for s in reading.siblings}) > 1:
+            raise Siblings(key, reading)
+        one = max(reading.siblings, key=lambda s: (s.expires_at is None, s.expires_at))
     return Entry(
         one.value,
         one.content_type,

@@ -8,7 +8,9 @@ import random
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from time import monotonic
+from typing import NamedTuple
 
 import mmh3
 import msgspec
@@ -20,6 +22,10 @@ RING_MAX_AGE_S = 30.0  # A stale ring costs only a hop, since any node serves an
 RING_RETRY_S = 2.0
 AVOID_S = 30.0
 PROBE_TIMEOUT_S = 1.0
+RING_TIMEOUT_S = 2.0
+QUICK_TIMEOUT_S = 4.0  # For a slow request, as long as there is another node to try.
+SLOW_TIMEOUT_S = 60.0
+RETRY_AFTER_S_MAX = 30
 PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 1.0
 
 _NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded")
@@ -40,6 +46,12 @@ class _Ring(msgspec.Struct):
     tokens: list[_Arc]
 
 
+class _Routes(NamedTuple):
+    tokens: list[int]
+    owners: list[tuple[str, ...]]  # For each token, the URLs of its owners.
+    others: tuple[str, ...]  # The given URLs, then all members.
+
+
 class _Identity(msgspec.Struct):
     cluster_id: str | None
 
@@ -56,6 +68,10 @@ class Patience:
     def spent(self) -> bool:
         return monotonic() >= self._deadline
 
+    def pause_for(self, retry_after_s: float) -> Pause:
+        """As long as a node asks, and a random part longer, so that refused clients spread out."""
+        return Pause(max(0, min(retry_after_s * random.uniform(1, 1.5), self._deadline - monotonic())))
+
     def pause(self) -> Pause:
         seconds, self._pause_s = self._pause_s, min(2 * self._pause_s, PAUSE_MAX_S)
         return Pause(max(0, min(seconds * random.uniform(0.5, 1), self._deadline - monotonic())))
@@ -64,64 +80,84 @@ class Patience:
 class Router:
     """Threads may share it: a race between them costs at most a needless hop or probe."""
 
-    def __init__(self, urls: Sequence[str], *, follow_ring: bool) -> None:
+    def __init__(self, urls: Sequence[str], *, follow_ring: bool, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._given = list(urls)
         self._trusted = set(urls)
         self._avoid_until: dict[str, float] = {}
         self._no_probes_until = 0.0
         self._cluster_id: str | None = None
-        self._ring: tuple[list[_Arc], dict[str, str]] = ([], {})
+        self._ring = _Routes([], [], tuple(urls))
         self._ring_due = 0.0 if follow_ring else float("inf")
 
     def send(
         self, request: Request, patience: Patience, key: bytes | None = None, *, repeatable: bool = True
     ) -> Steps[Reply]:
         """The first answer that another node would not better. It may be a refusal."""
-        yield from self._refresh_ring()
-        failure = Unavailable("no node answered", "unreachable")
-        untried = set(self._given)
+        if monotonic() >= self._ring_due:
+            yield from self._refresh_ring()
+        failure: Unavailable | None = None
+        tried: list[str] = []
         while True:
             for url in self._candidates(key):
-                if patience.spent and url not in untried:
+                if tried and patience.spent and (url in tried or url not in self._given):
                     continue
-                untried.discard(url)
+                tried.append(url)
                 if url not in self._trusted and not (yield from self._probe(url)):
                     continue
+                sent = False
                 try:
-                    return (yield from self._attempt(url, request))
+                    timeout_s = self._timeout_s
+                    if request.is_slow or timeout_s > QUICK_TIMEOUT_S * 2:
+                        timeout_s = yield from self._slow_timeout_s(url, request, tried, repeatable)
+                    sent = True
+                    return (yield from self._attempt(url, request, timeout_s))
                 except Unavailable as error:
                     # What a node said explains more than a connection that another one refused.
-                    if error.code != "unreachable" or failure.code == "unreachable":
+                    if not failure or error.code != "unreachable" or failure.code == "unreachable":
                         failure = error
-                    if error.code not in _NOT_CARRIED_OUT:
+                    if sent and error.code not in _NOT_CARRIED_OUT:
                         patience.in_doubt = True
                         if not repeatable:
                             raise
+                    if error.code == "overloaded":
+                        yield patience.pause_for(error.facts["retry_after_s"])
             if patience.spent:
-                raise failure
+                raise failure or Unavailable("no node answered", "unreachable")
             yield patience.pause()
 
-    def _attempt(self, url: str, request: Request) -> Steps[Reply]:
+    def _slow_timeout_s(self, url: str, request: Request, tried: list[str], repeatable: bool) -> Steps[float]:
+        """A long wait is for the last node, or one that has just shown life. A silent one is left sooner."""
+        long_s = max(self._timeout_s, SLOW_TIMEOUT_S if request.is_slow else 0)
+        if all(other in tried for other in self._given):
+            return long_s
+        if request.is_slow and repeatable:
+            return QUICK_TIMEOUT_S
+        yield from self._attempt(url, Request("GET", "/healthz"), RING_TIMEOUT_S)
+        return long_s
+
+    def _attempt(self, url: str, request: Request, timeout_s: float) -> Steps[Reply]:
         try:
-            reply: Reply = yield Send(url, request)
-            if isinstance(error := reply.error(), Unavailable):
+            reply: Reply = yield Send(url, request, timeout_s)
+            if reply.status >= 408 and isinstance(error := reply.error(), Unavailable):
+                asked = reply.headers.get("retry-after", "")
+                error.facts["retry_after_s"] = min(int(asked), RETRY_AFTER_S_MAX) if asked.isdecimal() else 1
                 raise error
-        except Unavailable:
-            self._avoid_until[url] = monotonic() + AVOID_S
+        except Unavailable as error:
+            if error.code != "overloaded":  # That passes, and the others are likely no better off.
+                self._avoid_until[url] = monotonic() + AVOID_S
             raise
         self._avoid_until.pop(url, None)
         return reply
 
     def _candidates(self, key: bytes | None) -> Iterator[str]:
         """The key's owners, the given URLs, then other members; but those that failed lately come last."""
-        arcs, urls = self._ring
-        owners = []
-        if key is not None and arcs:
-            token = mmh3.mmh3_x64_128_utupledigest(key)[0]
-            arc = arcs[bisect_left(arcs, token, key=lambda arc: arc.token) % len(arcs)]
-            owners = [urls[name] for name in arc.owners]
+        tokens, owners_at, others = self._ring
+        owners: tuple[str, ...] = ()
+        if key is not None and tokens:
+            owners = owners_at[bisect_left(tokens, mmh3.mmh3_x64_128_utupledigest(key)[0]) % len(tokens)]
         last_resorts = []
-        for url in dict.fromkeys([*owners, *self._given, *urls.values()]):
+        for url in chain(owners, (url for url in others if url not in owners)):
             now = monotonic()
             if now < self._avoid_until.get(url, 0) or (
                 now < self._no_probes_until and url not in self._trusted
@@ -142,24 +178,28 @@ class Router:
         self._avoid_until[url] = self._no_probes_until = monotonic() + AVOID_S
         return False
 
-    def _cluster_at(self, url: str, timeout_s: float | None = None) -> Steps[str | None]:
-        reply = yield from self._attempt(url, Request("GET", "/v1/status", timeout_s=timeout_s))
+    def _cluster_at(self, url: str, timeout_s: float) -> Steps[str | None]:
+        reply = yield from self._attempt(url, Request("GET", "/v1/status"), timeout_s)
         return reply.parsed(_Identity).cluster_id
 
     def _refresh_ring(self) -> Steps[None]:
         """A failure here is left for the request itself to meet and report."""
-        if monotonic() < self._ring_due:
-            return
         self._ring_due = monotonic() + RING_RETRY_S
+        timeout_s = min(self._timeout_s, RING_TIMEOUT_S)
         for url in self._candidates(None):
             if url not in self._trusted:
                 continue
             with suppress(Error):
-                ring = (yield from self._attempt(url, Request("GET", "/v1/ring"))).parsed(_Ring)
-                self._cluster_id = self._cluster_id or (yield from self._cluster_at(url))
+                ring = (yield from self._attempt(url, Request("GET", "/v1/ring"), timeout_s)).parsed(_Ring)
+                self._cluster_id = self._cluster_id or (yield from self._cluster_at(url, timeout_s))
                 scheme = url.partition(":")[0]
-                self._ring = (ring.tokens, {node.name: f"{scheme}://{node.address}" for node in ring.nodes})
+                urls = {node.name: f"{scheme}://{node.address}" for node in ring.nodes}
+                self._ring = _Routes(
+                    [arc.token for arc in ring.tokens],
+                    [tuple(urls[name] for name in arc.owners) for arc in ring.tokens],
+                    tuple(dict.fromkeys([*self._given, *urls.values()])),
+                )
                 self._ring_due = monotonic() + RING_MAX_AGE_S
                 return
-            if self._ring[0]:
+            if self._ring.tokens:
                 return  # The old ring will do until the next try.

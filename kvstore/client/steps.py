@@ -7,6 +7,9 @@ import msgspec
 
 from kvstore.client.errors import Error, Unavailable, error_of
 
+CONNECT_TIMEOUT_S = 2.0
+SLICE_BYTES = 256 << 10
+
 T = TypeVar("T")
 
 
@@ -15,12 +18,13 @@ class Request(NamedTuple):
     target: str  # The path and the query, already encoded.
     headers: Mapping[str, str] = {}
     body: bytes | None = None
-    timeout_s: float | None = None  # Instead of the client's own.
+    is_slow: bool = False  # Whether a sound node may take longer over it than the client's time-out.
 
 
 class Send(NamedTuple):
     url: str
     request: Request
+    timeout_s: float
 
 
 class Pause(NamedTuple):
@@ -30,7 +34,7 @@ class Pause(NamedTuple):
 class Reply(NamedTuple):
     url: str
     status: int
-    headers: Mapping[str, str]
+    headers: Mapping[str, str]  # To be asked in lower case.
     body: bytes
 
     def parsed(self, shape: type[T]) -> T:
@@ -56,6 +60,14 @@ class Reply(NamedTuple):
     def foreign(self) -> Error:
         kind = Unavailable if self.status >= 500 else Error  # Such as a proxy whose node is down.
         return kind(f"{self.url} answered {self.status}, but not as a kvstore node does", "bad_answer")
+
+
+def unreachable(url: str, error: BaseException) -> Unavailable:
+    return Unavailable(f"cannot reach {url}: {str(error) or 'timed out'}", "unreachable")
+
+
+def no_answer(url: str, error: BaseException) -> Unavailable:
+    return Unavailable(f"no answer from {url}: {str(error) or type(error).__name__}", "no_answer")
 
 
 # A `Send` is answered with a `Reply`, or by throwing `Unavailable` into the generator.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
-from aiohttp import web
 
 from kvstore.addresses import is_loopback
+from kvstore.http.headers import Headers
 from kvstore.model.grants import Grant, Role
 from kvstore.model.problems import Forbidden, Unauthorized
 
@@ -34,13 +34,12 @@ class Access:
         self._anonymous = Grant(Role.NONE if tokens else Role.WRITE if secrets else Role.ADMIN)
         self._local_names_only = on_loopback and not tokens
 
-    def grant(self, request: web.BaseRequest, role: Role) -> Grant:
-        headers = request.headers
-        if "Origin" in headers:
-            self._check_origin(request)
+    def grant(self, headers: Headers, role: Role) -> Grant:
+        if headers.origin is not None:
+            self._check_origin(headers.origin.lower(), headers.host.lower())
         if self._anonymous.role >= role:
             return self._anonymous
-        scheme, _, credential = headers.get("Authorization", "").partition(" ")
+        scheme, _, credential = headers.authorization.partition(" ")
         grant = self._grants.get(_fingerprint(credential.strip())) if scheme.lower() == "bearer" else None
         if grant is None:
             wanted = "the cluster secret or an admin token" if role is Role.ADMIN else "a valid token"
@@ -48,9 +47,8 @@ class Access:
         grant.require(role)
         return grant
 
-    def _check_origin(self, request: web.BaseRequest) -> None:
-        host = request.headers.get("Host", "").lower()
+    def _check_origin(self, origin: str, host: str) -> None:
         # A page can point its own name at 127.0.0.1, and would then pass for the same site.
         rebound = self._local_names_only and not is_loopback(host)
-        if rebound or request.headers["Origin"].lower() not in (f"http://{host}", f"https://{host}"):
+        if rebound or origin not in (f"http://{host}", f"https://{host}"):
             raise Forbidden("requests from the pages of other sites are refused")

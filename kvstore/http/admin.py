@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from aiohttp import web
 from msgspec import Meta, Struct
 
 from cluster.errors import ChangeRefused, NoMajority
 from cluster.placement.plan import Plan
-from kvstore.http.exchange import Exchange, answer
+from kvstore.http.answers import Answer, answer
+from kvstore.http.exchange import Exchange
 from kvstore.model.limits import RATE_MAX, RATE_MIN, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.problems import NoRoute, QuorumFailed, Refused
 from kvstore.node import Node
@@ -78,7 +78,7 @@ class AdminRoute:
     def __init__(self, node: Node) -> None:
         self._node = node
 
-    async def post(self, exchange: Exchange) -> web.Response:
+    async def post(self, exchange: Exchange) -> Answer:
         if exchange.tail not in COMMANDS:
             raise NoRoute(f"there is no such admin command; there are {', '.join(COMMANDS)}")
         exchange.query()

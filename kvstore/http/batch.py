@@ -1,9 +1,9 @@
 """`/v1/batch`: many operations in one request."""
 
 import msgspec
-from aiohttp import web
 
-from kvstore.http.exchange import Exchange, answer, problem_fields
+from kvstore.http.answers import Answer, answer, problem_fields
+from kvstore.http.exchange import Exchange
 from kvstore.http.params import needs_context
 from kvstore.http.results import described, quorum_met, why_no_value
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
@@ -25,15 +25,17 @@ class BatchRoute:
         self._service = service
         self._stats = stats
 
-    async def post(self, exchange: Exchange) -> web.Response:
+    async def post(self, exchange: Exchange) -> Answer:
         query = exchange.query(("r", "w", "quorum", "context"))
         defaults = Defaults(query.get("r"), query.get("w"), query.get("quorum"), needs_context(query))
         run = BatchRun(self._service, exchange.grant, defaults)
         ops = (await exchange.parsed_body(Batch, BATCH_BYTES_MAX, "the batch")).ops
-        exchange.hold(min(len(ops), BATCH_OPERATIONS_MAX) * OPERATION_BYTES)
-        results = {
-            index: self._result(exchange, ops[index], outcome) async for index, outcome in run.outcomes(ops)
-        }
+        size, count = exchange.held_bytes, min(len(ops), BATCH_OPERATIONS_MAX)
+        async with self._service.admission.large.turn(count, size):
+            exchange.hold(count * OPERATION_BYTES)
+            results = {
+                at: self._result(exchange, ops[at], outcome) async for at, outcome in run.outcomes(ops)
+            }
         return answer(
             {"results": [results[index] for index in range(len(ops))]}, as_msgpack=exchange.speaks_msgpack
         )

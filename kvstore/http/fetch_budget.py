@@ -22,6 +22,10 @@ class FetchBudget:
         self._waiting: deque[tuple[asyncio.Future[bool], float]] = deque()  # Each with its deadline.
         self._trickling = False
 
+    @property
+    def has_room(self) -> bool:
+        return self._inside * self._expected_bytes < FETCH_BYTES_MAX
+
     def enter(self) -> bool:
         """If not, `wait` for a turn."""
         if self._inside * self._expected_bytes >= FETCH_BYTES_MAX:

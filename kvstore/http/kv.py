@@ -1,19 +1,28 @@
-"""`/v1/kv` and `/v1/local`: one key at a time."""
+"""`/v1/kv` and `/v1/local`: one key at a time. The lean front and aiohttp both serve keys through this."""
 
-from kvstore.http.exchange import Exchange, problem_answer
-from kvstore.http.params import key_in_path, needs_context
+from functools import lru_cache
+
+from kvstore.http.answers import Answer, problem_answer
+from kvstore.http.exchange import Exchange
+from kvstore.http.headers import Headers
+from kvstore.http.params import key_in_path, needs_context, query_of
 from kvstore.http.results import quorum_met, timestamp, why_no_value
-from kvstore.http.small_answers import Answer, SmallAnswer
-from kvstore.model.grants import Role
-from kvstore.model.problems import NotImplementedYet
+from kvstore.model.grants import Grant, Role
+from kvstore.model.problems import NotImplementedYet, Problem
+from kvstore.requests.admission import SMALL_BYTES_MAX
 from kvstore.requests.quorum import DEFAULT_QUORUM, Quorum
-from kvstore.requests.reads import Reading
+from kvstore.requests.reads import Read, Reading
 from kvstore.requests.service import Service
+from kvstore.requests.writes import Write, Written
 from kvstore.stats import Stats
 
-_DELETE_PARAMETERS = ("r", "w", "quorum", "context")
-_PUT_PARAMETERS = (*_DELETE_PARAMETERS, "ttl")
+ROUTE = "/v1/kv/"
+
 _GET_PARAMETERS = ("r", "w", "quorum")
+_DELETE_PARAMETERS = (*_GET_PARAMETERS, "context")
+_PUT_PARAMETERS = (*_DELETE_PARAMETERS, "ttl")
+
+_query_of = lru_cache(maxsize=256)(query_of)  # A client sends the same few again and again.
 
 
 class KeyRoutes:
@@ -22,10 +31,9 @@ class KeyRoutes:
         self._stats = stats
 
     async def get(self, exchange: Exchange) -> Answer:
-        quorum = self._quorum("r", exchange.query(_GET_PARAMETERS))
-        read = self._service.get(exchange.grant, key_in_path(exchange.tail), quorum)
-        reading = await read.result()
-        return self._show(read.key, reading, {"KV-Quorum": quorum_met(reading, self._stats)})
+        with exchange.admitted(self._service.admission.reads):
+            read = self.start_read(exchange.grant, exchange.tail, exchange.raw_query)
+            return self.answer_read(read, await read.ended())
 
     async def get_local(self, exchange: Exchange) -> Answer:
         exchange.query()
@@ -35,38 +43,54 @@ class KeyRoutes:
 
     async def write(self, exchange: Exchange) -> Answer:
         """PUT and DELETE."""
-        headers, is_put, service = exchange.request.headers, exchange.request.method == "PUT", self._service
-        grant, text = exchange.grant, key_in_path(exchange.tail)
-        key = service.key(grant, text, Role.WRITE)
-        if "If-Match" in headers or "If-None-Match" in headers:
+        service, admission, value = self._service, self._service.admission, None
+        if exchange.request.method == "PUT":
+            service.key(exchange.grant, key_in_path(exchange.tail), Role.WRITE)
+            value = await exchange.body(service.value_bytes_max, "the value")
+        arguments = exchange.grant, exchange.tail, exchange.raw_query, exchange.headers, value
+        if value and len(value) > SMALL_BYTES_MAX:
+            async with admission.large.turn(1, len(value)):
+                write = self.start_write(*arguments)
+                return self.answer_write(write, await write.ended())
+        with exchange.admitted(admission.writes):
+            write = self.start_write(*arguments)
+            return self.answer_write(write, await write.ended())
+
+    def start_read(self, grant: Grant, tail: str, raw_query: str) -> Read:
+        quorum = self._quorum("r", _query_of(raw_query, _GET_PARAMETERS)) if raw_query else DEFAULT_QUORUM
+        return self._service.get(grant, key_in_path(tail), quorum)
+
+    def start_write(
+        self, grant: Grant, tail: str, raw_query: str, headers: Headers, value: bytes | None
+    ) -> Write:
+        """With no value, it is a delete."""
+        service, key, context = self._service, key_in_path(tail), headers.context
+        if headers.is_conditional:
             raise NotImplementedYet(
                 "conditional writes are not offered; use KV-Context to keep concurrent writes"
             )
-        query = exchange.query(_PUT_PARAMETERS if is_put else _DELETE_PARAMETERS)
-        quorum, context, required = self._quorum("w", query), headers.get("KV-Context"), needs_context(query)
-        if is_put:
-            value = await exchange.body(service.value_bytes_max, "the value")
-            version = service.version(
-                value, headers.get("Content-Type", ""), headers.get("Content-Encoding", "")
-            )
-            write = service.put(
-                grant, text, version, quorum, context=context, context_required=required, ttl=query.get("ttl")
-            )
-        else:
-            write = service.delete(grant, text, quorum, context=context, context_required=required)
-        written = await write.result()
-        return SmallAnswer(
-            {
-                "KV-Context": service.context(key, written),
-                "KV-Quorum": quorum_met(written, self._stats),
-                "Cache-Control": "no-store",
-            }
-        )
+        quorum, required, ttl = DEFAULT_QUORUM, False, None
+        if raw_query:
+            query = _query_of(raw_query, _DELETE_PARAMETERS if value is None else _PUT_PARAMETERS)
+            quorum, required, ttl = self._quorum("w", query), needs_context(query), query.get("ttl")
+        if value is None:
+            return service.delete(grant, key, quorum, context=context, context_required=required)
+        version = service.version(value, headers.content_type, headers.content_encoding)
+        return service.put(grant, key, version, quorum, context=context, context_required=required, ttl=ttl)
+
+    def answer_read(self, read: Read, outcome: Reading | Problem) -> Answer:
+        if isinstance(outcome, Problem):
+            return problem_answer(outcome)
+        return self._show(read.key, outcome, {"KV-Quorum": quorum_met(outcome, self._stats)})
+
+    def answer_write(self, write: Write, outcome: Written | Problem) -> Answer:
+        if isinstance(outcome, Problem):
+            return problem_answer(outcome)
+        context, quorum = self._service.context(write.key, outcome), quorum_met(outcome, self._stats)
+        return Answer(204, {"KV-Context": context, "KV-Quorum": quorum, "Cache-Control": "no-store"})
 
     def _quorum(self, name: str, query: dict[str, str]) -> Quorum:
         """Both sizes are checked, so that a client can send the same query with every request."""
-        if not query:
-            return DEFAULT_QUORUM
         return {size: self._service.quorum(size, query.get(size), query.get("quorum")) for size in "rw"}[name]
 
     def _show(self, key: bytes, reading: Reading, headers: dict[str, str]) -> Answer:
@@ -82,4 +106,4 @@ class KeyRoutes:
             headers["Content-Encoding"] = version.content_encoding
         if version.expires_ms:
             headers["KV-Expires"] = timestamp(version.expires_ms)
-        return SmallAnswer(headers, version.value)
+        return Answer(200, headers, version.value)

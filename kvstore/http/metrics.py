@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
-from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvstore.http.answers import Answer
 from kvstore.http.exchange import Exchange, Load
 from kvstore.node import Node
 from kvstore.stats import BUCKETS_S, Durations
@@ -24,10 +24,8 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    async def get(self, exchange: Exchange) -> web.Response:
-        return web.Response(
-            body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
-        )
+    async def get(self, exchange: Exchange) -> Answer:
+        return Answer(200, {"Content-Type": CONTENT_TYPE_LATEST}, generate_latest(self._registry))
 
     def collect(self) -> Iterator[Metric]:
         node, stats = self._node, self._node.stats
@@ -82,6 +80,7 @@ class Metrics(Collector):
             ("read_repairs", "Records sent to stale owners by reads.", stats.read_repairs),
             ("anti_entropy_records", "Records fetched by anti-entropy.", stats.anti_entropy_records),
             ("purged_records", "Records purged or pruned.", stats.purged_records),
+            ("cold_reads", "Calls that waited in a thread for the disk.", stats.cold_reads),
             ("retries", "Operations started again, as after a change of epoch.", stats.retries),
             ("damage_found", "Times that stored data was found damaged.", stats.damage_found),
             ("mended_records", "Records fetched after damage.", stats.mended_records),

@@ -3,32 +3,35 @@
 It routes on the raw path, because a general router would normalise or decode keys.
 """
 
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from http import HTTPStatus
-from time import perf_counter
+from time import monotonic
 from typing import NamedTuple
 
 from aiohttp import web
 
 from cluster.ports import Offload
-from cluster.rpc import links
+from kvstore.http import kv
 from kvstore.http.access import Access
 from kvstore.http.admin import AdminRoute
+from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, answer, problem_answer
 from kvstore.http.batch import BatchRoute
 from kvstore.http.bulk import BulkRoutes
-from kvstore.http.exchange import REQUESTS_MAX, Exchange, Load, answer, problem_answer
+from kvstore.http.exchange import Exchange, Load
 from kvstore.http.fetch_budget import FetchBudget
-from kvstore.http.kv import KeyRoutes
+from kvstore.http.headers import headers_of
 from kvstore.http.metrics import Metrics
-from kvstore.http.sending import send_in_slices
-from kvstore.http.small_answers import SMALL_ANSWER_BYTES, Answer, SmallAnswer
 from kvstore.http.views import ViewRoutes
 from kvstore.model.grants import Role
-from kvstore.model.problems import MethodNotAllowed, NoRoute, NotReady, Overloaded, Problem
+from kvstore.model.problems import MethodNotAllowed, NoRoute, NotReady, Problem
 from kvstore.node import Node
 
 Handler = Callable[[Exchange], Awaitable[Answer]]
+
+_SCHEME_AND_HOST = re.compile(r"^https?://[^/?#]*", re.IGNORECASE)  # As a proxy may send them.
 
 
 class Endpoint(NamedTuple):
@@ -38,31 +41,19 @@ class Endpoint(NamedTuple):
 
 
 class Router:
-    def __init__(
-        self,
-        node: Node,
-        access: Access,
-        load: Load,
-        metrics: Metrics,
-        network: links.WebSocketNetwork,
-        offload: Offload,
-    ) -> None:
+    def __init__(self, node: Node, access: Access, load: Load, metrics: Metrics, offload: Offload) -> None:
         self._stats = node.stats
-        self._access = access
-        self._network = network
         self._service = service = node.service
-        self.load = load
+        self.access, self.admission, self.load = access, service.admission, load
         self.stopping = False
-        keys, bulk, views = (
-            KeyRoutes(service, node.stats),
-            BulkRoutes(service),
-            ViewRoutes(node, offload),
-        )
+        self.keys = keys = kv.KeyRoutes(service, node.stats)
+        bulk, views = BulkRoutes(service), ViewRoutes(node, offload)
         write = Endpoint(keys.write, Role.WRITE)
         new_budget = partial(FetchBudget, node.settings.request_timeout_s)
+        self.key_budget = new_budget()
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
-            "/v1/kv/": {**_readable(keys.get, budget=new_budget()), "PUT": write, "DELETE": write},
+            kv.ROUTE: {**_readable(keys.get, budget=self.key_budget), "PUT": write, "DELETE": write},
             "/v1/local/": _readable(keys.get_local),
             "/v1/locate/": _readable(views.locate),
             "/v1/admin/": {"POST": Endpoint(AdminRoute(node).post, Role.ADMIN)},
@@ -81,75 +72,75 @@ class Router:
         }
         self._open_ended = [route for route in self._routes if route.endswith("/")]
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        started, load, method = perf_counter(), self.load, request.method
-        path, _, raw_query = request.raw_path.partition("?")
-        for route in self._open_ended:
-            if path.startswith(route):
-                break
-        else:
-            if path == links.PATH and "Origin" not in request.headers:
-                return await self._network.accept(request)
-            route = path if path in self._routes else ""
-        endpoint = self._routes[route].get(method) if route else None
-        if endpoint is None:
-            method = "other"  # A client must not be able to invent labels.
-        exchange = None
-        response: Answer
-        load.requests += 1
-        try:
-            if endpoint is None:
-                response = self._refuse(request, route)
-            else:
-                grant = self._access.grant(request, endpoint.role)
-                if load.requests > REQUESTS_MAX and endpoint.role and route != "/metrics":
-                    raise Overloaded("the node is serving as many requests as it can; try again shortly")
-                exchange = Exchange(request, path[len(route) :], raw_query, grant, load)
-                budget, size = endpoint.budget, 0
-                if budget and not budget.enter():
-                    await budget.wait()
-                try:
-                    response = await endpoint.handler(exchange)
-                    size = len(response.body) if isinstance(response.body, bytes) else 0
-                finally:
-                    if budget:
-                        budget.leave(size)
-                if type(response) is SmallAnswer and (self.stopping or not response.suits(request)):
-                    response = response.in_full()
-                if size > SMALL_ANSWER_BYTES:
-                    if method != "POST":  # `overloaded` promises that nothing was changed.
-                        exchange.hold(size)
-                    await send_in_slices(request, response)
-        except Problem as problem:
-            response = problem_answer(problem)
-        except Exception:
-            self._stats.requests[route, method, HTTPStatus.INTERNAL_SERVER_ERROR.value] += 1
-            raise
-        finally:
-            load.requests -= 1
-            if exchange:
-                load.held_bytes -= exchange.held_bytes
-        if self.stopping:
-            response.force_close()
-        self._stats.requests[route, method, response.status] += 1
-        self._stats.request_seconds[route].observe(perf_counter() - started)
-        return response
+    def count(self, route: str, method: str, status: int, took_s: float) -> None:
+        self._stats.requests[route, method, status] += 1
+        self._stats.request_seconds[route].observe(took_s)
 
-    def _refuse(self, request: web.BaseRequest, route: str) -> web.Response:
-        self._access.grant(request, Role.NONE)
+    @asynccontextmanager
+    async def serving(self, request: web.BaseRequest, prepared: Answer | None) -> AsyncIterator[Answer]:
+        """Gives the answer. The request counts as running, and the answer as held, until the block ends."""
+        started, status = monotonic(), HTTPStatus.INTERNAL_SERVER_ERROR.value
+        path, _, raw_query = _SCHEME_AND_HOST.sub("", request.raw_path).partition("?")
+        route = next((route for route in self._open_ended if path.startswith(route)), path)
+        route = route if route in self._routes else ""
+        endpoint = self._routes[route].get(request.method) if route else None
+        self.load.requests += 1
+        try:
+            with ExitStack() as held:
+                try:
+                    headers = headers_of(request.raw_headers)
+                    grant = self.access.grant(headers, endpoint.role if endpoint else Role.NONE)
+                    exchange = Exchange(
+                        request,
+                        path[len(route) :],
+                        raw_query,
+                        headers,
+                        grant,
+                        self.load,
+                        self.admission.large,
+                    )
+                    held.callback(exchange.release)
+                    result = prepared or (await _run(endpoint, exchange) if endpoint else self._refuse(route))
+                    # Not for a POST, since `overloaded` promises that nothing was changed.
+                    if len(result.body) > SMALL_ANSWER_BYTES and request.method != "POST":
+                        exchange.hold(len(result.body))
+                except Problem as problem:
+                    result = problem_answer(problem)
+                del prepared
+                status = result.status
+                yield result
+        finally:
+            self.load.requests -= 1
+            # A client must not be able to invent labels.
+            self.count(route, request.method if endpoint else "other", status, monotonic() - started)
+
+    def _refuse(self, route: str) -> Answer:
         if not route:
             raise NoRoute("there is no such route; keys are under /v1/kv/, and /openapi.json lists the rest")
         allowed = ", ".join(self._routes[route])
         return problem_answer(MethodNotAllowed(f"this route takes {allowed}"), {"Allow": allowed})
 
-    async def _healthz(self, exchange: Exchange) -> web.Response:
+    async def _healthz(self, exchange: Exchange) -> Answer:
         return answer({"status": "ok"})
 
-    async def _readyz(self, exchange: Exchange) -> web.Response:
+    async def _readyz(self, exchange: Exchange) -> Answer:
         if self.stopping:
             raise NotReady("the node is stopping; use another")
         self._service.check_ready()
         return answer({"status": "ready"})
+
+
+async def _run(endpoint: Endpoint, exchange: Exchange) -> Answer:
+    budget, size = endpoint.budget, 0
+    if budget and not budget.enter():
+        await budget.wait()
+    try:
+        result = await endpoint.handler(exchange)
+        size = len(result.body)
+    finally:
+        if budget:
+            budget.leave(size)
+    return result
 
 
 def _readable(

@@ -4,12 +4,12 @@ import mimetypes
 from importlib.resources import files
 
 import msgspec
-from aiohttp import web
 
 from cluster.placement.ring import CELL_SHIFT, Member, last_token_of, token_of
 from cluster.placement.topology import Topology
 from cluster.ports import Offload
-from kvstore.http.exchange import JSON, NO_STORE, Exchange, answer
+from kvstore.http.answers import JSON, NO_STORE, Answer, answer
+from kvstore.http.exchange import Exchange
 from kvstore.http.openapi import description
 from kvstore.http.params import key_in_path
 from kvstore.model.grants import Role
@@ -28,11 +28,11 @@ class ViewRoutes:
         self._tokens: tuple[Topology | None, msgspec.Raw] = (None, msgspec.Raw())
         self._ui = {file.name: file for file in files("kvstore").joinpath("ui").iterdir() if file.is_file()}
 
-    async def status(self, exchange: Exchange) -> web.Response:
+    async def status(self, exchange: Exchange) -> Answer:
         exchange.query()
         return answer(await self._node.observer.status(exchange.grant.prefix))
 
-    async def ring(self, exchange: Exchange) -> web.Response:
+    async def ring(self, exchange: Exchange) -> Answer:
         exchange.query()
         self._service.check_ready()
         topology = self._membership.topology
@@ -48,7 +48,7 @@ class ViewRoutes:
             }
         )
 
-    async def locate(self, exchange: Exchange) -> web.Response:
+    async def locate(self, exchange: Exchange) -> Answer:
         token = token_of(self._service.key(exchange.grant, key_in_path(exchange.tail), Role.READ))
         exchange.query()
         self._service.check_ready()
@@ -57,19 +57,18 @@ class ViewRoutes:
         owners = [self._described(members[node]) for node in topology.ring.owners(token >> CELL_SHIFT)]
         return answer({"token": token, "owners": owners})
 
-    async def openapi(self, exchange: Exchange) -> web.Response:
-        return web.Response(body=description(), content_type=JSON)
+    async def openapi(self, exchange: Exchange) -> Answer:
+        return Answer(200, {"Content-Type": JSON}, description())
 
-    async def ui(self, exchange: Exchange) -> web.Response:
+    async def ui(self, exchange: Exchange) -> Answer:
         file = self._ui.get(exchange.tail or "index.html")
         if file is None:
             raise NoRoute("the dashboard has no such file; it is at /ui")
-        return web.Response(
-            body=file.read_bytes(),
-            content_type=mimetypes.guess_type(file.name)[0],
-            charset="utf-8",
-            headers={**NO_STORE, "Content-Security-Policy": _PAGE_POLICY},
-        )
+        headers = {
+            "Content-Type": f"{mimetypes.guess_type(file.name)[0]}; charset=utf-8",
+            "Content-Security-Policy": _PAGE_POLICY,
+        }
+        return Answer(200, NO_STORE | headers, file.read_bytes())
 
     def _described(self, member: Member) -> dict[str, object]:
         address = self._membership.address_of(member.id) or member.address

@@ -15,6 +15,7 @@ from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import PAGE_KEYS_MAX, TTL_MAX_S, checked_key, checked_label, whole_number
 from kvstore.model.problems import BadRequest, ContextRequired, NotReady, TooLarge, time_unknown
 from kvstore.model.versions import NO_DOT, Clock, Version
+from kvstore.requests.admission import Admission
 from kvstore.requests.listing import Lister, Page
 from kvstore.requests.quorum import ALL, DEFAULT_QUORUM, MAJORITY, Quorum
 from kvstore.requests.reads import Allowance, Read, Reader, Reading
@@ -38,6 +39,7 @@ class Service:
         lister: Lister,
         records: Records,
         settings: Settings,
+        admission: Admission,
         traffic: Traffic,
         stats: Stats,
     ) -> None:
@@ -47,6 +49,7 @@ class Service:
         self._timeout_s = settings.request_timeout_s
         self._traffic = traffic
         self._stats = stats
+        self.admission = admission  # A front asks it first, since only the front knows what one request is.
         self.value_bytes_max = settings.value_bytes_max
 
     def check_ready(self) -> None:

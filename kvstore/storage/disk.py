@@ -1,6 +1,6 @@
 """The storage engine as the node sees it, and how its one key space is divided."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -58,6 +58,15 @@ class Disk(Protocol):
     """Writes are atomic and reach the disk in order. Every method may raise `DiskError`."""
 
     def get(self, key: bytes) -> bytes | None: ...
+
+    def peek(self, key: bytes) -> int | None:
+        """The size of the value, or None if reading it may have to wait for the disk. It is only a hint."""
+
+    def warm(self, keys: list[bytes]) -> Awaitable[None]:
+        """Bring keys into memory off the event loop. A failure shows when they are read."""
+
+    def is_behind(self) -> bool:
+        """Whether the engine is close to refusing writes until it has caught up with its own work."""
 
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]: ...
 

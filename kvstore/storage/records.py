@@ -1,6 +1,6 @@
 """This node's own copy of the records, in ring order, with its hash tree and its list of what to purge."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from cluster.errors import CallFailed, Reason
 from cluster.moves.hashtree import HashTree, digest_of
@@ -65,6 +65,9 @@ class Records:
         if self._damage.spans and self._damage.doubts(cell_at(position)):
             raise refusal()
         return self._store.get(RECORDS + position)
+
+    def warm(self, positions: Iterable[bytes]) -> Awaitable[None] | None:
+        return self._store.warm([RECORDS + position for position in positions])
 
     def get_unvouched(self, position: bytes) -> bytes | None:
         return self._store.get(RECORDS + position)

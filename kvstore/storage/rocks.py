@@ -10,6 +10,7 @@ import os
 import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -30,6 +31,11 @@ log = logging.getLogger(__name__)
 REOPEN_FREE_BYTES = 1 << 20  # Besides room for the log, which opening turns into a table.
 SYNCED_FILE_LAG_S = 5.0  # How far behind a loss of power can leave it.
 SCRUB_BYTES_PER_S = 2 << 20
+READERS = 4
+READ_AHEAD_KEYS = 16  # Their values are in memory together.
+
+# RocksDB refuses writes at 3 memtables that wait to be flushed, and at 20 tables that wait to be merged.
+BEHIND_MEMTABLES, BEHIND_TABLES = 2, 14
 
 # Rewriting everything costs at most three times the space that it frees.
 COMPACT_AFTER_SHARE = 0.25
@@ -54,6 +60,8 @@ class RocksDisk:
         self._rebuild: Rebuild | None = None
         self._synced_file: SyncedFile | None = None
         self._openings = self._milestone = 0
+        self._readers = ThreadPoolExecutor(READERS, "read")
+        self._reading: set[Future[None]] = set()
         self._in_use = threading.Lock()  # Keeps the database from being closed during a sync.
         try:
             self._open()
@@ -70,6 +78,29 @@ class RocksDisk:
             return self._db.get(key)
         except Exception as error:
             raise engine.translated(error) from error
+
+    def peek(self, key: bytes) -> int | None:
+        """RocksDB reports an error as an absent key, and a block that is not cached as an empty value."""
+        try:
+            may_exist, value = self._db.key_may_exist(key, True)  # type: ignore[misc]  # With `fetch`, it is a pair.
+        except Exception:
+            return None
+        return len(value) if value else None if may_exist else 0
+
+    async def warm(self, keys: list[bytes]) -> None:
+        reading = self._readers.submit(self._read_ahead, keys)
+        self._reading.add(reading)
+        try:
+            await asyncio.wrap_future(reading)
+        finally:
+            self._reading = {each for each in self._reading if not each.done()}
+
+    def is_behind(self) -> bool:
+        with suppress(Exception):  # A failing disk shows in the next write.
+            unflushed = self._db.property_int_value("rocksdb.num-immutable-mem-table") or 0
+            unmerged = int(self._db.property_value("rocksdb.num-files-at-level0") or 0)
+            return unflushed >= BEHIND_MEMTABLES or unmerged >= BEHIND_TABLES
+        return False
 
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
         return engine.scan(self._db, start, end)
@@ -151,6 +182,8 @@ class RocksDisk:
     def close(self) -> None:
         self._syncs.put(None)
         self._syncer.join()
+        self._readers.shutdown(cancel_futures=True)
+        self._reading.clear()
         if self._rebuild:
             self._rebuild.abandon()
             self._rebuild = None
@@ -187,6 +220,11 @@ class RocksDisk:
                     self._open()
         rebuild.abandon()
         done(failure)
+
+    def _read_ahead(self, keys: list[bytes]) -> None:
+        with suppress(Exception):
+            for first in range(0, len(keys), READ_AHEAD_KEYS):
+                self._db.get(keys[first : first + READ_AHEAD_KEYS])  # type: ignore[arg-type]  # Given a list, it releases the GIL.
 
     def _tables(self) -> list[str]:
         try:
@@ -261,6 +299,7 @@ class RocksDisk:
 
     def _close_db(self) -> None:
         self._refusal = DiskError("the database is closed")
+        wait(self._reading)
         if self._compactor and self._compactor.is_alive():
             self._db.cancel_all_background(True)
             self._compactor.join()

@@ -7,7 +7,7 @@ block is different: only the reads that meet it fail, while the disk salvages th
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 
 from cluster.errors import CallFailed, Reason
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 WAITERS_MAX = 20_000
 HOT_KEYS_MAX = 4096
 HOT_VALUE_BYTES_MAX = 2048
+PEEKED_BYTES_MAX = 16 << 10
 SALVAGE_PAUSE_S = 10.0  # After one that failed.
 
 
@@ -80,6 +81,20 @@ class Store:
         if value is None or len(value) <= HOT_VALUE_BYTES_MAX:
             self._hot[key] = value
         return value
+
+    def warm(self, keys: list[bytes]) -> Awaitable[None] | None:
+        """Something to wait for, unless `get` can have all these keys without waiting for the disk."""
+        hot, peek, cold = self._hot, self._disk.peek, []
+        for key in keys:
+            if key not in hot:
+                if (size := peek(key)) is None:
+                    cold.append(key)
+                elif size > PEEKED_BYTES_MAX:
+                    break  # Values this large fill a reply soon, so the later keys may never be read.
+        if not cold:
+            return None
+        self._stats.cold_reads += 1
+        return self._disk.warm(cold)
 
     def scan(
         self, prefix: bytes, start: bytes = b"", end: bytes | None = None

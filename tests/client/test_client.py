@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from threading import Event
 
-import httpx
 import pytest
 import trustme
 
 import kvstore
 from kvstore import NO_CONTEXT, AsyncClient, Client
+from kvstore.client.blocking import BlockingTransport
 from kvstore.model.limits import KEY_BYTES_MAX
 from tests.support.processes import Cluster, free_port, wait_until
 
@@ -42,13 +42,13 @@ def five(tmp_path_factory):
 @pytest.fixture
 def sent(monkeypatch):
     """Every request that goes out, as (method, address, path)."""
-    requests, send = [], httpx.Client.send
+    requests, send = [], BlockingTransport.send
 
-    def recording(self, request, **options):
-        requests.append((request.method, request.url.netloc.decode(), request.url.path))
-        return send(self, request, **options)
+    def recording(self, url, request, timeout_s):
+        requests.append((request.method, url.partition("//")[2], request.target.partition("?")[0]))
+        return send(self, url, request, timeout_s)
 
-    monkeypatch.setattr(httpx.Client, "send", recording)
+    monkeypatch.setattr(BlockingTransport, "send", recording)
     return requests
 
 
@@ -261,17 +261,16 @@ def test_the_client_keeps_to_its_urls_when_advertised_ones_mislead(
 ):
     with Cluster(tmp_path, 1) as other:
         decoy = other[0].address if leads_to == "another cluster" else f"127.0.0.1:{free_port()}"
-        hidden, send = {node.address for node in cluster.nodes}, httpx.Client.send
+        hidden, send = {node.address for node in cluster.nodes}, BlockingTransport.send
 
-        def from_outside(self, request, **options):
+        def from_outside(self, url, request, timeout_s):
             """As a host sees a container network: only the published port reaches the cluster."""
-            address = request.url.netloc.decode()
+            address = url.partition("//")[2]
             target = {published: cluster[0].address, **dict.fromkeys(hidden, decoy)}.get(address, address)
-            request.url = request.url.copy_with(netloc=target.encode())
-            return send(self, request, **options)
+            return send(self, f"http://{target}", request, timeout_s)
 
         published = f"127.0.0.1:{free_port()}"
-        monkeypatch.setattr(httpx.Client, "send", from_outside)
+        monkeypatch.setattr(BlockingTransport, "send", from_outside)
         sent.clear()
         with Client(f"http://{published}") as client:
             for number in range(10):

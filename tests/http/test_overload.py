@@ -1,7 +1,6 @@
 """Past its capacity a node refuses work, and its memory stays bounded."""
 
 import asyncio
-import resource
 import socket
 import ssl
 import sys
@@ -11,7 +10,7 @@ from random import Random
 import pytest
 import trustme
 
-from kvstore.http.exchange import HELD_BYTES_MAX, REQUESTS_MAX
+from kvstore.http.exchange import HELD_BYTES_MAX
 from kvstore.http.fetch_budget import FETCH_BYTES_MAX, FetchBudget
 from kvstore.model.problems import Overloaded
 from tests.support.api import read_answer
@@ -72,22 +71,15 @@ def node(tmp_path):
         yield cluster[0]
 
 
-def test_requests_past_the_limit_are_shed_while_probes_and_metrics_answer(node):
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+def test_requests_whose_bodies_never_come_shut_out_no_other(node):
     with ExitStack() as stack:
-        for _ in range(REQUESTS_MAX):
+        for _ in range(500):
             send(stack, node, request_head("PUT", "/v1/kv/slow", "Content-Length: 1"))
-        wait_until(lambda: node.metric("kvstore_requests_running") > REQUESTS_MAX)
-        shed = node.http.put("/v1/kv/shed")
-        assert (shed.status_code, shed.json()["code"], shed.headers["Retry-After"]) == (
-            503,
-            "overloaded",
-            "1",
-        )
+        wait_until(lambda: node.metric("kvstore_requests_running") > 500)
+        assert node.http.put("/v1/kv/other").status_code == 204
         assert node.http.get("/readyz").status_code == 200
     wait_at_rest(node)
-    assert node.http.get("/v1/kv/shed").status_code == 404
+    assert node.http.get("/v1/kv/slow").status_code == 404
 
 
 def test_uploads_that_never_end_hold_bounded_memory(node):
@@ -163,7 +155,7 @@ async def test_the_gate_passes_turns_on_in_order_and_widens_after_small_answers(
         gate.leave(100)
         if not gate.enter():
             await gate.wait()
-    assert all(gate.enter() for _ in range(REQUESTS_MAX))
+    assert all(gate.enter() for _ in range(1000))
 
 
 async def test_stuck_requests_leave_the_gate_ajar_and_nobody_waits_for_ever():

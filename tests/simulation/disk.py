@@ -33,6 +33,21 @@ class SimulatedDisk:
             raise DiskDamaged("block checksum mismatch")
         return self.data.get(key)
 
+    def peek(self, key):
+        is_bad = self.bad_block and self.bad_block[0] <= key < self.bad_block[1]
+        is_cold = self.sync_s > SYNC_S and self._rng.random() < 0.3
+        return None if is_bad or is_cold else len(self.data.get(key, b""))
+
+    def warm(self, keys):
+        warmed = self.loop.create_future()
+        self.loop.call_later(
+            self.sync_s * self._rng.random(), lambda: warmed.done() or warmed.set_result(None)
+        )
+        return warmed
+
+    def is_behind(self):
+        return False
+
     def scan(self, start, end):
         bad = self.bad_block and self.bad_block[0] < end and start < self.bad_block[1]
         for key in self.data.irange(start, self.bad_block[0] if bad else end, inclusive=(True, False)):

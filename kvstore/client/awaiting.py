@@ -1,0 +1,95 @@
+"""`AsyncClient`'s transport: a session of aiohttp for each event loop and process that uses it."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from functools import lru_cache
+
+import aiohttp
+from yarl import URL
+
+from kvstore.client.steps import CONNECT_TIMEOUT_S, SLICE_BYTES, Reply, Request, no_answer, unreachable
+
+CONNECTIONS_MAX = 128  # To each node. Further calls wait their turn, which says nothing about the node.
+
+_inherited: list[aiohttp.ClientSession] = []  # A forked child must not close these, even by collecting them.
+
+
+class AsyncTransport:
+    def __init__(self, headers: Mapping[str, bytes], tls: ssl.SSLContext | None) -> None:
+        self._headers = {name: value.decode() for name, value in headers.items()}
+        self._tls = tls
+        self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
+        self._process = os.getpid()
+
+    async def send(self, url: str, request: Request, timeout_s: float) -> Reply:
+        try:
+            if request.body is None or len(request.body) <= SLICE_BYTES:
+                return await self._exchange(url, request, request.headers, request.body, timeout_s)
+            async with asyncio.timeout(None) as silence:
+                headers = {**request.headers, "Content-Length": str(len(request.body))}
+                slices = _slices(request.body, silence, timeout_s)
+                return await self._exchange(url, request, headers, slices, timeout_s)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise unreachable(url, error) from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise no_answer(url, error) from error
+
+    async def close(self) -> None:
+        self._leave_the_parents()
+        if session := self._sessions.pop(asyncio.get_running_loop(), None):
+            await session.close()
+
+    async def _exchange(
+        self,
+        url: str,
+        request: Request,
+        headers: Mapping[str, str],
+        body: bytes | AsyncIterator[bytes] | None,
+        timeout_s: float,
+    ) -> Reply:
+        async with self._session().request(
+            request.method,
+            URL(url + request.target, encoded=True),
+            headers=headers,
+            data=body,
+            timeout=_timeout_of(timeout_s),
+            allow_redirects=False,
+            skip_auto_headers=None if body is None else ("Content-Type",),
+        ) as answer:
+            return Reply(url, answer.status, answer.headers, await answer.read())
+
+    def _session(self) -> aiohttp.ClientSession:
+        self._leave_the_parents()
+        loop = asyncio.get_running_loop()
+        if loop not in self._sessions:
+            for ended in [other for other in list(self._sessions) if other.is_closed()]:
+                self._sessions.pop(ended, None)
+            self._sessions[loop] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(
+                    limit=0, limit_per_host=CONNECTIONS_MAX, ssl=self._tls or True
+                ),
+                headers=self._headers,
+                auto_decompress=False,  # A value that was stored compressed comes back as it is.
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._sessions[loop]
+
+    def _leave_the_parents(self) -> None:
+        if self._process != os.getpid():
+            _inherited.extend(self._sessions.values())
+            self._sessions, self._process = {}, os.getpid()
+
+
+@lru_cache(maxsize=64)
+def _timeout_of(silence_s: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(sock_connect=min(silence_s, CONNECT_TIMEOUT_S), sock_read=silence_s)
+
+
+async def _slices(body: bytes, silence: asyncio.Timeout, timeout_s: float) -> AsyncIterator[bytes]:
+    """aiohttp times the answer only, so a node that stops taking a large body is timed here."""
+    for start in range(0, len(body), SLICE_BYTES):
+        silence.reschedule(asyncio.get_running_loop().time() + timeout_s)
+        yield body[start : start + SLICE_BYTES]
+    silence.reschedule(None)

@@ -1,0 +1,39 @@
+"""An answer, whichever of the two ways it is sent."""
+
+from http import HTTPStatus
+
+import msgspec
+
+from kvstore.model.problems import Problem, Unauthorized
+
+JSON = "application/json"
+MSGPACK = "application/msgpack"
+NO_STORE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+SMALL_ANSWER_BYTES = 32 << 10  # The socket takes this much at once, however slow the client is.
+
+
+class Answer(msgspec.Struct, gc=False):
+    """Headers may go out unchecked. Those from a client were held to printable ASCII when stored."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes = b""
+
+
+def answer(content: object, *, as_msgpack: bool = False) -> Answer:
+    body = msgspec.msgpack.encode(content) if as_msgpack else msgspec.json.encode(content) + b"\n"
+    return Answer(200, {"Content-Type": MSGPACK if as_msgpack else JSON, **NO_STORE}, body)
+
+
+def problem_fields(problem: Problem) -> dict[str, object]:
+    return {"status": problem.status, "code": problem.code, "detail": problem.detail, **problem.facts}
+
+
+def problem_answer(problem: Problem, headers: dict[str, str] | None = None) -> Answer:
+    fields = {"type": "about:blank", "title": HTTPStatus(problem.status).phrase, **problem_fields(problem)}
+    headers = {"Content-Type": "application/problem+json", **NO_STORE, **(headers or {})}
+    if problem.status == HTTPStatus.SERVICE_UNAVAILABLE:
+        headers["Retry-After"] = "1"
+    elif isinstance(problem, Unauthorized):
+        headers["WWW-Authenticate"] = "Bearer"
+    return Answer(problem.status, headers, msgspec.json.encode(fields) + b"\n")

@@ -1,0 +1,118 @@
+"""aiohttp's side of a connection: every request that the lean front does not serve itself."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import cast
+
+from aiohttp import web
+
+from cluster.rpc import links
+from kvstore.http import exchange
+from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
+from kvstore.http.router import Router
+from kvstore.model.problems import BadRequest
+
+log = logging.getLogger(__name__)
+
+LINE_BYTES_MAX = 8190
+SLICE_BYTES = 128 << 10
+NEVER_S = 10 * 365 * 24 * 3600  # The front closes idle connections, since only it sees all their requests.
+
+
+class GeneralServer(web.Server):
+    def __init__(self, router: Router, network: links.WebSocketNetwork) -> None:
+        super().__init__(self._handle)
+        self._router = router
+        self._network = network
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        handler = cast(GeneralHandler, request.protocol)
+        handler.is_idle = False
+        if request.raw_path == links.PATH and "Origin" not in request.headers:
+            return await self._network.accept(request, handler.note_peer_link)
+        prepared, handler.prepared = handler.prepared, None
+        async with self._router.serving(request, prepared) as answer:
+            del prepared
+            is_large = len(answer.body) > SMALL_ANSWER_BYTES
+            response = (
+                web.StreamResponse(status=answer.status, headers=answer.headers)
+                if is_large
+                else _whole(answer)
+            )
+            # What is left of a body would have to be read before the next request.
+            if self._router.stopping or not request.content.is_eof():
+                response.force_close()
+            if is_large:
+                await _send_in_slices(request, response, answer.body)
+        return response
+
+
+class GeneralHandler(web.RequestHandler):
+    __slots__ = ("_on_answered", "is_idle", "is_peer_link", "prepared")
+
+    def __init__(self, server: GeneralServer, on_answered: Callable[[bool], None]) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]  # The documented way to turn it off.
+            logger=log,
+            auto_decompress=False,
+            keepalive_timeout=NEVER_S,
+            max_line_size=LINE_BYTES_MAX,
+            max_field_size=LINE_BYTES_MAX,
+        )
+        self._on_answered = on_answered
+        self.prepared: Answer | None = None  # The answer to the next request, if the front already has it.
+        self.is_idle = True
+        self.is_peer_link = False
+
+    def note_peer_link(self) -> None:
+        self.is_peer_link = True
+
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
+        resp, reset = await super().finish_response(request, resp, start_time)
+        self.is_idle = True
+        self._on_answered(bool(resp.keep_alive) and not reset)
+        return resp, reset
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if status != HTTPStatus.BAD_REQUEST:
+            return super().handle_error(request, status, exc, message)
+        # The parser's own message quotes the request, which may hold a token.
+        problem = BadRequest(
+            f"the request is not valid HTTP, has too many headers, or has a line over {LINE_BYTES_MAX} "
+            "bytes; percent-encode the key, and use https only if the node has a certificate"
+        )
+        response = _whole(problem_answer(problem))
+        response.force_close()
+        return response
+
+
+def _whole(answer: Answer) -> web.Response:
+    return web.Response(status=answer.status, headers=answer.headers, body=answer.body)
+
+
+async def _send_in_slices(request: web.BaseRequest, response: web.StreamResponse, body: bytes) -> None:
+    """At the client's pace, so that the answer counts as held for as long as it is in memory."""
+    response.content_length = len(body)
+    try:
+        async with asyncio.timeout(exchange.CLIENT_PATIENCE_S):
+            await response.prepare(request)
+            # Copies, because the unsent end of a view would keep the whole body alive.
+            for start in range(0, 0 if request.method == "HEAD" else len(body), SLICE_BYTES):
+                await response.write(body[start : start + SLICE_BYTES])
+    except OSError:
+        if request.transport:
+            request.transport.abort()
+    finally:
+        del body  # aiohttp keeps the error of a lost connection, and so this frame.

@@ -1,0 +1,47 @@
+"""The headers of a request that the API acts on. One whose meaning is not implemented is refused."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from kvstore.model.problems import BadRequest, NotImplementedYet
+
+_CONDITIONS = ("if-match", "if-none-match", "if-unmodified-since")
+_SINGLE = ("authorization", "content-type", "host", "kv-context", "origin")
+
+
+class Headers(msgspec.Struct, gc=False):
+    host: str
+    origin: str | None
+    authorization: str
+    context: str | None
+    content_type: str
+    content_encoding: str
+    is_conditional: bool
+
+
+def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
+    found: dict[str, str] = {}
+    for raw_name, raw_value in lines:
+        name, value = (
+            raw_name.decode("latin-1").lower(),
+            raw_value.strip(b" \t").decode(errors="surrogateescape"),
+        )
+        if name in found and name in _SINGLE:
+            raise BadRequest(f"the header {name} is given twice")
+        found[name] = f"{found[name]}, {value}" if found.get(name) else value
+    if "content-range" in found:
+        raise BadRequest("a value cannot be sent in ranges; send all of it, without Content-Range")
+    if found.get("transfer-encoding", "chunked").lower() != "chunked":
+        raise NotImplementedYet(
+            "the only transfer encoding is chunked; name a compression in Content-Encoding"
+        )
+    return Headers(
+        host=found.get("host", ""),
+        origin=found.get("origin"),
+        authorization=found.get("authorization", ""),
+        context=found.get("kv-context"),
+        content_type=found.get("content-type", ""),
+        content_encoding=found.get("content-encoding", ""),
+        is_conditional=any(name in found for name in _CONDITIONS),
+    )

@@ -1,0 +1,136 @@
+"""Accepts connections, and closes the idlest when descriptors run short.
+
+It accepts them itself, because the event loop's server hides a connection until its TLS handshake ends.
+"""
+
+import asyncio
+import resource
+import socket
+import ssl
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from cluster.rpc.links import WebSocketNetwork
+from cluster.tasks import Tasks
+from kvstore.addresses import split_address
+from kvstore.http.front import Connection
+from kvstore.http.general import GeneralServer
+from kvstore.http.router import Router
+
+CONNECTIONS_MAX = 8192
+BACKLOG = 4096
+ACCEPTS_PER_TICK = 64
+HANDSHAKE_S = 10.0
+SWEEP_S = 0.5
+CLOSED_AT_ONCE = 1 / 16  # Of the limit, so that the search for the idlest is rare.
+STUCK_S = 1.0  # A request that has run this long may be cut off too, if no connection is idle.
+
+
+class Listener:
+    def __init__(self, router: Router, network: WebSocketNetwork, tls: ssl.SSLContext | None) -> None:
+        self._router = router
+        self._general = GeneralServer(router, network)
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Tasks()
+        self._sockets: list[socket.socket] = []
+        self._connections: dict[Connection, asyncio.Task[None]] = {}  # Each with the task that opens it.
+        # The other half is for the database and the links to peers, which clients must not starve.
+        self._connections_max = _raise_file_limit(2 * CONNECTIONS_MAX) // 2
+
+    def start(self, address: str) -> None:
+        """Raises `OSError` if the address cannot be had."""
+        found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+        for family, place in dict.fromkeys((family, place) for family, *_, place in found):
+            self._sockets.append(listening := socket.create_server(place, family=family, backlog=BACKLOG))
+            listening.setblocking(False)
+            self._watch(listening)
+        self._tasks.every(SWEEP_S, self._sweep)
+
+    def stop_accepting(self) -> None:
+        while self._sockets:
+            listening = self._sockets.pop()
+            self._loop.remove_reader(listening)
+            listening.close()
+
+    async def close(self) -> None:
+        self.stop_accepting()
+        await self._tasks.close()
+        self._general.pre_shutdown()
+        await self._general.shutdown(0.5)
+        for connection in list(self._connections):
+            connection.abort()
+
+    def _watch(self, listening: socket.socket) -> None:
+        if listening in self._sockets:
+            self._loop.add_reader(listening, self._accept, listening)
+
+    def _accept(self, listening: socket.socket) -> None:
+        for _ in range(min(ACCEPTS_PER_TICK, self._connections_max // 8 + 1)):
+            try:
+                accepted, _ = listening.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError:  # Out of descriptors after all.
+                self._close_the_idlest()
+                self._loop.remove_reader(listening)
+                self._loop.call_later(0.05, self._watch, listening)
+                return
+            if len(self._connections) >= self._connections_max and not self._close_the_idlest():
+                accepted.close()
+                continue
+            connection = Connection(self._router, self._general, self._forget)
+            self._connections[connection] = opening = self._tasks.spawn(self._open(connection, accepted))
+            opening.add_done_callback(partial(_close_if_cancelled, accepted))
+            self._router.load.connections = len(self._connections)
+
+    async def _open(self, connection: Connection, accepted: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: connection,
+                accepted,
+                ssl=self._tls,
+                ssl_handshake_timeout=HANDSHAKE_S if self._tls else None,
+            )
+        except OSError:
+            accepted.close()
+            self._forget(connection)
+
+    def _forget(self, connection: Connection) -> None:
+        self._connections.pop(connection, None)
+        self._router.load.connections = len(self._connections)
+
+    def _close_the_idlest(self) -> bool:
+        stuck_since = monotonic() - STUCK_S
+        spare = [
+            c
+            for c in self._connections
+            if not c.is_busy or (c.active_at < stuck_since and not c.is_peer_link)
+        ]
+        # One that has only just come may not have been read yet, so it goes after those that are stuck.
+        spare.sort(key=lambda c: (c.active_at >= stuck_since, c.is_busy, c.active_at))
+        for connection in spare[: int(self._connections_max * CLOSED_AT_ONCE) + 1]:
+            self._connections[connection].cancel()
+            connection.abort()
+            self._forget(connection)
+        return bool(spare)
+
+    async def _sweep(self) -> None:
+        now = monotonic()
+        for connection in list(self._connections):
+            connection.check_patience(now)
+
+
+def _close_if_cancelled(accepted: socket.socket, opening: asyncio.Task[None]) -> None:
+    """It may have been cancelled before it began."""
+    if opening.cancelled():
+        accepted.close()
+
+
+def _raise_file_limit(wanted: int) -> int:
+    """How many of the wanted descriptors the process may now have."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses less than it calls its hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else max(soft, wanted), hard))
+    return min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
