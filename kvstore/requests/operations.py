@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from cluster.placement.ring import cell_at, key_at, position_of
 from kvstore.model.problems import Problem
+from kvstore.requests.cadence import Wave
 from kvstore.requests.quorum import Quorum
 
 Result = TypeVar("Result")
@@ -14,7 +15,7 @@ Result = TypeVar("Result")
 class Operation(Generic[Result]):
     """It belongs to the node, so a client that hangs up cancels none of its work. It ends by its deadline."""
 
-    __slots__ = ("cell", "deadline", "on_done", "outcome", "position", "quorum", "size")
+    __slots__ = ("cell", "deadline", "on_done", "outcome", "position", "quorum", "size", "wave")
 
     def __init__(self, key: bytes, quorum: Quorum, deadline: float, size: int = 0) -> None:
         self.position = position = position_of(key)
@@ -22,6 +23,7 @@ class Operation(Generic[Result]):
         self.quorum = quorum
         self.deadline = deadline
         self.size = size  # The bytes that it sends.
+        self.wave: Wave | None = None
         self.outcome: Result | Problem | None = None
         self.on_done: Callable[[Result | Problem], None] | None = None  # Never runs before the next tick.
 
@@ -32,6 +34,9 @@ class Operation(Generic[Result]):
     def conclude(self, outcome: Result | Problem) -> None:
         if self.outcome is None:
             self.outcome = outcome
+            if wave := self.wave:
+                self.wave = None
+                wave.leave()
             if on_done := self.on_done:
                 self.on_done = None
                 on_done(outcome)

@@ -83,15 +83,20 @@ def _groups_for(placement: Placement, size: int) -> list[tuple[tuple[NodeId, ...
     return groups
 
 
+def _ranks(topology: Topology, me: NodeId) -> dict[NodeId, int]:
+    """This node first, then its zone, then one zone after another, which makes for few and full frames."""
+    members = sorted(topology.nodes.values(), key=lambda member: member.zone)
+    my_zone = topology.nodes[me].zone if me in topology.nodes else ""
+    members.sort(key=lambda member: (member.id != me, member.zone < my_zone))
+    return {member.id: rank for rank, member in enumerate(members)}
+
+
 class Placements:
     """Finds what a key's quorum needs in one topology. Arcs with the same owners share a placement."""
 
     def __init__(self, topology: Topology, me: NodeId) -> None:
         self.topology = topology
-        nodes = list(topology.nodes)
-        mine = nodes.index(me) if me in topology.nodes else 0
-        # This node first, then always the same peers, which makes for fewer and fuller frames.
-        self._ranks = {node: (index - mine) % len(nodes) for index, node in enumerate(nodes)}
+        self._ranks = _ranks(topology, me)
         self._arc_ends = sorted([*(cell for ring in topology.rings for cell in ring.cells), CELLS])
         self._by_arc: list[Placement | None] = [None] * len(self._arc_ends)
         self._by_owners: dict[object, Placement] = {}

@@ -1,7 +1,7 @@
 """Puts one question to the owners of many keys, until each key has its quorum.
 
-All that is submitted in one loop tick makes one round. Each peer gets one call with all its keys, so the
-cost of an operation does not grow with the cluster. Each key is counted by a tally of its own.
+The operations that have gathered make one round. Each peer gets one call with all its keys, so the cost of
+an operation does not grow with the cluster. Each key is counted by a tally of its own.
 
 Nothing is sent for an operation after its deadline, and no later answer counts. Purging and mending
 rely on that.
@@ -19,6 +19,7 @@ from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from cluster.rpc.peers import ANYONE
 from kvstore.model.problems import NotReady, Problem
+from kvstore.requests.cadence import Cadence, Leading, Wave
 from kvstore.requests.quorum import Needs, Placements, Quorum
 from kvstore.requests.tally import Answer, Tally
 from kvstore.stats import Stats
@@ -38,6 +39,7 @@ class Keyed(Protocol):
     quorum: Quorum
     deadline: float
     size: int
+    wave: Wave | None
 
     def conclude(self, outcome: Problem) -> None: ...
 
@@ -52,11 +54,14 @@ class Step(ABC, Generic[Op, Answer]):
     """One kind of round: what is asked, and what follows from the answers."""
 
     asks_every_owner = False
+    cadence: type[Cadence] = Leading
 
     def __init__(self, mesh: Mesh, stats: Stats) -> None:
         self.mesh = mesh
         self.stats = stats
+        self.calm_choices: dict[Needs, tuple[NodeId, ...]] = {}  # Whom to ask while all owners respond.
         self._queue: list[Op] = []
+        self._cadence = self.cadence(mesh.loop, self._start_round)
         self._placements = Placements(mesh.membership.topology, mesh.membership.me.id)
 
     @abstractmethod
@@ -79,9 +84,8 @@ class Step(ABC, Generic[Op, Answer]):
         """With `asks_every_owner`: this one will never get these."""
 
     def submit(self, operation: Op) -> None:
-        if not self._queue:
-            self.mesh.loop.call_soon(self._start_round)
         self._queue.append(operation)
+        self._cadence.add(operation)
 
     def retry(self, operation: Op, problem: Problem) -> None:
         """Submit it again shortly, or end it with `problem` if its time is up."""
@@ -99,7 +103,7 @@ class Step(ABC, Generic[Op, Answer]):
                 operation.conclude(NotReady(obstacle))
             return
         if self._placements.topology is not membership.topology:
-            self._placements = Placements(membership.topology, membership.me.id)
+            self._placements, self.calm_choices = Placements(membership.topology, membership.me.id), {}
         Round(self, self._placements).start(operations)
 
 
@@ -121,12 +125,13 @@ class Round(Generic[Op, Answer]):
         needs_of, tallies = self._placements.needs, self._tallies
         first_asked: dict[Needs, tuple[NodeId, ...]] = {}
         by_owner: dict[NodeId, list[Tally[Op, Answer]]] = defaultdict(list)
+        responsive: set[NodeId] = set()
         unusual = []
         for operation in operations:
             needs = needs_of(operation.cell, operation.quorum)
             asked = first_asked.get(needs)
             if asked is None:
-                asked = first_asked[needs] = self._usual_choice(operation.cell, needs)
+                asked = first_asked[needs] = self._usual_choice(operation.cell, needs, responsive)
             tally: Tally[Op, Answer] = Tally(operation, operation.cell, needs, asked)
             tallies.append(tally)
             for node in asked:
@@ -147,11 +152,20 @@ class Round(Generic[Op, Answer]):
             self._next_step_at = now + HEDGE_S
             self._set_timer()
 
-    def _usual_choice(self, cell: int, needs: Needs) -> tuple[NodeId, ...]:
+    def _usual_choice(self, cell: int, needs: Needs, responsive: set[NodeId]) -> tuple[NodeId, ...]:
         """Whom to ask for any key with these needs; nobody, if that takes stand-ins, which vary by key."""
+        for node in needs.placement.owners:
+            if node not in responsive and self._mesh.is_responsive(node):
+                responsive.add(node)
+        is_calm = responsive.issuperset(needs.placement.owners)
+        if is_calm and (known := self._step.calm_choices.get(needs)):
+            return known
         sample: Tally[None, Answer] = Tally(None, cell, needs)
         sample.choose(self._mesh, self._first_owners(needs))
-        return () if sample.stand_ins else sample.asked
+        choice = () if sample.stand_ins else sample.asked
+        if is_calm:
+            self._step.calm_choices[needs] = choice
+        return choice
 
     def _first_owners(self, needs: Needs) -> Sequence[NodeId]:
         is_down = self._mesh.is_down

@@ -20,6 +20,7 @@ from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings, time_unknown
 from kvstore.model.versions import Clock, Dot, Record, Version
 from kvstore.requests import calls
+from kvstore.requests.cadence import Following
 from kvstore.requests.calls import (
     Lookup,
     Mint,
@@ -74,6 +75,7 @@ class Storer(Step[Write, None]):
     """The second round. Owners that miss a write get it later, as a hint."""
 
     asks_every_owner = True
+    cadence = Following
 
     def __init__(self, mesh: Mesh, hints: Hints, stats: Stats) -> None:
         super().__init__(mesh, stats)
