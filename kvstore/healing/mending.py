@@ -120,7 +120,7 @@ class Mender:
                     self._store.mark_mended()
             return
         while damage.uncounted:
-            self._recount_some()
+            await self._recount_some()
             await asyncio.sleep(0.001)
         if not self._mesh.membership.belongs:
             return
@@ -134,9 +134,17 @@ class Mender:
         elif self.problem != before:
             log.warning("%s", self.problem)
 
-    def _recount_some(self) -> None:
+    async def _recount_some(self) -> None:
         if self._records.recount_some() and self._hints.recount_some(self._records.watermark):
+            await self._keep_the_count()
             self._damage.set_uncounted(False)
+
+    async def _keep_the_count(self) -> None:
+        """After a disk error the named values are written again, but the count would be lost."""
+        failures = self._store.failures
+        await synced(self._store)
+        if self._store.failures != failures:
+            raise CallFailed(Reason.STORAGE, "the disk failed meanwhile")
 
     def _wait_left_s(self) -> float:
         return self._damage.found_at + self._request_timeout_s - self._mesh.loop.time()

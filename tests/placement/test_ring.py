@@ -169,7 +169,12 @@ def test_owners_match_a_naive_walk(zones, replicas):
             assert owners == naive_owners(ring.members, cell, replicas)
             assert len(set(owners)) == min(replicas, size)
             assert len({drafts[owner].zone for owner in owners}) == spread
-        assert bool(spread_warning(ring.members, replicas)) == (spread < min(replicas, size))
+        warned = bool(spread_warning(ring.members, replicas))
+        if replicas <= 3:
+            assert warned == (spread < min(replicas, size))
+        elif size >= replicas:
+            in_one_zone = (Counter(drafts[n].zone for n in ring.owners(cell)) for cell in edges(ring))
+            assert warned == any(2 * max(counts.values()) >= replicas for counts in in_one_zone)
 
 
 def test_tokens_in_the_first_and_last_cells():

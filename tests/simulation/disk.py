@@ -131,7 +131,9 @@ class SimulatedDisk:
     def _fall_back(self, start, end):
         for key in list(self.data.irange(start, end, inclusive=(True, False))):
             del self.data[key]
-        self.data.update({key: value for key, value in self._older.items() if start <= key < end})
+        older = {key: value for key, value in self._older.items() if start <= key < end}
+        self.data.update(older)
+        self._note_synced(older.items())
 
     def _note_loss(self, cause, start, end):
         earlier = msgspec.msgpack.decode(self.data[LOSS], type=Loss).ranges if self.data.get(LOSS) else []
@@ -148,10 +150,13 @@ class SimulatedDisk:
 
     def _keep(self, count):
         for changes, _ in self._undo[:count]:
-            for key, value in changes:
-                if value and key[:1] in (RECORDS, HINTS):
-                    self.ever_synced[key[1 if key[:1] == RECORDS else 9 :]].append(value)
+            self._note_synced(changes)
         del self._undo[:count]
+
+    def _note_synced(self, changes):
+        for key, value in changes:
+            if value and key[:1] in (RECORDS, HINTS):
+                self.ever_synced[key[1 if key[:1] == RECORDS else 9 :]].append(value)
 
     def _apply(self, changes):
         replaced = []

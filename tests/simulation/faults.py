@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from cluster.errors import ClusterError
 from kvstore.model.problems import Problem
@@ -248,6 +249,8 @@ class Faults:
 
     def replace(self, machine):
         if self._may_lose_a_copy(machine):
+            seeds = dict.fromkeys([*machine.settings.join, *(m.address for m in self._world.members())])
+            machine.settings = replace(machine.settings, join=tuple(seeds))  # A lone founder knew no other.
             machine.empty()
             self._later(3, lambda: self._revive(machine))
 

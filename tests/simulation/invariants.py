@@ -2,7 +2,9 @@
 
 from collections import Counter
 
+from cluster.membership.spread import PULL_TOPOLOGY
 from cluster.placement.ring import cell_at, position_of, spans_of
+from cluster.rpc.peers import SWEEP_S
 from kvstore.model.encoding import merge_encoded
 from kvstore.requests.quorum import ALL, MAJORITY
 from tests.simulation.disk import SYNC_S
@@ -52,7 +54,13 @@ class Invariants:
         """Whether the node and a majority of the key's owners are well, and can reach each other."""
         if machine.node is None or machine.topology.epoch != self.newest.epoch or self.may_fork:
             return False
-        well = {other.id for other in self._reached_from(machine) if other.id in self.newest.nodes}
+        # One that is behind may have to wait out an exchange of topologies that the last fault swallowed.
+        calm = self._world.now - self.disturbed_at > PULL_TOPOLOGY.timeout_s + SWEEP_S
+        well = {
+            other.id
+            for other in self._reached_from(machine)
+            if other.id in self.newest.nodes and (calm or other.topology.epoch == self.newest.epoch)
+        }
         cell = cell_at(position_of(key.encode()))
         return machine.id in well and all(
             2 * len(well.intersection(ring.owners(cell))) > ring.copies for ring in self.newest.rings

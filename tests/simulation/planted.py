@@ -174,3 +174,10 @@ def keep_ghosts(patch):
 
 def keep_ghostly_hints(patch):
     patch.setattr(Hints, "recount_some", lambda self, watermark, recount=Hints.recount_some: recount(self, 0))
+
+
+def trust_an_unsynced_recount(patch):
+    async def at_once(self):
+        pass
+
+    patch.setattr(Mender, "_keep_the_count", at_once)

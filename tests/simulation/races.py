@@ -12,6 +12,7 @@ RACES = [
     "damage_after_purge",
     "damage_under_a_write",
     "damage_beside_a_stale_owner",
+    "disk_error_after_a_recount",
     "restart_with_a_wrong_clock",
     "sloppy_after_a_wrong_clock",
 ]
@@ -98,6 +99,18 @@ class Races:
         self._network.partition([sound], [victim, stale])
         await asyncio.sleep(2 + victim.settings.request_timeout_s)
         await self._read_without(sound, key, victim)
+
+    async def disk_error_after_a_recount(self, _key, victim, *_):
+        self._faults.inflict("bad_block", victim)
+        has_begun = False
+        for _ in range(800 if victim.disk.bad_block else 0):
+            await asyncio.sleep(0.005)
+            if victim.node is None:
+                return
+            has_begun |= victim.node.damage.uncounted
+            if has_begun and victim.node.records._counted_below is None:
+                self._faults.inflict("full_disk", victim)
+                return
 
     async def restart_with_a_wrong_clock(self, key, wrong, right, away):
         """Two owners start again while the third is out of reach, and disagree about the time."""

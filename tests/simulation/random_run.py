@@ -191,6 +191,8 @@ class RandomRun:
         members = world.members()
         if ailing := [f"unmended: {m}" for m in members if m.disk.bad_block or m.mending]:
             return ailing
+        if miscounted := [f"miscounted: the hash tree of {m}" for m in members if not m.has_a_true_tree()]:
+            return miscounted
         owners = {key: world.owners(key) for key in [*self._load.keys, "large"]}
         strays = [f"stray: {key} on {m}" for m in members for key in m.stored_keys() if m not in owners[key]]
         strays += [f"stray: hints on {m}" for m in members if m.hint_count()]

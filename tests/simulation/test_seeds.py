@@ -58,6 +58,7 @@ PLANTED = {
     planted.vouch_for_damaged_data: (["damage_beside_a_stale_owner"], THREE, LOST),
     planted.mend_from_one_owner: (["damage_beside_a_stale_owner"], THREE, LOST),
     planted.mend_before_running_writes_end: (["damage_under_a_write"], FIVE | {"request_timeout_s": 2}, LOST),
+    planted.trust_an_unsynced_recount: (["disk_error_after_a_recount"], THREE, "miscounted"),
     planted.keep_ghosts: (["damage_after_purge"], THREE | PURGING, "stale"),
     planted.keep_ghostly_hints: (["damage_after_purge"], THREE | PURGING, "stale"),
 }

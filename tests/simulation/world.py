@@ -7,7 +7,8 @@ from random import Random
 
 import msgspec
 
-from cluster.placement.ring import cell_at, position_of
+from cluster.moves.hashtree import digest_of
+from cluster.placement.ring import CELLS, cell_at, position_of
 from cluster.ports import Environment
 from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
@@ -169,6 +170,11 @@ class Machine:
 
     def stored_keys(self):
         return [key[9:].decode() for key in self.disk.data.irange(RECORDS, end_of(RECORDS), (True, False))]
+
+    def has_a_true_tree(self):
+        keys = self.disk.data.irange(RECORDS, end_of(RECORDS), (True, False))
+        digest = sum(digest_of(key[1:], self.disk.data[key]) for key in keys)
+        return self.node.records.tree.digests.over((0, CELLS)) == digest % (1 << 64)
 
     def hint_count(self):
         return sum(1 for _ in self.disk.data.irange(HINTS, end_of(HINTS), (True, False)))
