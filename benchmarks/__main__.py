@@ -5,7 +5,7 @@ import typer
 
 from benchmarks.chart import chart
 from benchmarks.machine import BenchmarkError
-from benchmarks.scenarios import healing, idle, mixes, moves, peers, planning, scale
+from benchmarks.scenarios import clients, healing, idle, mixes, moves, overload, peers, planning, scale
 
 app = typer.Typer(
     help="Benchmarks on loopback. With no command, runs `peers`. Tables go to standard output.",
@@ -16,6 +16,8 @@ for command in (
     peers.peers,
     chart,
     mixes.mixes,
+    overload.overload,
+    clients.clients,
     scale.prepare,
     scale.scale,
     moves.moves,

@@ -32,6 +32,7 @@ class Workload:
     connections: int = 96
     batch: int = 1
     pause_ms: float = 0  # The mean wait of a connection between an answer and its next request.
+    waits: bool = False  # Whether a connection that is refused waits out Retry-After.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -119,6 +120,7 @@ def figures(*, succeeded, errors, seconds, used_s, p50_us, p99_us):
     """A failure adds nothing to the rate."""
     return {
         "rate": succeeded / seconds,
+        "offered": (succeeded + errors) / seconds,
         "p50_ms": p50_us / 1000,
         "p99_ms": p99_us / 1000,
         "cpu_us": used_s * 1e6 / succeeded if succeeded else math.nan,

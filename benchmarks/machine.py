@@ -16,11 +16,13 @@ BUILD = Path("build/bench")
 PACKAGES = {
     "wrk": "Debian's wrk",
     "h2load": "Debian's nghttp2-client",
-    "etcd": "Debian's etcd-server or conda-forge's etcd",
+    "etcd": "etcd 3.5, or name it with --etcd",
     "garage": "conda-forge's garage",
 }
 # These variables could change a peer's settings, or point it at a real cluster.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("ETCD", "GARAGE"))}
+
+PATHS = {}  # Programs that a flag has named.
 
 QUIET_SAMPLE_S = 0.2
 QUIET_SHARE = 0.06  # Of a core, for each process.
@@ -31,8 +33,12 @@ class BenchmarkError(Exception):
     """A run cannot give a true figure. The message says why."""
 
 
+def path_of(program):
+    return PATHS.get(program, program)
+
+
 def installed(program, needed_for):
-    if not (found := shutil.which(program)):
+    if not (found := shutil.which(path_of(program))):
         print(f"Skipping {needed_for}: {program} is not on PATH; install {PACKAGES[program]}.")
     return bool(found)
 
@@ -50,7 +56,9 @@ def describe(programs):
         f"Python {platform.python_version()}",
     ]
     for program in programs:
-        done = subprocess.run([program, "--version"], capture_output=True, text=True, env=ENVIRONMENT)
+        done = subprocess.run(
+            [path_of(program), "--version"], capture_output=True, text=True, env=ENVIRONMENT
+        )
         parts.append(done.stdout.splitlines()[0].partition(" [")[0])
     print("; ".join(parts), flush=True)
 
@@ -100,3 +108,7 @@ def cpu_s_once_quiet(pids):
 
 def peak_rss_mib(pid):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def rss_mib(pid):
+    return psutil.Process(pid).memory_info().rss / (1 << 20)

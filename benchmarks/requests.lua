@@ -103,16 +103,26 @@ function init(arguments)
     for head in heads:gmatch(".-\r\n\r\n") do signed[#signed + 1] = head end
   end
   -- Both hooks slow wrk down, so they exist only when they are needed.
-  if s.dialect == "batch" then
+  local refused = 0
+  if s.dialect == "batch" or s.waits == 1 then
     function response(status, _, body)
+      if status == 503 and s.waits == 1 then refused = refused + 1 end
+      if status ~= 200 or s.dialect ~= "batch" then return end
       -- A plain search, because a pattern would take a fifth of the machine.
       local succeeded, at = -1, 0
       while at do succeeded, at = succeeded + 1, body:find('"status":2', at + 1, true) end
-      if status == 200 then failed_operations = failed_operations + s.batch - succeeded end
+      failed_operations = failed_operations + s.batch - succeeded
     end
   end
   if s.pause_ms > 0 then
     function delay() return math.floor(-math.log(1 - math.random()) * s.pause_ms + 0.5) end
+  elseif s.waits == 1 then
+    -- wrk does not say which connection asks, so the next one pays for a refusal.
+    function delay()
+      if refused == 0 then return 0 end
+      refused = refused - 1
+      return math.random(1000, 1500)
+    end
   end
 end
 

@@ -36,9 +36,7 @@ class Settings:
     hint_bytes_max: int = 1 << 30  # Past it, anti-entropy alone brings an owner up to date.
     repair_interval_s: float = 30.0
     give_up_move_after_s: float = 60.0  # Long enough for a gaining node to restart and resume.
-    scrub_interval_s: float = (
-        3600.0  # The pause between two scrubs. Shorter finds rot sooner, and reads more.
-    )
+    scrub_interval_s: float = 3600.0  # Shorter finds rot sooner, and reads more.
     hold_level: bool = False
 
     @property

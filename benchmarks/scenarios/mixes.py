@@ -9,7 +9,7 @@ from humanfriendly import format_size
 from typer import Option
 
 from benchmarks.load import WARM_UP_S, WORKLOADS
-from benchmarks.options import Connections, Keys, Rounds, Seconds, choices
+from benchmarks.options import Connections, Etcd, Keys, Rounds, Seconds, choices
 from benchmarks.report import Results, number, table
 from benchmarks.systems.lineup import TITLES, Contender, available, start
 
@@ -31,6 +31,7 @@ def mixes(
     rounds: Rounds = 3,
     connections: Connections = 96,
     keys: Keys = 10_000,
+    etcd: Etcd = None,
 ):
     """GET, PUT and YCSB's A, B and F, by size of value and of cluster, beside etcd's gateway."""
     contenders, results = available(stores), Results("mixes")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from benchmarks.load import GET, WARM_UP_S, WORKLOADS
 from benchmarks.machine import BenchmarkError
-from benchmarks.options import Connections, Keys, Rounds, Seconds, choices
+from benchmarks.options import Connections, Etcd, Keys, Rounds, Seconds, choices
 from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, at_most, table
 from benchmarks.systems.lineup import TITLES, Contender, available, start
 
@@ -25,12 +25,14 @@ class Clients(StrEnum):
 
 BATCH = 100
 BATCH_CONNECTIONS = 12
-OURS, CEILING = TITLES[Contender.KVSTORE], TITLES[Contender.AIOHTTP]
+OURS, SIX, CEILING = TITLES[Contender.KVSTORE], TITLES[Contender.SIX], TITLES[Contender.AIOHTTP]
 ALONE, BATCHED = ", 1 connection", f", batches of {BATCH}"
 TARGETS = [
-    ("PUT rate over etcd's gateway", "kvstore PUT", "etcd gateway PUT", "rate", at_least, 2),
+    ("PUT rate over etcd's gateway", "kvstore PUT", "etcd gateway PUT", "rate", at_least, 2.5),
     ("PUT rate over etcd's gRPC", "kvstore PUT", "etcd gRPC PUT", "rate", at_least, 1),
-    ("GET rate over etcd's gateway", "kvstore GET", "etcd gateway GET", "rate", at_least, 3),
+    ("GET rate over etcd's gateway", "kvstore GET", "etcd gateway GET", "rate", at_least, 4.5),
+    ("PUT rate of six nodes over etcd's gateway", f"{SIX} PUT", "etcd gateway PUT", "rate", at_least, 1.1),
+    ("GET rate of six nodes over etcd's gateway", f"{SIX} GET", "etcd gateway GET", "rate", at_least, 2.5),
     ("GET rate over Garage's", "kvstore GET", "Garage K2V GET", "rate", at_least, 1),
     *(
         (f"{op} {measure}", f"kvstore {op}{ours}", f"{other} {op}{theirs}", name, check, target)
@@ -52,6 +54,7 @@ def peers(
     rounds: Rounds = 3,
     connections: Connections = 96,
     keys: Keys = 1000,
+    etcd: Etcd = None,
 ):
     """PUTs of new keys and GETs of existing ones, beside etcd and Garage."""
     results = Results("peers")
@@ -81,7 +84,7 @@ def _round(systems, workloads, clients, seconds):
                 yield f"{name} {operation}", system, workload, short_s if name == CEILING else seconds
         if Clients.ONE in clients:
             for name, system in systems.items():
-                if name != CEILING:
+                if name not in (SIX, CEILING):
                     yield f"{name} {operation}{ALONE}", system, workload.but(connections=1), short_s
 
 

@@ -11,7 +11,7 @@ import httpx
 
 from benchmarks.datasets import key_name
 from benchmarks.load import System, figures
-from benchmarks.machine import BenchmarkError, cpu_s, cpu_s_once_quiet, running, scratch, server
+from benchmarks.machine import BenchmarkError, cpu_s, cpu_s_once_quiet, path_of, running, scratch, server
 from benchmarks.systems.nodes import filling
 from tests.support.processes import free_port, wait_until
 
@@ -109,7 +109,8 @@ def etcd(size=3):
         for port, (name, peer_url) in zip(ports, peers.items(), strict=True):
             url = f"http://127.0.0.1:{port}"
             command = [
-                *("etcd", "--name", name, "--data-dir", root / name, "--quota-backend-bytes", 8 << 30),
+                *(path_of("etcd"), "--name", name, "--data-dir", root / name),
+                *("--quota-backend-bytes", 8 << 30),
                 *("--listen-client-urls", url, "--advertise-client-urls", url),
                 *("--listen-peer-urls", peer_url, "--initial-advertise-peer-urls", peer_url),
                 *("--initial-cluster", ",".join(map("=".join, peers.items()))),

@@ -12,6 +12,7 @@ from benchmarks.systems.nodes import nodes
 
 class Contender(StrEnum):
     KVSTORE = "kvstore"
+    SIX = "six"
     ETCD = "etcd"
     GRPC = "grpc"
     GARAGE = "garage"
@@ -20,6 +21,7 @@ class Contender(StrEnum):
 
 TITLES = {
     Contender.KVSTORE: "kvstore",
+    Contender.SIX: "kvstore on six nodes",
     Contender.ETCD: "etcd gateway",
     Contender.GRPC: "etcd gRPC",
     Contender.GARAGE: "Garage K2V",
@@ -51,6 +53,8 @@ def start(stack, contenders, size=3):
             case Contender.KVSTORE:
                 system = stack.enter_context(nodes(size))
                 print("kvstore runs as processes", *system.pids, file=sys.stderr)  # For a profiler.
+            case Contender.SIX:
+                system = stack.enter_context(nodes(6))
             case Contender.ETCD:
                 system = stack.enter_context(etcd(size))
             case Contender.GRPC:

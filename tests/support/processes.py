@@ -232,12 +232,14 @@ def request_head(method, target, *headers):
     return "\r\n".join([f"{method} {target} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode("latin-1")
 
 
+def memory_bytes(node, field="VmRSS"):
+    """What the process has resident. Linux only."""
+    lines = Path(f"/proc/{node.process.pid}/status").read_text().splitlines()
+    return int(dict(line.split(":", 1) for line in lines)[field].split()[0]) << 10
+
+
 def peak_memory_bytes(node):
-    """The most that the process has ever had resident. Linux only."""
-    fields = dict(
-        line.split(":", 1) for line in Path(f"/proc/{node.process.pid}/status").read_text().splitlines()
-    )
-    return int(fields["VmHWM"].split()[0]) << 10
+    return memory_bytes(node, "VmHWM")
 
 
 def unsent_bytes(node):

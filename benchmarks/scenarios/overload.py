@@ -1,0 +1,82 @@
+"""What a cluster serves when it is offered more than it can."""
+
+import resource
+import time
+from enum import StrEnum
+from typing import Annotated
+
+from benchmarks.load import PUT, WARM_UP_S
+from benchmarks.machine import describe, peak_rss_mib, require, rss_mib
+from benchmarks.options import Seconds, choices
+from benchmarks.report import TARGET_COLUMNS, Results, at_least, at_most, table
+from benchmarks.systems.nodes import nodes
+
+UNWAITING_CONNECTIONS = 12_000  # So many that the pause, and not the answer, sets the rate.
+OFFERED_SHARES = (0.5, 1, 2, 3)
+REST_S = 4
+
+
+class Flood(StrEnum):
+    RATE = "rate"
+    CONNECTIONS = "connections"
+    BATCHES = "batches"
+    UPLOADS = "uploads"
+
+
+CROWDS = {
+    Flood.CONNECTIONS: ("Small PUTs", PUT, (96, 960, 9600)),
+    Flood.BATCHES: ("Batches of 1,000", PUT.but(batch=1000), (6, 24, 240)),
+    Flood.UPLOADS: ("Values of 4 MiB", PUT.but(value_bytes=4 << 20, new_keys=False, keys=50), (3, 6, 51)),
+}
+
+
+def overload(
+    floods: Annotated[list[Flood], choices("--part", "What to offer")] = tuple(Flood), seconds: Seconds = 8
+):
+    """The rate served and the p99, against the load offered."""
+    require("wrk")
+    describe(["wrk"])
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    results, targets = Results("overload"), []
+    for flood in floods:
+        cases = []
+        for case, figures in _unwaiting(seconds) if flood == Flood.RATE else _crowd(*CROWDS[flood], seconds):
+            results.add(case, figures)
+            cases.append(case)
+        rates = [results.median(case, "rate") for case in cases]
+        targets.append(at_least(f"{cases[-1]}: rate over the best", rates[-1] / max(rates), 0.8))
+    names = ("offered", "rate", "p99_ms", "peak_mib", "after_mib")
+    table(
+        ["Load", "Offered a second", "Served a second", "p99 ms", "Peak MiB", "MiB afterwards"],
+        ([case, *(results.median(case, name) for name in names)] for case in results.cases),
+    )
+    downs = sum(results.median(case, "declared_down") for case in results.cases)
+    table(TARGET_COLUMNS, [*targets, at_most("Healthy nodes declared down", downs, 0)])
+
+
+def _unwaiting(seconds):
+    saturated = _measured(PUT, seconds)
+    yield "Small PUTs, saturating", saturated
+    for share in OFFERED_SHARES:
+        pause_ms = 1000 * UNWAITING_CONNECTIONS / (share * saturated["rate"])
+        workload = PUT.but(connections=UNWAITING_CONNECTIONS, pause_ms=pause_ms)
+        yield f"Small PUTs, paced for {share:g} times that", _measured(workload, seconds)
+
+
+def _crowd(name, workload, sizes, seconds):
+    for size in sizes:
+        yield f"{name}, {size:,} connections", _measured(workload.but(connections=size, waits=True), seconds)
+
+
+def _measured(workload, seconds):
+    """On a new cluster, so that no run pays for the data of another."""
+    with nodes() as system:
+        system.measure(PUT, WARM_UP_S)
+        figures = system.measure(workload, seconds)
+        time.sleep(REST_S)
+        return figures | {
+            "peak_mib": max(map(peak_rss_mib, system.pids)),
+            "after_mib": max(map(rss_mib, system.pids)),
+            "declared_down": sum(node.log().count(" is down") for node in system.cluster),
+        }
