@@ -120,7 +120,6 @@ def figures(*, succeeded, errors, seconds, used_s, p50_us, p99_us):
     """A failure adds nothing to the rate."""
     return {
         "rate": succeeded / seconds,
-        "offered": (succeeded + errors) / seconds,
         "p50_ms": p50_us / 1000,
         "p99_ms": p99_us / 1000,
         "cpu_us": used_s * 1e6 / succeeded if succeeded else math.nan,

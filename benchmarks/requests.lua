@@ -126,7 +126,7 @@ function init(arguments)
   end
 end
 
-function request()
+local function new_request()
   local dialect = dialects[s.dialect]
   if modified then
     local key = modified
@@ -137,6 +137,16 @@ function request()
   if s.read_first == 0 then return dialect.put(key_to_write()) end
   modified = existing_key()
   return dialect.get(modified)
+end
+
+-- Making a large request would cost wrk more than refusing it costs a node, so a flood repeats a few.
+local repeated, sent = {}, 0
+
+function request()
+  if s.waits == 0 or s.batch * s.value_bytes < 65536 then return new_request() end
+  sent = sent % 16 + 1
+  repeated[sent] = repeated[sent] or new_request()
+  return repeated[sent]
 end
 
 function done(summary, latency)

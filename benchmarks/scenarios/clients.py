@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+from itertools import cycle
 from time import process_time
 
 import aiohttp
@@ -27,7 +28,7 @@ def clients(rounds: Rounds = 7):
         system.fill(len(KEYS), VALUE_BYTES)
         for _ in range(rounds):
             for name, way in ways.items():
-                results.add(name, {"cpu_us": way(system.cluster[0]) * 1e6 / CALLS})
+                results.add(name, {"cpu_us": way(system.cluster) * 1e6 / CALLS})
     table(["Client", "CPU µs a GET"], ([name, results.spread(name, "cpu_us")] for name in ways))
     table(
         TARGET_COLUMNS,
@@ -38,25 +39,29 @@ def clients(rounds: Rounds = 7):
     )
 
 
-def _plain(node):
-    connection = http.client.HTTPConnection(node.address)
+def _plain(cluster):
+    """It takes the nodes in turn, since the clients spread their requests too."""
+    connections = cycle([http.client.HTTPConnection(node.address) for node in cluster])
 
     def get(key):
+        connection = next(connections)
         connection.request("GET", f"/v1/kv/{key}")
         return connection.getresponse().read()
 
     return _cpu_s(get)
 
 
-def _ours(node):
-    with kvstore.Client(node.url) as client:
+def _ours(cluster):
+    with kvstore.Client(cluster[0].url) as client:
         return _cpu_s(client.get)
 
 
-def _plain_async(node):
+def _plain_async(cluster):
+    urls = cycle([node.url for node in cluster])
+
     async def run():
         async def get(key):
-            async with session.get(f"{node.url}/v1/kv/{key}") as answer:
+            async with session.get(f"{next(urls)}/v1/kv/{key}") as answer:
                 return await answer.read()
 
         async with aiohttp.ClientSession() as session:
@@ -65,9 +70,9 @@ def _plain_async(node):
     return asyncio.run(run())
 
 
-def _ours_async(node):
+def _ours_async(cluster):
     async def run():
-        async with kvstore.AsyncClient(node.url) as client:
+        async with kvstore.AsyncClient(cluster[0].url) as client:
             return await _async_cpu_s(client.get)
 
     return asyncio.run(run())

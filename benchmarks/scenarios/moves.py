@@ -22,6 +22,7 @@ BULK_METHODS = ("root", "sums", "fetch", "absorb")
 MOVE_S_MAX = 900
 SAMPLE_S = 0.2
 KILL_AT = 0.6
+LATENCY_THROTTLE = 8 << 20
 
 
 class Part(StrEnum):
@@ -58,6 +59,7 @@ def moves(
         loads = ("Full load", "Half load", "Half load during a move")
         table(["Clients", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in loads))
         print(f"\nThe move took {results.spread(loads[2], 'seconds')} s.")
+        rows.append(at_least("MiB a second, of a throttle of 8", results.median(loads[2], "mib_per_s"), 4))
         rows.append(
             at_most("p99 with a move over p99 without", results.ratio(loads[2], loads[1], "p99_ms"), 2)
         )
@@ -91,12 +93,17 @@ def _latency(results, cache, keys, seconds):
         trial = system.measure(workload.but(pause_ms=cycle_ms), 1)
         answer_ms = 1000 * workload.connections / trial["rate"] - cycle_ms
         workload = workload.but(pause_ms=max(cycle_ms / 2, cycle_ms - answer_ms))
+        _throttle(system, LATENCY_THROTTLE)
         joiner = _join(system)
         started = time.monotonic()
         with system.loaded(workload, MOVE_S_MAX) as run:
             _wait_moved(joiner)
             moved_s = time.monotonic() - started
-            results.add("Half load during a move", run.interrupt() | {"seconds": moved_s})
+            results.add(
+                "Half load during a move",
+                run.interrupt()
+                | {"seconds": moved_s, "mib_per_s": joiner.metric(RECEIVED) / moved_s / (1 << 20)},
+            )
     # As long a run from the same state, so that both meet as many compactions and repair rounds.
     with nodes_holding(keys, cache) as system:
         system.measure(workload.but(pause_ms=0), seconds)

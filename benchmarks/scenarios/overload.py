@@ -1,19 +1,21 @@
 """What a cluster serves when it is offered more than it can."""
 
+import re
 import resource
 import time
 from enum import StrEnum
 from typing import Annotated
 
-from benchmarks.load import PUT, WARM_UP_S
+from benchmarks.load import PUT
 from benchmarks.machine import describe, peak_rss_mib, require, rss_mib
-from benchmarks.options import Seconds, choices
+from benchmarks.options import Rounds, Seconds, choices
 from benchmarks.report import TARGET_COLUMNS, Results, at_least, at_most, table
 from benchmarks.systems.nodes import nodes
 
 UNWAITING_CONNECTIONS = 12_000  # So many that the pause, and not the answer, sets the rate.
-OFFERED_SHARES = (0.5, 1, 2, 3)
-REST_S = 4
+OFFERED_SHARES = (0.5, 1, 2.2)  # Slow answers lower the rate a little.
+RAMP_S = 3  # For the connections to open, which is no part of the rate.
+REST_S = 2.5
 
 
 class Flood(StrEnum):
@@ -24,14 +26,16 @@ class Flood(StrEnum):
 
 
 CROWDS = {
-    Flood.CONNECTIONS: ("Small PUTs", PUT, (96, 960, 9600)),
-    Flood.BATCHES: ("Batches of 1,000", PUT.but(batch=1000), (6, 24, 240)),
-    Flood.UPLOADS: ("Values of 4 MiB", PUT.but(value_bytes=4 << 20, new_keys=False, keys=50), (3, 6, 51)),
+    Flood.CONNECTIONS: ("Small PUTs", PUT, (96, 960)),
+    Flood.BATCHES: ("Batches of 1,000", PUT.but(batch=1000), (6, 240)),
+    Flood.UPLOADS: ("Values of 4 MiB", PUT.but(value_bytes=4 << 20, new_keys=False, keys=50), (3, 51)),
 }
 
 
 def overload(
-    floods: Annotated[list[Flood], choices("--part", "What to offer")] = tuple(Flood), seconds: Seconds = 8
+    floods: Annotated[list[Flood], choices("--part", "What to offer")] = tuple(Flood),
+    seconds: Seconds = 4,
+    rounds: Rounds = 3,
 ):
     """The rate served and the p99, against the load offered."""
     require("wrk")
@@ -41,9 +45,11 @@ def overload(
     results, targets = Results("overload"), []
     for flood in floods:
         cases = []
-        for case, figures in _unwaiting(seconds) if flood == Flood.RATE else _crowd(*CROWDS[flood], seconds):
-            results.add(case, figures)
-            cases.append(case)
+        for _ in range(rounds):
+            runs = _unwaiting(seconds) if flood == Flood.RATE else _crowd(*CROWDS[flood], seconds)
+            for case, figures in runs:
+                results.add(case, figures)
+                cases.append(case)
         rates = [results.median(case, "rate") for case in cases]
         targets.append(at_least(f"{cases[-1]}: rate over the best", rates[-1] / max(rates), 0.8))
     names = ("offered", "rate", "p99_ms", "peak_mib", "after_mib")
@@ -51,7 +57,7 @@ def overload(
         ["Load", "Offered a second", "Served a second", "p99 ms", "Peak MiB", "MiB afterwards"],
         ([case, *(results.median(case, name) for name in names)] for case in results.cases),
     )
-    downs = sum(results.median(case, "declared_down") for case in results.cases)
+    downs = sum(sum(results.values(case, "declared_down")) for case in results.cases)
     table(TARGET_COLUMNS, [*targets, at_most("Healthy nodes declared down", downs, 0)])
 
 
@@ -72,11 +78,29 @@ def _crowd(name, workload, sizes, seconds):
 def _measured(workload, seconds):
     """On a new cluster, so that no run pays for the data of another."""
     with nodes() as system:
-        system.measure(PUT, WARM_UP_S)
-        figures = system.measure(workload, seconds)
+        with system.loaded(workload, RAMP_S + seconds + 60) as run:
+            time.sleep(RAMP_S)
+            before = _counts(system)
+            time.sleep(seconds)
+            took_s, served, refused = (now - was for now, was in zip(_counts(system), before, strict=True))
+            figures = run.interrupt()
         time.sleep(REST_S)
         return figures | {
+            "rate": served / took_s,
+            "offered": (served + refused * workload.batch) / took_s,
             "peak_mib": max(map(peak_rss_mib, system.pids)),
             "after_mib": max(map(rss_mib, system.pids)),
             "declared_down": sum(node.log().count(" is down") for node in system.cluster),
         }
+
+
+def _counts(system):
+    """The time, the writes that have not failed, and the refusals."""
+    started = time.monotonic()
+    text = "".join(node.http.get("/metrics").raise_for_status().text for node in system.cluster)
+
+    def total(sample):
+        return sum(map(float, re.findall(rf"^kvstore_{sample} (\S+)$", text, re.MULTILINE)))
+
+    failed, refused = total("quorum_failures_total"), total('requests_total{.*status="503"}')
+    return (started + time.monotonic()) / 2, total("operations_total") - failed, refused

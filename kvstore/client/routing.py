@@ -6,9 +6,9 @@ outside a container network or through a tunnel, it may lead nowhere, or to anot
 
 import random
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, filterfalse
 from time import monotonic
 from typing import NamedTuple
 
@@ -150,14 +150,18 @@ class Router:
         self._avoid_until.pop(url, None)
         return reply
 
-    def _candidates(self, key: bytes | None) -> Iterator[str]:
+    def _candidates(self, key: bytes | None) -> Iterable[str]:
         """The key's owners, the given URLs, then other members; but those that failed lately come last."""
         tokens, owners_at, others = self._ring
         owners: tuple[str, ...] = ()
         if key is not None and tokens:
             owners = owners_at[bisect_left(tokens, mmh3.mmh3_x64_128_utupledigest(key)[0]) % len(tokens)]
+        urls = chain(owners, filterfalse(owners.__contains__, others))
+        return self._sound_ones_first(urls) if self._avoid_until or len(self._trusted) < len(others) else urls
+
+    def _sound_ones_first(self, urls: Iterable[str]) -> Iterator[str]:
         last_resorts = []
-        for url in chain(owners, (url for url in others if url not in owners)):
+        for url in urls:
             now = monotonic()
             if now < self._avoid_until.get(url, 0) or (
                 now < self._no_probes_until and url not in self._trusted

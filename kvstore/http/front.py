@@ -33,6 +33,7 @@ IDLE_S = 75.0  # Above the minute that balancers keep an idle connection.
 TO_THE_END = 1 << 62
 
 _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Python lacks Linux's name for it.
+_OVERLOADED = problem_answer(overloaded())
 _METHODS = {b"GET": "GET", b"PUT": "PUT", b"DELETE": "DELETE"}
 
 
@@ -149,7 +150,7 @@ class Connection(asyncio.Protocol):
         if is_get and not router.key_budget.has_room:
             return False
         if not queue.enter():
-            self._send(problem_answer(overloaded()))
+            self._send(_OVERLOADED)
             return True
         try:
             if is_get:

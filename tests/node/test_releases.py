@@ -167,7 +167,7 @@ def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, 
             ["throttle", "8MiB"],
         ):
             run(*old, *command, *url)
-        assert (run(*old, "get", "x", *url).strip(), run(*old, "list", "--prefix", "x", *url)) == ("1", "x\n")
+        assert (run(*old, "get", "x", *url).strip(), run(*old, "list", "x", *url)) == ("1", "x\n")
         assert json.loads(run(*old, "ring", "plan", "--add", "n4:a", "--json", *url))["bytes_to_move"]
         run(*old, "reweight", "n1", 2, "--yes", *url)
         run(*old, "export", tmp_path / "new.jsonl", *url)
