@@ -5,7 +5,18 @@ import typer
 
 from benchmarks.chart import chart
 from benchmarks.machine import BenchmarkError
-from benchmarks.scenarios import clients, healing, idle, mixes, moves, overload, peers, planning, scale
+from benchmarks.scenarios import (
+    clients,
+    damage,
+    healing,
+    idle,
+    mixes,
+    moves,
+    overload,
+    peers,
+    planning,
+    scale,
+)
 
 app = typer.Typer(
     help="Benchmarks on loopback. With no command, runs `peers`. Tables go to standard output.",
@@ -22,6 +33,7 @@ for command in (
     scale.scale,
     moves.moves,
     healing.healing,
+    damage.damage,
     idle.idle,
     planning.planning,
 ):

@@ -58,6 +58,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has less free space than half of its database"
 
+      - alert: KvstoreDamageFound
+        expr: increase(kvstore_damage_found_total[1h]) > 0 or kvstore_mending == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has found damaged data; see kvstore status"
+
+      - alert: KvstoreClockWrong
+        expr: abs(kvstore_clock_error_seconds) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a clock that differs from the cluster's"
+
       - alert: KvstoreHintsDropped
         expr: increase(kvstore_hints_dropped_total[15m]) > 0
         labels: {severity: warning}
