@@ -35,7 +35,7 @@ class Replica:
         serve = mesh.peers.serve
         serve(calls.READ_EACH, self._read, lambda lookup: records.warm(lookup.positions))
         serve(calls.STAMP_EACH, self._stamps, lambda lookup: records.warm(lookup.positions))
-        serve(calls.STORE, self._store, lambda stored: records.warm([at for at, _ in stored.rows]))
+        serve(calls.STORE, self._store, lambda stored: records.warm(at for at, _ in stored.rows))
         serve(calls.STORE_HINTS, lambda hinted: hints.add(hinted.rows, hinted.owners))
         serve(calls.MINT, self.mint)
         serve(calls.READ, lambda asked: self._read_all(Lookup(asked.positions, False)))

@@ -59,6 +59,9 @@ class Disk(Protocol):
 
     def get(self, key: bytes) -> bytes | None: ...
 
+    def reads_are_slow(self) -> bool:
+        """Whether reads have lately had to wait for the device."""
+
     def peek(self, key: bytes) -> int | None:
         """The size of the value, or None if reading it may have to wait for the disk. It is only a hint."""
 

@@ -67,7 +67,7 @@ class Records:
         return self._store.get(RECORDS + position)
 
     def warm(self, positions: Iterable[bytes]) -> Awaitable[None] | None:
-        return self._store.warm([RECORDS + position for position in positions])
+        return self._store.warm(RECORDS + position for position in positions)
 
     def get_unvouched(self, position: bytes) -> bytes | None:
         return self._store.get(RECORDS + position)

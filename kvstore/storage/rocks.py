@@ -7,6 +7,7 @@ unsynced on the event loop, and one thread syncs them.
 import asyncio
 import logging
 import os
+import resource
 import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,6 +33,9 @@ REOPEN_FREE_BYTES = 1 << 20  # Besides room for the log, which opening turns int
 SYNCED_FILE_LAG_S = 5.0  # How far behind a loss of power can leave it.
 SCRUB_BYTES_PER_S = 2 << 20
 READERS = 4
+READ_WINDOW_S = 0.1
+SLOW_BLOCKS_PER_S = 500  # Of 512 bytes, read from the device: some tens of reads.
+SLOW_HOLD_S = 1.0
 READ_AHEAD_KEYS = 16  # Their values are in memory together.
 
 # RocksDB refuses writes at 3 memtables that wait to be flushed, and at 20 tables that wait to be merged.
@@ -62,6 +66,7 @@ class RocksDisk:
         self._openings = self._milestone = 0
         self._readers = ThreadPoolExecutor(READERS, "read")
         self._reading: set[Future[None]] = set()
+        self._blocks_read, self._blocks_counted_at, self._slow_until = 0, self._loop.time(), 0.0
         self._in_use = threading.Lock()  # Keeps the database from being closed during a sync.
         try:
             self._open()
@@ -78,6 +83,15 @@ class RocksDisk:
             return self._db.get(key)
         except Exception as error:
             raise engine.translated(error) from error
+
+    def reads_are_slow(self) -> bool:
+        """While the system's cache has the files, a thread would cost far more than the read itself."""
+        if (now := self._loop.time()) - self._blocks_counted_at >= READ_WINDOW_S:
+            blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+            if blocks - self._blocks_read >= SLOW_BLOCKS_PER_S * (now - self._blocks_counted_at):
+                self._slow_until = now + SLOW_HOLD_S
+            self._blocks_read, self._blocks_counted_at = blocks, now
+        return now < self._slow_until
 
     def peek(self, key: bytes) -> int | None:
         """RocksDB reports an error as an absent key, and a block that is not cached as an empty value."""

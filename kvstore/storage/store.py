@@ -7,7 +7,7 @@ block is different: only the reads that meet it fail, while the disk salvages th
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from cluster.errors import CallFailed, Reason
@@ -82,8 +82,10 @@ class Store:
             self._hot[key] = value
         return value
 
-    def warm(self, keys: list[bytes]) -> Awaitable[None] | None:
+    def warm(self, keys: Iterable[bytes]) -> Awaitable[None] | None:
         """Something to wait for, unless `get` can have all these keys without waiting for the disk."""
+        if not self._disk.reads_are_slow():
+            return None
         hot, peek, cold = self._hot, self._disk.peek, []
         for key in keys:
             if key not in hot:

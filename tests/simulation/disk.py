@@ -33,6 +33,9 @@ class SimulatedDisk:
             raise DiskDamaged("block checksum mismatch")
         return self.data.get(key)
 
+    def reads_are_slow(self):
+        return True
+
     def peek(self, key):
         is_bad = self.bad_block and self.bad_block[0] <= key < self.bad_block[1]
         is_cold = self.sync_s > SYNC_S and self._rng.random() < 0.3
