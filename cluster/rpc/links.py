@@ -1,5 +1,6 @@
-"""The real network: one outgoing WebSocket per peer and lane, on the port that also serves clients.
+"""The real network: one outgoing link per peer and lane, on the port that also serves clients.
 
+A link opens as a WebSocket. It stays one towards the first release, and otherwise becomes a `FrameStream`.
 With a cluster secret, both ends prove that they know it before any frame is read, without sending it.
 """
 
@@ -11,16 +12,18 @@ import ssl
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 
 import aiohttp
 from aiohttp import web
 
+from cluster.rpc.streams import FrameStream
 from cluster.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 PATH = "/internal/peer"
-PROTOCOL = "kvstore.1"  # A release offers its own version and the one before.
+STREAM_PROTOCOL, SOCKET_PROTOCOL = PROTOCOLS = "kvstore.2", "kvstore.1"
 CHALLENGE = "KV-Peer-Challenge"
 PROOF = "KV-Peer-Proof"
 
@@ -32,12 +35,23 @@ SILENCE_S = 3 * HEARTBEAT_S
 LINKS_MAX = 4096
 CHALLENGES_MAX = 4096
 
+_transport: ContextVar[asyncio.Transport | None] = ContextVar("transport")  # Of the task's last request.
+
+
+async def _note_transport(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    response = await send(request)
+    _transport.set(response.connection.transport if response.connection else None)
+    return response
+
 
 class _Link:
     def __init__(self) -> None:
         self.frames: deque[bytes] = deque()
         self.backlog_bytes = 0
         self.has_frames = asyncio.Event()
+        self.stream: FrameStream | None = None
 
 
 class WebSocketNetwork:
@@ -55,7 +69,7 @@ class WebSocketNetwork:
         self._refusals: dict[str, str] = {}
         # Without a DNS cache, a name is resolved at each connection.
         connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False, force_close=True)
-        self._session = aiohttp.ClientSession(connector=connector)
+        self._session = aiohttp.ClientSession(connector=connector, middlewares=[_note_transport])
 
     def attach(self, receive: Callable[[bytes], None], lost: Callable[[str, str], None]) -> None:
         self._receive, self._lost = receive, lost
@@ -67,8 +81,11 @@ class WebSocketNetwork:
                 return False
             link = self._links[address, bulk] = _Link()
             self._tasks.spawn(self._run_link(address, bulk, link))
-        if link.backlog_bytes > BACKLOG_BYTES:
+        if (link.stream or link).backlog_bytes > BACKLOG_BYTES:
             return False
+        if link.stream:
+            link.stream.send(frame)
+            return True
         link.frames.append(frame)
         link.backlog_bytes += len(frame)
         link.has_frames.set()
@@ -95,20 +112,27 @@ class WebSocketNetwork:
         if proof is None:
             return web.Response(status=401, text="wrong cluster secret")
         socket = web.WebSocketResponse(
-            protocols=[PROTOCOL],
+            protocols=PROTOCOLS,
             compress=False,
             max_msg_size=self._frame_bytes_max,
             autoping=False,
             timeout=0.1,
         )
-        if socket.can_prepare(request).protocol != PROTOCOL:
-            return web.Response(status=400, text=f"this node speaks the peer protocol {PROTOCOL}")
+        if socket.can_prepare(request).protocol not in PROTOCOLS:
+            return web.Response(
+                status=400, text=f"this node speaks the peer protocols {', '.join(PROTOCOLS)}"
+            )
         on_proven()
         self._incoming[id(request)] = request
         try:
             await socket.prepare(request)
-            await socket.send_str(proof)
-            await self._receive_frames(socket)
+            if socket.ws_protocol == STREAM_PROTOCOL and request.transport:
+                stream = FrameStream(request.transport, self._receive, self._frame_bytes_max)
+                await socket.send_str(proof)
+                await stream.run(speaks_first=False)
+            else:
+                await socket.send_str(proof)
+                await self._receive_frames(socket)
         except (ValueError, OSError) as error:
             log.debug("closed a peer link from %s: %r", request.remote, error)
         finally:
@@ -190,10 +214,10 @@ class WebSocketNetwork:
                 headers = {CHALLENGE: both, PROOF: self._prove("client", both)}
             socket = await self._session.ws_connect(
                 url,
-                protocols=[PROTOCOL],
+                protocols=PROTOCOLS,
                 headers=headers,
                 ssl=self._tls or True,
-                heartbeat=HEARTBEAT_S,
+                autoping=False,
                 timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
             )
         try:
@@ -201,15 +225,32 @@ class WebSocketNetwork:
             if self._secrets and not self._proven("server", headers[CHALLENGE], proof):
                 raise PermissionError("it did not prove the cluster secret")
             self._refusals.pop(address, None)
-            sender = self._tasks.spawn(self._send_frames(socket, link))
-            try:
-                await socket.receive()  # Nothing else comes back on a link, so this waits for its end.
-            finally:
-                sender.cancel()
+            if socket.protocol != STREAM_PROTOCOL:
+                await self._run_socket(socket, link)
+            elif (transport := _transport.get()) and not transport.is_closing():
+                await self._run_stream(FrameStream(transport, self._receive, 0), link)
         finally:
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.2):  # A frozen peer would never take the closing frame.
                     await socket.close()
+
+    async def _run_stream(self, stream: FrameStream, link: _Link) -> None:
+        while link.frames:
+            stream.send(link.frames.popleft())
+        link.stream = stream
+        try:
+            await stream.run(speaks_first=True)
+        finally:
+            link.stream = None
+
+    async def _run_socket(self, socket: aiohttp.ClientWebSocketResponse, link: _Link) -> None:
+        senders = [self._tasks.spawn(self._send_frames(socket, link)), self._tasks.spawn(_ping(socket))]
+        try:
+            while (await socket.receive(1.5 * HEARTBEAT_S)).type is aiohttp.WSMsgType.PONG:
+                pass
+        finally:
+            for sender in senders:
+                sender.cancel()
 
     async def _send_frames(self, socket: aiohttp.ClientWebSocketResponse, link: _Link) -> None:
         with suppress(aiohttp.ClientError, OSError):
@@ -224,3 +265,10 @@ class WebSocketNetwork:
         if self._refusals.get(address) != cause and len(self._refusals) < LINKS_MAX:
             self._refusals[address] = cause
             log.warning("cannot link to %s: %s", address, cause)
+
+
+async def _ping(socket: aiohttp.ClientWebSocketResponse) -> None:
+    with suppress(aiohttp.ClientError, OSError):
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            await socket.ping()

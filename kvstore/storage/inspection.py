@@ -8,6 +8,7 @@ things are kept beside the data.
 - Every so often a write carries the next of a series of milestones. A gap shows a lost file.
 """
 
+import mmap
 import os
 import struct
 from collections.abc import Collection
@@ -36,18 +37,28 @@ class Reach(NamedTuple):
 
 
 class SyncedFile:
+    """It is written through memory. A system call at each sync would cost a tenth of the rate of writes."""
+
     def __init__(self, database: Path) -> None:
-        self._handle = os.open(database / SYNCED_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
-        if not unsealed(database / SYNCED_FILE):
-            os.ftruncate(self._handle, 0)
+        path = database / SYNCED_FILE
+        content = sealed(unsealed(path) or bytes(_REACH.size))
+        self._handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+        try:
+            os.pwrite(self._handle, content, 0)
+            os.ftruncate(self._handle, len(content))
+            self._memory = mmap.mmap(self._handle, len(content))
+        except OSError:
+            os.close(self._handle)
+            raise
 
     def note(self, reach: Reach) -> None:
-        os.pwrite(self._handle, sealed(_REACH.pack(*reach)), 0)
+        self._memory[:] = sealed(_REACH.pack(*reach))
 
     def sync(self) -> None:
         os.fsync(self._handle)
 
     def close(self) -> None:
+        self._memory.close()
         os.close(self._handle)
 
 

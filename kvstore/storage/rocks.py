@@ -368,10 +368,7 @@ class RocksDisk:
 
     def _end_sync(self, sync: _Sync, failure: DiskError | None) -> None:
         if self._synced_file and not failure and sync.openings == self._openings:
-            try:
-                self._synced_file.note(sync.reach)
-            except OSError as error:
-                failure = DiskError(str(error))
+            self._synced_file.note(sync.reach)
         sync.done(failure)
 
 

@@ -182,7 +182,7 @@ async def send_frames(node, frames):
     """Each on a link of its own, since a bad frame ends its link."""
     async with aiohttp.ClientSession() as session:
         for frame in frames:
-            async with session.ws_connect(node.url + links.PATH, protocols=[links.PROTOCOL]) as link:
+            async with session.ws_connect(node.url + links.PATH, protocols=[links.SOCKET_PROTOCOL]) as link:
                 with suppress(aiohttp.ClientError, ConnectionError):
                     await link.send_bytes(frame)
 
