@@ -32,6 +32,10 @@ from kvstore.healing.scrub import Scrubber
 from kvstore.model.status import DamageStatus
 from kvstore.release import VERSION
 from kvstore.requests.admission import Admission
+from kvstore.requests.atomic.acceptor import Acceptor
+from kvstore.requests.atomic.proposer import Proposer
+from kvstore.requests.atomic.reads import LinearizableReader
+from kvstore.requests.atomic.routing import AtomicRouter
 from kvstore.requests.listing import Lister
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
@@ -93,8 +97,22 @@ class Node:
         storer = Storer(mesh, hints, stats)
         reader, writer = Reader(mesh, stats), Writer(mesh, replica, storer, stats, env.rng, tasks)
         lister = Lister(mesh, records, damage, settings.request_timeout_s)
+        acceptor = Acceptor(mesh, replica, records, damage, store)
+        atomics = AtomicRouter(
+            mesh, Proposer(mesh, acceptor, records, stats, env.rng), settings.request_timeout_s
+        )
         self.service = Service(
-            mesh, reader, writer, lister, records, settings, Admission(disk.is_behind), self._traffic, stats
+            mesh,
+            reader,
+            writer,
+            lister,
+            atomics,
+            LinearizableReader(mesh, stats, atomics),
+            records,
+            settings,
+            Admission(disk.is_behind),
+            self._traffic,
+            stats,
         )
 
         self._handoff = Handoff(mesh, hints, records, stats)

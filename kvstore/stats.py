@@ -24,6 +24,8 @@ class Stats:
     sync_seconds: Durations = field(default_factory=Durations)
     loop_lag_seconds: Durations = field(default_factory=Durations)
     operations: int = 0
+    atomic_operations: int = 0
+    atomic_refusals: int = 0
     replica_operations: int = 0
     quorum_failures: int = 0
     sloppy_answers: int = 0

@@ -95,6 +95,12 @@ class Peers:
     ) -> None:
         self._handlers[method.name] = (method, handler)
 
+    def serve_later(
+        self, method: Method[Request, Reply], handler: "Callable[[Request], asyncio.Future[Reply]]"
+    ) -> None:
+        """The handler bounds how many of its replies may be outstanding."""
+        self._handlers[method.name] = (method, handler)
+
     def call(
         self,
         peer: NodeId | str,
@@ -339,7 +345,9 @@ class Peers:
         except CallFailed as failure:
             reply(failure.with_traceback(None))
             return
-        if not isinstance(result, CoroutineType):
+        if isinstance(result, asyncio.Future):
+            result.add_done_callback(lambda done: self._conclude(method, done.result(), reply))
+        elif not isinstance(result, CoroutineType):
             self._conclude(method, result, reply)
         elif self._slow_calls < SLOW_CALLS_MAX:
             self._slow_calls += 1

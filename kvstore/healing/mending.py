@@ -27,7 +27,7 @@ from cluster.ports import Offload, synced
 from cluster.rpc.methods import NOTHING, Message, Method
 from cluster.tasks import outcomes
 from kvstore.model.encoding import decode, encode
-from kvstore.model.versions import EMPTY, merge, without_ghosts
+from kvstore.model.versions import EMPTY, Record, merge, without_ghosts
 from kvstore.requests.calls import READ, Positions
 from kvstore.stats import Stats
 from kvstore.storage.damage import Damage
@@ -216,7 +216,7 @@ class Mender:
                 position
                 for start, end in surplus
                 for position, data in self._records.scan(cell_start(start), cell_start(end))
-                if any(version.dot[0] <= self._records.watermark for version in decode(data).versions)
+                if self._may_have_ghosts(decode(data))
             ]
             while suspects:
                 asked = Positions(suspects[:SUSPECTS_PER_CALL])
@@ -225,6 +225,10 @@ class Mender:
                 for position, *copies in zip(suspects, *replies, strict=False):
                     self._drop_ghosts_of(position, copies)
                 del suspects[: min(map(len, replies))]
+
+    def _may_have_ghosts(self, record: Record) -> bool:
+        is_old = any(version.dot[0] <= self._records.watermark for version in record.versions)
+        return is_old or bool(record.slot and record.slot.proposal)
 
     def _drop_ghosts_of(self, position: bytes, copies: list[bytes | None]) -> None:
         data = self._records.get_unvouched(position)

@@ -2,7 +2,8 @@
 
     format (1) | type (1) | flags (1) | highest stamp (8) | the record as msgpack arrays
 
-The header lets the common cases skip decoding. The type leaves room for counters and sets.
+The header lets the common cases skip decoding. The type leaves room for counters and sets. Only
+atomic operations make records of format 2, which have a slot.
 """
 
 import struct
@@ -12,7 +13,7 @@ import msgspec
 from kvstore.model import versions
 from kvstore.model.versions import Record
 
-FORMAT = 1
+FORMAT, FORMAT_WITH_SLOT = 1, 2
 REGISTER = 0
 
 LIVE = 1  # Has a version, though it may have expired.
@@ -22,13 +23,13 @@ HAS_PURGEABLE = 4  # Has, or will have, something to purge.
 SPARE_ENTRIES_MAX = 8  # A clock with no more dead entries than this is not worth a purge.
 
 _HEADER = struct.Struct(">BBBQ")
-_PREFIX = bytes([FORMAT, REGISTER])
+_PREFIXES = bytes([FORMAT, REGISTER]), bytes([FORMAT_WITH_SLOT, REGISTER])
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 def encode(record: Record) -> bytes:
-    clock, cancelled, live = record
+    clock, cancelled, live, slot = record
     flags = LIVE if live else HAS_PURGEABLE
     if clock.vector or clock.dots or cancelled:
         highest = clock.highest
@@ -40,11 +41,15 @@ def encode(record: Record) -> bytes:
     for version in live:
         if version.expires_ms:
             flags |= HAS_PURGEABLE
-    return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode(record)
+    if slot is None:
+        return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode((clock, cancelled, live))
+    return _HEADER.pack(FORMAT_WITH_SLOT, REGISTER, flags & ~PLAIN, max(highest, slot.dot[0])) + _encode(
+        record
+    )
 
 
 def has_dead_entries(record: Record) -> bool:
-    clock, cancelled, live = record
+    clock, cancelled, live, _ = record
     return bool(cancelled) or len(clock.vector) + len(clock.dots) > len(live) + SPARE_ENTRIES_MAX
 
 
@@ -52,7 +57,7 @@ def decode(data: bytes | None) -> Record:
     """Raises `ValueError` for anything but a record of a known format."""
     if data is None:
         return versions.EMPTY
-    if not data.startswith(_PREFIX):
+    if not data.startswith(_PREFIXES):
         raise ValueError("unknown record format")
     return _decode(data[11:] if len(data) < 4096 else memoryview(data)[11:])
 
@@ -66,4 +71,6 @@ def merge_encoded(a: bytes | None, b: bytes) -> bytes:
         return b
     if a[2] & b[2] & PLAIN and a[3:11] != b[3:11]:
         return a if a[3:11] > b[3:11] else b
-    return encode(versions.merge(decode(a), decode(b)))
+    first, second = decode(a), decode(b)
+    merged = versions.merge(first, second)
+    return b if merged == second else a if merged == first else encode(merged)

@@ -2,6 +2,7 @@
 
 import re
 
+from kvstore.model.atomic import NUMBER_MAX, NUMBER_MIN
 from kvstore.model.problems import BadRequest
 
 KEY_BYTES_MAX = 1024
@@ -16,6 +17,7 @@ PAGE_KEYS_MAX = 10_000
 RATE_MIN, RATE_MAX = 1, 1 << 50
 WEIGHT_MIN, WEIGHT_MAX = 0.01, 100
 
+_SIGNED = re.compile("-?[0-9]{1,19}")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
@@ -40,3 +42,9 @@ def checked_label(name: str, text: str) -> str:
     if len(text) > LABEL_LENGTH_MAX or not (text.isascii() and text.isprintable()):
         raise BadRequest(f"{name} must be at most {LABEL_LENGTH_MAX} printable ASCII characters")
     return text
+
+
+def signed_number(name: str, text: str | int) -> int:
+    if not (_SIGNED.fullmatch(str(text)) and NUMBER_MIN <= int(text) <= NUMBER_MAX):
+        raise BadRequest(f"{name} must be a whole number that fits 64 bits, not {str(text)[:40]!r}")
+    return int(text)

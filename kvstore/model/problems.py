@@ -59,6 +59,18 @@ class Refused(Problem):
     status, code = 409, "change_refused"
 
 
+class NotANumber(Problem):
+    status, code = 409, "not_a_number"
+
+
+class PreconditionFailed(Problem):
+    status, code = 412, "precondition_failed"
+
+
+class OutOfRange(Problem):
+    status, code = 412, "out_of_range"
+
+
 class TooLarge(Problem):
     status, code = 413, "too_large"
 

@@ -12,11 +12,16 @@ Dot = tuple[int, int]  # A stamp and the actor that made it. Stamps follow micro
 
 NO_DOT: Dot = (0, 0)
 NEWEST_KEPT = 8
+ORIGINS_KEPT = 8
+
+_TAG_MASK = (1 << 63) - 1
 
 
 class Version(NamedTuple):
     dot: Dot
-    attempt: int  # Names the try that minted it, so that a later try can cancel it; 0 for an overwrite.
+    # Names the try that minted it, so that a later try can cancel it; 0 for an overwrite. A touch keeps the
+    # old tag here, below 0.
+    attempt: int
     value: bytes
     content_type: str
     content_encoding: str
@@ -25,6 +30,18 @@ class Version(NamedTuple):
 
     def expired(self, now_ms: int) -> bool:
         return 0 < self.expires_ms <= now_ms
+
+    @property
+    def tag(self) -> int:
+        return ~self.attempt if self.attempt < 0 else tag_of(self.dot)
+
+    def touched(self, expires_ms: int) -> "Version":
+        return self._replace(attempt=~self.tag, expires_ms=expires_ms)
+
+
+def tag_of(dot: Dot) -> int:
+    """The number in an ETag. It must stay the same in every release."""
+    return (dot[0] * 0x9E3779B97F4A7C15 + dot[1]) & _TAG_MASK
 
 
 class Clock(NamedTuple):
@@ -45,8 +62,13 @@ class Clock(NamedTuple):
         )
 
     @property
+    def last(self) -> Dot:
+        floor, vector, dots = self
+        return max((floor, *vector[-1:], *dots[-1:])) if vector or dots else floor
+
+    @property
     def highest(self) -> int:
-        return max((self.floor, *self.vector[-1:], *self.dots[-1:]))[0]
+        return self.last[0]
 
     def covers(self, dot: Dot) -> bool:
         return (
@@ -71,10 +93,24 @@ class Clock(NamedTuple):
         return Clock(self.floor, *(tuple(e for e in part if e in kept) for part in (self.vector, self.dots)))
 
 
+class Slot(NamedTuple):
+    """The highest proposal of an atomic operation that a record has met. No read sees it.
+
+    The ballot stays after the commit, or a lower proposal that was never chosen could still be adopted.
+    """
+
+    ballot: int
+    dot: Dot
+    origins: tuple[int, ...]  # The last ballots whose changes it includes.
+    proposal: tuple[Clock, tuple[int, ...], tuple[Version, ...]] | None = None  # Until the record has it.
+    is_chosen: bool = False  # Whether it came with its commit.
+
+
 class Record(NamedTuple):
     clock: Clock = Clock()
     cancelled: tuple[int, ...] = ()  # Attempts whose versions must never show.
     versions: tuple[Version, ...] = ()
+    slot: Slot | None = None
 
     def visible(self, now_ms: int) -> list[Version]:
         return [version for version in self.versions if not 0 < version.expires_ms <= now_ms]
@@ -84,6 +120,32 @@ EMPTY = Record()
 
 
 def merge(a: Record, b: Record) -> Record:
+    merged = _merge_states(a, b)
+    if not (a.slot or b.slot):
+        return merged
+    slot = _higher_slot(a.slot, b.slot)
+    if slot and slot.proposal and _merge_states(merged, Record(*slot.proposal)) == merged:
+        slot = Slot(*slot[:3])
+    return Record(merged.clock, merged.cancelled, merged.versions, slot)
+
+
+def proposed_state(record: Record) -> Record:
+    """The record with its slot's proposal, which may have been chosen, and without the slot."""
+    if record.slot and record.slot.proposal:
+        return _merge_states(record, Record(*record.slot.proposal))
+    return Record(*record[:3])
+
+
+def _higher_slot(a: Slot | None, b: Slot | None) -> Slot | None:
+    return max(a, b, key=lambda slot: (slot.ballot, slot.is_chosen, not slot.proposal)) if a and b else a or b
+
+
+def _merge_states(a: Record, b: Record) -> Record:
+    if not (a.cancelled or a.clock.vector or a.clock.dots or b.cancelled or b.clock.vector or b.clock.dots):
+        if a.clock.floor != b.clock.floor:
+            return Record(*(a if a.clock.floor > b.clock.floor else b)[:3])
+        if a.versions == b.versions:
+            return Record(*a[:3])
     cancelled = {*a.cancelled, *b.cancelled}
     in_b = {version.dot for version in b.versions}
     versions = [v for v in a.versions if v.dot in in_b or not b.clock.covers(v.dot)]
@@ -107,7 +169,9 @@ def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[i
     """
     base = merge(record, Record(seen, tuple(cancelled)))
     added = () if version.attempt in base.cancelled else (version,)
-    return Record(base.clock.join(Clock(vector=(version.dot,))), base.cancelled, base.versions + added)
+    return Record(
+        base.clock.join(Clock(vector=(version.dot,))), base.cancelled, base.versions + added, base.slot
+    )
 
 
 def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:
@@ -116,6 +180,8 @@ def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:
     Those are no newer than the `watermark`, and `sound`, the merge of the sound owners' copies, lacks them.
     The clock forgets them too, or it would delete what they had replaced.
     """
+    if record.slot and record.slot.proposal and record.slot != sound.slot:
+        record = without_its_proposal(record)
     floor, vector, dots = record.clock
     newer = Clock.of(
         floor if floor[0] > watermark else NO_DOT,
@@ -130,7 +196,19 @@ def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:
     return merge(Record(clock, record.cancelled if kept else (), kept), sound)
 
 
+def without_its_proposal(record: Record) -> Record:
+    """For a damaged owner. If the proposal was chosen, the sound ones have it or a later one."""
+    return record._replace(slot=None)
+
+
+def with_its_proposal(record: Record) -> Record:
+    """Once every owner has a proposal, every later one builds on it. It may have kept the value alive."""
+    return merge(record, proposed_state(record))
+
+
 def pruned(record: Record, expired_by_ms: int) -> Record | None:
     """The record without its past, or None if nothing is left. Safe only once no older copy exists."""
+    if record.versions and record.slot and record.slot.proposal:
+        return with_its_proposal(record)
     live = tuple(record.visible(expired_by_ms))
     return Record(record.clock.trimmed([v.dot for v in live], newest=0), (), live) if live else None

@@ -5,28 +5,56 @@ from typing import Literal
 
 import msgspec
 
+from kvstore.model.atomic import Effect
 from kvstore.model.grants import Grant
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
 from kvstore.model.problems import BadRequest, Problem, QuorumFailed, TooLarge
+from kvstore.model.tags import condition_of
+from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.quorum import Quorum
 from kvstore.requests.reads import Allowance, Read, Reading
 from kvstore.requests.service import Service
 from kvstore.requests.writes import Write, Written
 
-Outcome = Reading | Written | Problem
+Outcome = Reading | Written | Effect | Problem
+
+ATOMIC_AT_ONCE = 32  # Their values come into memory before any limit can see them.
 
 
 class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    op: Literal["get", "put", "delete"]
+    op: Literal["get", "put", "delete", "increment", "touch"]
     key: str
     value: bytes | None = None
+    text: str | None = None
     context: str | None = None
+    if_match: str | None = None
+    if_none_match: str | None = None
     content_type: str | None = None
     content_encoding: str | None = None
-    ttl: int | None = None
+    ttl: int | Literal["keep", "none"] | None = None
+    by: int | None = None
+    min: int | None = None
+    max: int | None = None
     r: int | str | None = None
     w: int | str | None = None
     quorum: str | None = None
+
+    @property
+    def is_atomic(self) -> bool:
+        is_conditional = self.if_match is not None or self.if_none_match is not None
+        return is_conditional or self.op in ("increment", "touch") or self.ttl == "keep"
+
+    def check_fields(self) -> None:
+        if (self.value is not None) + (self.text is not None) != (self.op == "put"):
+            raise BadRequest("a put needs either a value or a text, and only a put takes one")
+        if self.ttl is not None and self.op in ("get", "delete"):
+            raise BadRequest(f"a {self.op} takes no ttl")
+        if self.op != "increment" and (self.by, self.min, self.max) != (None, None, None):
+            raise BadRequest("only an increment takes by, min and max")
+        if self.op == "get" and self.is_atomic:
+            raise BadRequest("a get takes no condition")
+        if self.op in ("increment", "touch") and self.context is not None:
+            raise BadRequest("an atomic operation takes no context")
 
 
 class Defaults(msgspec.Struct, frozen=True):
@@ -63,22 +91,56 @@ class BatchRun:
                     else operation.outcome or await operation.ended()
                 )
                 if isinstance(outcome, QuorumFailed):
-                    stuck[ops[index].key] = outcome
+                    stuck[ops[index].key] = QuorumFailed(
+                        outcome.detail, **outcome.facts | {"maybe_applied": False}
+                    )
+                elif isinstance(outcome, Effect):
+                    self._allowance.bytes_left -= sum(len(version.value) for version in outcome.versions)
                 yield index, outcome
 
-    def _start(self, op: Op) -> Read | Write | Problem:
+    def _start(self, op: Op) -> Read | Write | Atomic | Problem:
         service, grant, required = self._service, self._grant, self._defaults.context_required
         try:
-            if (op.value is None) == (op.op == "put") or (op.ttl is not None and op.op != "put"):
-                raise BadRequest("a put needs a value, and only a put takes a value or a ttl")
+            op.check_fields()
             if op.op == "get":
                 return service.get(grant, op.key, self._quorum("r", op.r, op), self._allowance)
-            quorum = self._quorum("w", op.w, op)
-            if op.value is None:
-                return service.delete(grant, op.key, quorum, context=op.context, context_required=required)
-            version = service.version(op.value, op.content_type or "", op.content_encoding or "")
+            if op.is_atomic and self._allowance.bytes_left < 0:
+                raise TooLarge("the batch's values pass its size limit; send this operation in another")
+            quorum, condition = self._quorum("w", op.w, op), condition_of(op.if_match, op.if_none_match)
+            match op.op:
+                case "increment":
+                    return service.increment(
+                        grant,
+                        op.key,
+                        quorum,
+                        by=op.by,
+                        least=op.min,
+                        most=op.max,
+                        ttl=op.ttl,
+                        condition=condition,
+                    )
+                case "touch":
+                    return service.touch(grant, op.key, op.ttl, quorum, condition=condition)
+                case "delete":
+                    return service.delete(
+                        grant,
+                        op.key,
+                        quorum,
+                        context=op.context,
+                        context_required=required,
+                        condition=condition,
+                    )
+            value = op.value if op.value is not None else (op.text or "").encode()
+            version = service.version(value, op.content_type or "", op.content_encoding or "")
             return service.put(
-                grant, op.key, version, quorum, context=op.context, context_required=required, ttl=op.ttl
+                grant,
+                op.key,
+                version,
+                quorum,
+                context=op.context,
+                context_required=required,
+                ttl=op.ttl,
+                condition=condition,
             )
         except Problem as problem:
             return problem.with_traceback(None)
@@ -101,4 +163,11 @@ def _waves(ops: list[Op]) -> list[list[int]]:
         if wave == len(waves):
             waves.append([])
         waves[wave].append(index)
-    return waves
+    parts: list[list[int]] = []
+    for indexes in waves:
+        atomic = [index for index in indexes if ops[index].is_atomic]
+        parts.append([index for index in indexes if not ops[index].is_atomic] + atomic[:ATOMIC_AT_ONCE])
+        parts += [
+            atomic[at : at + ATOMIC_AT_ONCE] for at in range(ATOMIC_AT_ONCE, len(atomic), ATOMIC_AT_ONCE)
+        ]
+    return parts

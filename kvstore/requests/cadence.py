@@ -2,7 +2,7 @@
 
 A round costs about as much for one key as for twenty. So under load, operations go in waves, as writes
 do to a sync: new ones gather until the last wave has ended, and until most of its clients are back with
-their next request. An operation with little beside it never waits, nor does any while a wave is stalled.
+their next request. A wave of few operations holds up nobody, nor does any while an earlier one is stalled.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ class Wave:
     on_ended: Callable[["Wave"], None]
     size: int = 0
     left: int = 0  # Those of its operations that have not ended.
-    followed: int = 0  # Those that have come to their second round.
+    followed: int = 0  # Those that have come to their next round.
     began: float = inf
     holds_others: bool = False
 
@@ -112,12 +112,14 @@ class Leading(Cadence):
 
 
 class Following(Cadence):
-    """For a second round. It keeps a wave together, though its first round ends peer by peer."""
+    """For a later round. It keeps a wave together, though the round before ends peer by peer."""
 
     def add(self, operation: Rider) -> None:
         if wave := operation.wave:
             wave.followed += 1
         if not (wave and wave.holds_others and wave.followed < wave.left):
+            if wave:
+                wave.followed = 0  # For a round after this one.
             self._begin_soon()
         elif not self._timer:
             self._begin_at(self._loop.time() + FOLLOW_S_MAX)

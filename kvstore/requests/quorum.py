@@ -17,10 +17,12 @@ STAND_INS_MAX = 6
 class Quorum(NamedTuple):
     size: int = MAJORITY  # A number of nodes, `MAJORITY` or `ALL`.
     strict: bool = False
+    linearizable: bool = False  # Never fewer than a majority, whatever the size.
 
 
 DEFAULT_QUORUM = Quorum()
 STRICT = Quorum(strict=True)
+LINEARIZABLE = Quorum(strict=True, linearizable=True)
 
 
 class Placement:
@@ -54,6 +56,8 @@ class Needs:
         self.placement = placement
         self.strict = quorum.strict
         self.groups = _groups_for(placement, quorum.size)
+        if quorum.linearizable and quorum.size > 0:
+            self.groups += _groups_for(placement, MAJORITY)
         self.least = max(needed for _, needed in self.groups)
 
     def shortfall(self, counted: Container[NodeId]) -> int:

@@ -33,9 +33,10 @@ class Replica:
         self._actor, self._actor_era = 0, (-1, -1)
         self._attempts: dict[int, None] = {}
         serve = mesh.peers.serve
-        serve(calls.READ_EACH, self._read, lambda lookup: records.warm(lookup.positions))
+        serve(calls.READ_EACH, self.read, lambda lookup: records.warm(lookup.positions))
         serve(calls.STAMP_EACH, self._stamps, lambda lookup: records.warm(lookup.positions))
         serve(calls.STORE, self._store, lambda stored: records.warm(at for at, _ in stored.rows))
+        serve(calls.STORE_NEW, self._store_new, lambda stored: records.warm(at for at, _ in stored.rows))
         serve(calls.STORE_HINTS, lambda hinted: hints.add(hinted.rows, hinted.owners))
         serve(calls.MINT, self.mint)
         serve(calls.READ, lambda asked: self._read_all(Lookup(asked.positions, False)))
@@ -106,7 +107,7 @@ class Replica:
     def _over_limit(self, siblings: Sequence[Version]) -> bool:
         return len(siblings) > SIBLINGS_MAX or sum(len(v.value) for v in siblings) > self._sibling_bytes_max
 
-    def _read(self, lookup: Lookup) -> Copies:
+    def read(self, lookup: Lookup) -> Copies:
         get = self._hints.get if lookup.as_stand_in else self._records.get
         records: list[bytes | None] = []
         doubted: list[int] = []
@@ -145,7 +146,7 @@ class Replica:
         return Stamps(highest, doubted)
 
     def _read_all(self, lookup: Lookup) -> list[bytes | None]:
-        copies = self._read(lookup)
+        copies = self.read(lookup)
         if copies.doubted:
             raise refusal()
         return copies.records
@@ -159,3 +160,7 @@ class Replica:
     def _store(self, stored: Rows) -> None:
         self._stats.replica_operations += len(stored.rows)
         self._records.merge(stored.rows)
+
+    def _store_new(self, stored: Rows) -> int:
+        self._store(stored)
+        return self._records.watermark

@@ -8,14 +8,31 @@ from collections.abc import Sequence
 
 from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
-from cluster.placement.ring import key_at, position_of
+from cluster.placement.ring import key_at, majority, position_of
 from kvstore.model import contexts
+from kvstore.model.atomic import KEEP, NUMBER_MAX, NUMBER_MIN, Change, Condition, Effect
 from kvstore.model.encoding import decode
 from kvstore.model.grants import Grant, Role
-from kvstore.model.limits import PAGE_KEYS_MAX, TTL_MAX_S, checked_key, checked_label, whole_number
-from kvstore.model.problems import BadRequest, ContextRequired, NotReady, TooLarge, time_unknown
+from kvstore.model.limits import (
+    PAGE_KEYS_MAX,
+    TTL_MAX_S,
+    checked_key,
+    checked_label,
+    signed_number,
+    whole_number,
+)
+from kvstore.model.problems import (
+    BadRequest,
+    ContextRequired,
+    NotImplementedYet,
+    NotReady,
+    TooLarge,
+    time_unknown,
+)
 from kvstore.model.versions import NO_DOT, Clock, Version
 from kvstore.requests.admission import Admission
+from kvstore.requests.atomic.proposer import Atomic
+from kvstore.requests.atomic.routing import AtomicRouter
 from kvstore.requests.listing import Lister, Page
 from kvstore.requests.quorum import ALL, DEFAULT_QUORUM, MAJORITY, Quorum
 from kvstore.requests.reads import Allowance, Read, Reader, Reading
@@ -37,6 +54,8 @@ class Service:
         reader: Reader,
         writer: Writer,
         lister: Lister,
+        atomics: AtomicRouter,
+        linearizable_reader: Reader,
         records: Records,
         settings: Settings,
         admission: Admission,
@@ -45,6 +64,7 @@ class Service:
     ) -> None:
         self._membership, self._clock, self._now = mesh.membership, mesh.clock, mesh.loop.time
         self._reader, self._writer, self._lister = reader, writer, lister
+        self._atomics, self._linearizable_reader = atomics, linearizable_reader
         self._records = records
         self._timeout_s = settings.request_timeout_s
         self._traffic = traffic
@@ -67,12 +87,14 @@ class Service:
     def quorum(self, name: str, size: str | int | None, mode: str | None) -> Quorum:
         """From a client's words. `name` is `r` or `w`."""
         self.check_ready()
-        if mode not in (None, "sloppy", "strict"):
-            raise BadRequest("quorum must be sloppy or strict")
+        if mode not in (None, "sloppy", "strict", "linearizable"):
+            raise BadRequest("quorum must be sloppy, strict or linearizable")
         if size is None or size in _NAMED_SIZES:
-            return Quorum(_NAMED_SIZES[str(size or "majority")], mode == "strict")
-        copies = max(ring.copies for ring in self._membership.topology.rings)
-        return Quorum(whole_number(f"{name}, if not one, majority or all,", size, copies), mode == "strict")
+            count = _NAMED_SIZES[str(size or "majority")]
+        else:
+            count = whole_number(f"{name}, if not one, majority or all,", size, self._copies())
+        quorum = Quorum(count, mode == "strict")
+        return self._linearizable(quorum) if mode == "linearizable" else quorum
 
     def get(
         self, grant: Grant, text: str, quorum: Quorum = DEFAULT_QUORUM, allowance: Allowance | None = None
@@ -81,7 +103,7 @@ class Service:
         read = Read(key, quorum, self._now() + self._timeout_s)
         read.allowance = allowance
         self._count(key)
-        self._reader.submit(read)
+        (self._linearizable_reader if quorum.linearizable else self._reader).submit(read)
         return read
 
     def get_local(self, grant: Grant, text: str) -> Reading:
@@ -102,9 +124,13 @@ class Service:
         context: str | None = None,
         context_required: bool = False,
         ttl: str | int | None = None,
-    ) -> Write:
+        condition: Condition | None = None,
+    ) -> Write | Atomic:
         key = self.key(grant, text, Role.WRITE)
-        ttl_ms = 0 if ttl is None else 1000 * whole_number("ttl, in seconds,", ttl, TTL_MAX_S)
+        ttl_ms = 0 if ttl is None else KEEP if ttl == "keep" else _ttl_ms(ttl)
+        if condition or ttl_ms == KEEP:
+            change = Change("put", condition, ttl_ms, *version[2:5])
+            return self._change(key, change, quorum, context)
         write = self._write(key, quorum, (version,), self.seen(key, context, context_required))
         write.ttl_ms = ttl_ms
         return write
@@ -117,9 +143,51 @@ class Service:
         *,
         context: str | None = None,
         context_required: bool = False,
-    ) -> Write:
+        condition: Condition | None = None,
+    ) -> Write | Atomic:
         key = self.key(grant, text, Role.WRITE)
+        if condition:
+            return self._change(key, Change("delete", condition), quorum, context)
         return self._write(key, quorum, (), self.seen(key, context, context_required))
+
+    def increment(
+        self,
+        grant: Grant,
+        text: str,
+        quorum: Quorum = DEFAULT_QUORUM,
+        *,
+        by: str | int | None = None,
+        least: str | int | None = None,
+        most: str | int | None = None,
+        ttl: str | int | None = None,
+        condition: Condition | None = None,
+    ) -> Atomic:
+        key = self.key(grant, text, Role.WRITE)
+        change = Change(
+            "increment",
+            condition,
+            0 if ttl is None else _ttl_ms(ttl),
+            by=1 if by is None else signed_number("by", by),
+            least=NUMBER_MIN if least is None else signed_number("min", least),
+            most=NUMBER_MAX if most is None else signed_number("max", most),
+        )
+        if change.least > change.most:
+            raise BadRequest("min is above max")
+        return self._change(key, change, quorum)
+
+    def touch(
+        self,
+        grant: Grant,
+        text: str,
+        ttl: str | int | None,
+        quorum: Quorum = DEFAULT_QUORUM,
+        *,
+        condition: Condition | None = None,
+    ) -> Atomic:
+        key = self.key(grant, text, Role.WRITE)
+        if ttl is None:
+            raise BadRequest("a touch needs a ttl: seconds, or none")
+        return self._change(key, Change("touch", condition, 0 if ttl == "none" else _ttl_ms(ttl)), quorum)
 
     def restore(
         self, grant: Grant, text: str, versions: Sequence[Version], quorum: Quorum, seen: Clock | None
@@ -163,7 +231,7 @@ class Service:
             raise ContextRequired("this write needs a context: send the KV-Context of a read, or 'none'")
         return None
 
-    def context(self, key: bytes, outcome: Reading | Written) -> str:
+    def context(self, key: bytes, outcome: Reading | Written | Effect) -> str:
         return contexts.issue(outcome.clock, outcome.dots, key, self._membership.topology.cluster_key)
 
     def _write(self, key: bytes, quorum: Quorum, versions: Sequence[Version], seen: Clock | None) -> Write:
@@ -172,9 +240,35 @@ class Service:
         self._writer.start(write)
         return write
 
+    def _change(self, key: bytes, change: Change, quorum: Quorum, context: str | None = None) -> Atomic:
+        if context is not None:
+            raise BadRequest("an atomic write takes no context; send its condition or KV-Context, not both")
+        operation = Atomic(key, self._linearizable(quorum), self._now() + self._timeout_s, change)
+        self._count(key)
+        self._stats.atomic_operations += 1
+        self._atomics.start(operation)
+        return operation
+
+    def _linearizable(self, quorum: Quorum) -> Quorum:
+        self.check_ready()
+        if self._membership.topology.level < 2:
+            raise NotImplementedYet(
+                "atomic operations wait for level 2: every member must run this release, without --hold-level"
+            )
+        if quorum.size > 0 and quorum.size < majority(self._copies()):
+            raise BadRequest("an atomic operation needs at least a majority; leave r and w out")
+        return Quorum(quorum.size, True, True)
+
+    def _copies(self) -> int:
+        return max(ring.copies for ring in self._membership.topology.rings)
+
     def _count(self, key: bytes) -> None:
         self._stats.operations += 1
         self._traffic.note(key)
+
+
+def _ttl_ms(ttl: str | int) -> int:
+    return 1000 * whole_number("ttl, in seconds,", ttl, TTL_MAX_S)
 
 
 def _without_foreign_key(position: bytes, prefix: bytes) -> bytes:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from cluster.errors import CallFailed
+from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from cluster.tasks import Tasks
@@ -18,7 +18,7 @@ from kvstore.model import versions
 from kvstore.model.encoding import encode
 from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings, time_unknown
-from kvstore.model.versions import Clock, Dot, Record, Version
+from kvstore.model.versions import Clock, Dot, Record, Version, tag_of
 from kvstore.requests import calls
 from kvstore.requests.cadence import Following
 from kvstore.requests.calls import (
@@ -48,6 +48,11 @@ class Written(Struct, gc=False):
     clock: Clock  # What the writer had seen, and this write.
     dots: Sequence[Dot]
     strict: bool
+
+    @property
+    def tag(self) -> int:
+        """That of the value, if one was written."""
+        return tag_of(next(iter(self.dots), self.clock.floor))
 
 
 class Write(Operation[Written]):
@@ -102,11 +107,25 @@ class Storer(Step[Write, None]):
         def on_stored(node: NodeId, failure: CallFailed | None) -> None:
             on_answers(node, failure or [None] * len(operations))
 
+        def on_watermark(node: NodeId, reply: int | CallFailed) -> None:
+            on_answers(node, reply if isinstance(reply, CallFailed) else self._verdicts(operations, reply))
+
         call, rows = self.mesh.peers.call, [(write.position, write.record) for write in operations]
         if in_place_of:
             call(node, calls.STORE_HINTS, RowsFor(rows, list(in_place_of)), on_stored, epoch, deadline)
+        elif self.mesh.membership.topology.level >= 2:
+            call(node, calls.STORE_NEW, Rows(rows), on_watermark, epoch, deadline)
         else:
             call(node, calls.STORE, Rows(rows), on_stored, epoch, deadline)
+
+    def _verdicts(self, writes: list[Write], watermark: int) -> list[CallFailed | None]:
+        """An atomic operation may have created the key just above the watermark, without seeing the write."""
+        return [
+            CallFailed(Reason.BUSY, "a purge has overtaken the write's clock")
+            if write.seen is None and write.written.clock.floor[0] <= watermark
+            else None
+            for write in writes
+        ]
 
     def decided(self, tallies: list[Tally[Write, None]]) -> None:
         for tally in tallies:

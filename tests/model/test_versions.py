@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvstore.model import contexts
 from kvstore.model.encoding import decode, encode, highest_stamp, merge_encoded
 from kvstore.model.problems import BadContext
-from kvstore.model.versions import EMPTY, Clock, Record, Version, merge, overwritten, pruned, updated
+from kvstore.model.versions import EMPTY, Clock, Record, Slot, Version, merge, overwritten, pruned, updated
 
 REPLICAS = CLIENTS = 3
 CLUSTER_KEY = b"0123456789abcdef"
@@ -190,4 +190,12 @@ def test_format_1_never_changes():
 
 def test_a_record_of_a_later_format_is_refused():
     with pytest.raises(ValueError, match="unknown record format"):
-        decode(b"\x02" + encode(EMPTY)[1:])
+        decode(b"\x03" + encode(EMPTY)[1:])
+
+
+def test_a_proposal_that_the_record_already_has_does_not_count_as_chosen():
+    held = Record(Clock((5, 1)))
+    accepted = merge(held, Record(slot=Slot(7, (5, 1), (), held[:3])))
+    assert accepted.slot == Slot(7, (5, 1), (), None, is_chosen=False)
+    committed = held._replace(slot=accepted.slot._replace(is_chosen=True))
+    assert merge(accepted, committed) == merge(committed, accepted) == decode(encode(committed))

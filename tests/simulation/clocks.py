@@ -31,6 +31,12 @@ class Clocks:
             machine.clock_offset_s = self._world.rng.choice(OFFSETS_S)
             self.review(topology)
 
+    def jump_all(self):
+        self.jumps += 1
+        self.majority_was_wrong = True
+        for machine in self._world.machines:
+            machine.clock_offset_s = 3600
+
     def correct(self, machine):
         if machine.clock_offset_s:
             self.jumps += 1

@@ -194,6 +194,9 @@ class Faults:
         self._clocks.jump(machine, self._invariants.newest)
         self._later(self._rng.choice([1, 8]), lambda: self._clocks.correct(machine))
 
+    def all_clocks_jump(self, _):
+        self._clocks.jump_all()
+
     def bad_block(self, machine):
         if self._may_lose_a_copy(machine):
             bounds = [RECORDS + self._rng.randbytes(8) for _ in range(2)]

@@ -70,7 +70,9 @@ class Load:
             op = history.listing(rng.choice(["", "cart/"]))
             with suppress(Problem):
                 keys = await machine.keys(op.key, rng.choice([3, 100]))
-                history.answered(op, strict=True, values=[key for key in keys if key != "large"])
+                history.answered(
+                    op, strict=True, values=[key for key in keys if not key.startswith(("large", "atomic/"))]
+                )
             return
         if action < 0.1:
             await self.read(machine, history.get(rng.choice(STILL_KEYS), majority=majority), quorum)

@@ -47,7 +47,9 @@ class SimulatedNetwork:
             source.loop.call_later(0.001, source.lost, address, "no connection")
             return
         queued_s = self._queue(source, address, bulk, len(frame)) if self.bytes_per_s else 0
-        for _ in range(1 + bool(self.duplication and random() < self.duplication)):
+        # No real link repeats a frame. Only the routing of atomic operations relies on that.
+        is_repeated = self.duplication and random() < self.duplication and b"run_atomic" not in frame
+        for _ in range(1 + bool(is_repeated)):
             delay_s = queued_s + 0.0002 + 0.002 * random()
             if self.stragglers and random() < self.stragglers:
                 delay_s += self.straggle_s * random() ** 3

@@ -14,7 +14,13 @@ from cluster.rpc import peers
 from cluster.rpc.peers import Peers
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Candidate, Candidates, Purger
+from kvstore.model import atomic, versions
 from kvstore.requests import quorum
+from kvstore.requests.atomic import acceptor, proposer
+from kvstore.requests.atomic.acceptor import Acceptor
+from kvstore.requests.atomic.proposer import Proposer
+from kvstore.requests.atomic.reads import LinearizableReader
+from kvstore.requests.atomic.routing import AtomicRouter
 from kvstore.requests.quorum import Placement
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
@@ -181,3 +187,96 @@ def trust_an_unsynced_recount(patch):
         pass
 
     patch.setattr(Mender, "_keep_the_count", at_once)
+
+
+def stamp_results_by_the_clock(patch):
+    def far_above(state, watermark):
+        return max(state.clock.highest, watermark or 0) + 10**7, 1
+
+    patch.setattr(atomic, "next_dot", far_above)
+
+
+def refuse_without_settling(patch):
+    def only_changes(self, run, attempt):
+        self._accepting.submit(attempt) if run.proposed else attempt.conclude(True)
+
+    patch.setattr(Proposer, "_propose", only_changes)
+
+
+def compute_again_after_an_accept(patch):
+    patch.setattr(Proposer, "_earlier_effects", lambda self, run, origins: None)
+
+
+def answer_before_the_commit(patch):
+    def at_once(self, run, committed, attempt, commit=Proposer._on_accepted):
+        commit(self, run, committed, attempt)
+        attempt.conclude(True)
+
+    patch.setattr(Proposer, "_on_accepted", at_once)
+
+
+def adopt_no_proposal(patch):
+    patch.setattr(proposer, "proposed_state", lambda record: record._replace(slot=None))
+
+
+def read_without_writing_back(patch):
+    patch.setattr(LinearizableReader, "_agree", lambda self, copies: True)
+
+
+def read_what_is_not_synced(patch):
+    patch.setattr(acceptor.READ_SYNCED, "durable", False)
+
+
+def accept_despite_a_promise(patch):
+    def any_accept(self, position, ballot, *, again, promise=Acceptor._promise):
+        return promise(self, position, ballot, again=again) * (not again)
+
+    patch.setattr(Acceptor, "_promise", any_accept)
+
+
+def forget_promises_at_a_restart(patch):
+    patch.setattr(Acceptor, "_forgotten_promises", lambda self: 0)
+
+
+def drop_the_ballot_at_the_commit(patch):
+    def merged(a, b, merge=versions.merge):
+        record = merge(a, b)
+        return record if record.slot and record.slot.proposal else record._replace(slot=None)
+
+    patch.setattr(versions, "merge", merged)
+
+
+def run_an_operation_elsewhere_too(patch):
+    patch.setattr(AtomicRouter, "_give_up", lambda self, operation, *_: self._proposer.start(operation))
+
+
+def create_below_the_watermark(patch):
+    patch.setattr(atomic, "next_dot", lambda state, watermark, dot=atomic.next_dot: dot(state, None))
+
+
+def acknowledge_below_the_watermark(patch):
+    patch.setattr(Storer, "_verdicts", lambda self, writes, watermark: [None] * len(writes))
+
+
+def read_quickly_below_the_watermark(patch):
+    patch.setattr(LinearizableReader, "_may_be_passed_over", lambda self, record: False)
+
+
+def keep_ghostly_proposals(patch):
+    patch.setattr(versions, "without_its_proposal", lambda record: record)
+
+
+def count_ballots_across_epochs(patch):
+    patch.setattr(Acceptor, "_epoch_start", lambda self: 0)
+    patch.setattr(Acceptor, "_is_current", lambda self, ballot: True)
+
+
+def leave_an_expiry_unsettled(patch):
+    patch.setattr(atomic, "without_the_expired", lambda state: state)
+
+
+def purge_under_a_proposal(patch):
+    def without_it(record):
+        return versions.pruned(record._replace(slot=None), 1 << 62)
+
+    patch.setattr(versions, "with_its_proposal", without_it)

@@ -6,6 +6,8 @@ Each takes a new key and draws its nodes and delays. The other faults go on arou
 import asyncio
 
 from kvstore.requests.quorum import Quorum
+from tests.simulation.atomic_load import PREFIX
+from tests.simulation.atomic_races import ATOMIC_RACES, ON_ANY_RING, AtomicRaces
 
 RACES = [
     "hint_after_purge",
@@ -19,18 +21,19 @@ RACES = [
 STRICT = Quorum(strict=True)
 
 
-class Races:
-    def __init__(self, world, load, faults):
+class Races(AtomicRaces):
+    def __init__(self, world, load, atomic_load, faults):
+        self._atomic = atomic_load
         self._world, self._rng, self._network = world, world.rng, world.network
         self._load, self._history, self._faults = load, load.history, faults
         self._running = None
 
     def start(self, kind):
-        """One at a time, and only on a ring of three or more owners."""
+        """One at a time, and mostly only on a ring of three or more owners."""
         if (self._running is None or self._running.done()) and self._world.members():
             key = f"race/{len(self._load.keys)}"
-            owners = self._world.owners(key)
-            if len(owners) >= 3 and all(owner.ready for owner in owners):
+            owners = self._world.owners(PREFIX + key if kind in ATOMIC_RACES else key)
+            if len(owners) >= (1 if kind in ON_ANY_RING else 3) and all(owner.ready for owner in owners):
                 self._load.keys.append(key)
                 self._rng.shuffle(owners)
                 self._running = self._faults.errand(getattr(self, kind)(key, *owners[:3]))

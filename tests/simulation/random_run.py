@@ -9,6 +9,8 @@ from random import Random
 from cluster.errors import ClusterError
 from kvstore.model.problems import Problem
 from kvstore.requests.quorum import Quorum
+from tests.simulation.atomic_load import AtomicLoad
+from tests.simulation.atomic_races import ATOMIC_RACES
 from tests.simulation.clocks import Clocks
 from tests.simulation.faults import DAMAGE, OUTAGES, RING_CHANGES, Faults
 from tests.simulation.invariants import Invariants, lacks_a_write_quorum
@@ -17,7 +19,7 @@ from tests.simulation.races import RACES, Races
 from tests.simulation.world import World
 from tests.support.history import divergences
 
-CLIENTS = 3
+CLIENTS = 2
 FAULTY_S = (3, 9)
 PATIENCE_S = 90
 OPERATOR_AFTER_S = 2
@@ -62,7 +64,8 @@ class RandomRun:
         self._invariants, self._clocks = Invariants(world), Clocks(world)
         self._load = Load(world, self._invariants, self._clocks)
         self._faults = Faults(world, self._invariants, self._clocks, self._is_whole)
-        self._races = Races(world, self._load, self._faults)
+        self._atomic = AtomicLoad(world, self._invariants.paths)
+        self._races = Races(world, self._load, self._atomic, self._faults)
         self.history = self._load.history
         self._last_copies = {}  # By node: the still keys that it held when whole quorums were removed.
         self._invariants.on_epoch = self._on_epoch
@@ -90,10 +93,11 @@ class RandomRun:
         for machine in founders:  # So the level rises once each has restarted.
             machine.settings = replace(machine.settings, hold_level=False)
         if self._held:  # Level 1 promises less about clocks, slow links and damage.
-            self._faults.spare = {"clock_jump", "join_over_a_slow_link", *DAMAGE}
+            self._faults.spare = {"clock_jump", "all_clocks_jump", "join_over_a_slow_link", *DAMAGE}
         for key in STILL_KEYS:
             await load.write(world.machines[0], self.history.put(key), Quorum())
         clients = [asyncio.ensure_future(load.client()) for _ in range(CLIENTS)]
+        clients.append(asyncio.ensure_future(self._atomic.client()))
         kinds = self._only or self._draw_kinds()
         end = world.now + rng.uniform(*FAULTY_S)
         while world.now < end and not self._invariants.violations:
@@ -102,13 +106,13 @@ class RandomRun:
             self.faults.append(f"{world.now:.2f} {kind} {machine}")
             if rng.random() < 0.2:
                 machine.disk.age()
-            if kind in RACES:
+            if kind in RACES or kind in ATOMIC_RACES:
                 self._races.start(kind)
             else:
                 self._faults.inflict(kind, machine)
-        load.ending = True
+        load.ending = self._atomic.ending = True
         await asyncio.gather(self._faults.end(), *clients)
-        await load.finish()
+        await asyncio.gather(load.finish(), self._atomic.finish())
         if self._invariants.violations:
             return []
         return await self._heal() or await self._check_history()
@@ -124,6 +128,8 @@ class RandomRun:
             kinds += rng.choices(RING_CHANGES, k=3)
         if rng.random() < 0.2:
             kinds += rng.choices(RACES) * 2
+        if rng.random() < 0.3:
+            kinds += rng.choices(ATOMIC_RACES) * 2
         return kinds
 
     async def _heal(self):
@@ -193,7 +199,7 @@ class RandomRun:
             return ailing
         if miscounted := [f"miscounted: the hash tree of {m}" for m in members if not m.has_a_true_tree()]:
             return miscounted
-        owners = {key: world.owners(key) for key in [*self._load.keys, "large"]}
+        owners = {key: world.owners(key) for key in [*self._load.keys, *self._atomic.keys, "large"]}
         strays = [f"stray: {key} on {m}" for m in members for key in m.stored_keys() if m not in owners[key]]
         strays += [f"stray: hints on {m}" for m in members if m.hint_count()]
         return strays + divergences(
@@ -211,10 +217,11 @@ class RandomRun:
         if self._faults.writes_lost:
             held = {key for m in world.members() for key in self._last_copies.get(m.id, ())}
             return [f"destroyed: the last copy of {key}" for key in sorted(held) if not finals[key].values]
-        history.clock_error_s = self._clocks.error_s
+        await self._atomic.read_all()
+        history.clock_error_s = self._atomic.history.clock_error_s = self._clocks.error_s
         if self._clocks.majority_was_wrong:
             history.ordered_by_clocks.clear()
-        return history.violations()
+        return history.violations() + self._atomic.history.violations()
 
     def _on_epoch(self, before, after):
         self._clocks.review(after)

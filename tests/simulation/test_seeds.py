@@ -22,6 +22,7 @@ def test_a_seed_replays_exactly():
 
 
 LOST = ("lost", "stale")
+NONLINEAR = ("nonlinear", "mistagged", "diverged")
 THREE = {"size": 3, "replicas": 3}
 FIVE = {"size": 5, "replicas": 3}
 PURGING = {"tombstone_grace_s": 0, "request_timeout_s": 0.3}
@@ -61,6 +62,28 @@ PLANTED = {
     planted.trust_an_unsynced_recount: (["disk_error_after_a_recount"], THREE, "miscounted"),
     planted.keep_ghosts: (["damage_after_purge"], THREE | PURGING, "stale"),
     planted.keep_ghostly_hints: (["damage_after_purge"], THREE | PURGING, "stale"),
+    planted.stamp_results_by_the_clock: (["proposers_duel"], THREE, NONLINEAR),
+    planted.refuse_without_settling: (["write_seen_by_one"], THREE, NONLINEAR),
+    planted.compute_again_after_an_accept: (["proposers_duel"], THREE, NONLINEAR),
+    planted.answer_before_the_commit: (["accepted_but_not_committed"], THREE, "stale"),
+    planted.adopt_no_proposal: (["proposers_duel"], THREE, NONLINEAR),
+    planted.read_without_writing_back: (["write_seen_by_one"], THREE, NONLINEAR),
+    planted.read_what_is_not_synced: (["read_before_the_sync"], THREE, NONLINEAR),
+    planted.accept_despite_a_promise: (["proposers_duel"], THREE, NONLINEAR),
+    planted.forget_promises_at_a_restart: (["promise_before_a_restart"], THREE, NONLINEAR),
+    planted.drop_the_ballot_at_the_commit: (["proposal_left_behind"], THREE, NONLINEAR),
+    planted.run_an_operation_elsewhere_too: (["owner_stalls_with_an_operation"], THREE, NONLINEAR),
+    planted.create_below_the_watermark: (["create_after_a_purge"], THREE | PURGING, NONLINEAR),
+    planted.acknowledge_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
+    planted.read_quickly_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
+    planted.purge_under_a_proposal: (["touch_left_over_a_purge"], FIVE | PURGING, NONLINEAR),
+    planted.keep_ghostly_proposals: (["damage_after_a_dropped_proposal"], THREE | PURGING, NONLINEAR),
+    planted.count_ballots_across_epochs: (
+        ["create_across_a_move"],
+        {"size": 3, "replicas": 1},
+        NONLINEAR,
+    ),
+    planted.leave_an_expiry_unsettled: (["expiry_by_wrong_clocks"], {"size": 1}, NONLINEAR),
 }
 
 

@@ -1,0 +1,34 @@
+"""ETags as text."""
+
+import re
+
+from kvstore.model.atomic import Condition, Tags
+from kvstore.model.problems import BadRequest
+
+_OURS = re.compile(r'"([0-9a-f]{16})"|([0-9a-f]{16})')  # A shell may have eaten the quotes.
+_ITEM = r'(?:W/)?"[!#-~]*"|[0-9a-f]{16}'
+_LIST = re.compile(rf"(?:{_ITEM})(?:[ ,]+(?:{_ITEM}))*")
+LIST_LENGTH_MAX = 4096
+
+
+def etag(tag: int) -> str:
+    return f'"{tag:016x}"'
+
+
+def condition_of(if_match: str | None, if_none_match: str | None) -> Condition | None:
+    if if_match is None and if_none_match is None:
+        return None
+    weak_too = if_none_match and if_none_match.replace('W/"', '"')
+    return Condition(_tags_of("If-Match", if_match), _tags_of("If-None-Match", weak_too))
+
+
+def _tags_of(name: str, text: str | None) -> Tags | None:
+    """A tag that this store cannot have made matches nothing."""
+    if text is None:
+        return None
+    if text == "*":
+        return "*"
+    if len(text) > LIST_LENGTH_MAX or not _LIST.fullmatch(text):
+        raise BadRequest(f"{name} must be * or ETags, each in the double quotes that it came in")
+    ours = filter(None, map(_OURS.fullmatch, re.findall(_ITEM, text)))
+    return [int(found[1] or found[2], 16) for found in ours]

@@ -1,0 +1,188 @@
+"""Checks that the operations on each key could have happened one at a time, each while it was running.
+
+It imports no product code. Values are numbers, and each put writes a new multiple of a thousand, so a
+condition can name a value where the request names its ETag. An unanswered write stays open for ever: it
+may take effect at any later time, or never.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+ABSENT, PRESENT = "absent", "present"
+STEPS_MAX = 2_000_000
+
+
+@dataclass(eq=False)
+class Call:
+    kind: str  # get, put, delete, increment, touch; or peek, a strict read that need only be fresh.
+    key: str
+    start: float
+    value: int | None = None  # What a put writes.
+    condition: int | str | None = None  # The value that it must find, `ABSENT` or `PRESENT`.
+    ttl_s: float | str | None = None  # For a put, it may be "keep".
+    most: float = inf  # An increment's bound.
+    end: float = inf
+    done: bool = True  # False if the key's state refused it.
+    result: int | None = None  # What a get, an increment or a touch returned.
+    etag: str | None = None
+    fence: int = 0
+
+    @property
+    def is_plain(self):
+        return self.kind in ("put", "delete") and self.condition is None and self.ttl_s != "keep"
+
+
+class State(NamedTuple):
+    value: int | None = None
+    may_expire_at: float = inf
+    has_expired_at: float = inf
+    fence: int = 0
+
+
+class AtomicHistory:
+    def __init__(self, now):
+        self._now = now
+        self.clock_error_s = 0.0
+        self.calls = {}
+        self._puts = 0
+        self._last_tagged = {}
+
+    def begin(self, kind, key, **details):
+        self._puts += kind == "put"
+        call = Call(kind, key, self._now(), 1000 * self._puts if kind == "put" else None, **details)
+        self.calls[call] = None
+        return call
+
+    def random_call(self, rng, key, ttls_s):
+        """The call, and the ETag that its condition needs."""
+        kind = rng.choices(["get", "peek", "put", "delete", "increment", "touch"], [5, 1, 8, 3, 4, 1])[0]
+        last = self._last_tagged.get(key)
+        known = last and _shown(last)
+        details = {}
+        if kind in ("put", "delete"):
+            details["condition"] = rng.choice(
+                [None, None, known, known, PRESENT, *[ABSENT] * 2 * (kind == "put")]
+            )
+        if kind == "put" and rng.random() < 0.25:
+            details["ttl_s"] = rng.choice([*ttls_s, "keep"])
+        if kind == "touch":
+            details = {"ttl_s": rng.choice([*ttls_s, None]), "condition": rng.choice([None, known])}
+        if kind == "increment":
+            details["most"] = rng.choice([inf, inf, (known or 0) + 1])
+        return self.begin(kind, key, **details), last and last.etag
+
+    def answered(self, call, *, done=True, result=None, etag=None, fence=0):
+        call.end, call.done, call.result = self._now(), done, result
+        call.etag, call.fence = etag if done and call.kind != "peek" else None, fence
+        if call.etag and _shown(call) % 1000 == 0:
+            self._last_tagged[call.key] = call
+
+    def not_applied(self, call):
+        del self.calls[call]
+
+    def violations(self):
+        by_key = defaultdict(list)
+        for call in self.calls:
+            if call.end < inf or call.kind not in ("get", "peek"):
+                by_key[call.key].append(call)
+        found = []
+        for key, calls in by_key.items():
+            found += [*_wrong_tags(calls), *_stale_peeks(calls)]
+            calls = [call for call in calls if call.kind != "peek"]
+            if not _is_linearizable(calls, self.clock_error_s + 0.002):
+                found.append(f"nonlinear: {key} has no order for " + "\n  ".join(["", *map(str, calls)]))
+        return found
+
+
+def _shown(call):
+    return call.value if call.kind == "put" else call.result
+
+
+def _wrong_tags(calls):
+    values, tags, written = {}, {}, set()
+    for call in calls:
+        if call.etag:
+            value, writes = _shown(call), call.kind in ("put", "increment")
+            changed = value % 1000 == 0 and tags.setdefault(value, call.etag) != call.etag
+            if changed or values.setdefault(call.etag, value) != value or (writes and call.etag in written):
+                yield f"mistagged: {call}"
+            written |= {call.etag} if writes else set()
+
+
+def _stale_peeks(calls):
+    puts = {call.value: call for call in calls if call.kind == "put"}
+    writes = [call for call in calls if call.done and call.kind in ("put", "delete", "increment")]
+    for peek in calls:
+        put = puts.get(peek.result) if peek.kind == "peek" else None
+        if put and (not put.done or any(put.end < it.start and it.end < peek.start for it in writes)):
+            yield f"stale: {peek} returned {put}"
+
+
+def _is_linearizable(calls, error_s):
+    """Wing and Gong's search. A place that was reached with fewer open writes used up is not tried again."""
+    answered = [call for call in calls if call.end < inf]
+    unanswered = [call for call in calls if call.end == inf]
+    everything, tried = (1 << len(answered)) - 1, defaultdict(list)
+    stacks = defaultdict(list, {0: [(0, 0, State())]})  # By the number of open writes that are used up.
+    for _ in range(STEPS_MAX):
+        fewest = min((count for count, stack in stacks.items() if stack), default=None)
+        if fewest is None:
+            return False
+        placed, used, state = stacks[fewest].pop()
+        if placed == everything:
+            return True
+        if any(earlier & ~used == 0 for earlier in tried[placed, state]):
+            continue
+        tried[placed, state].append(used)
+        waiting = [(index, call) for index, call in enumerate(answered) if not placed >> index & 1]
+        by = min(call.end for _, call in waiting)
+        if idle := sum(1 << index for index, call in waiting if _changes_nothing(state, call, by, error_s)):
+            stacks[fewest].append((placed | idle, used, state))
+            continue
+        for index, call in waiting:
+            if call.start <= by:
+                stacks[fewest] += [(placed | 1 << index, used, it) for it in _after(state, call, by, error_s)]
+        for index, call in enumerate(unanswered):
+            if call.start <= by and not used >> index & 1:
+                stacks[fewest + 1] += [
+                    (placed, used | 1 << index, it) for it in _after(state, call, by, error_s)
+                ]
+    raise AssertionError("the history is too long to check")
+
+
+def _changes_nothing(state, call, by, error_s):
+    """A read or a refusal that fits now loses nothing by being placed now."""
+    only_reads = call.kind == "get" or not call.done
+    return only_reads and call.start <= by and state in _after(state, call, by, error_s)
+
+
+def _after(state, call, by, error_s):
+    """Each state in which the call can leave the key, if it takes effect no later than `by`."""
+    if by >= state.may_expire_at:
+        yield from _step(State(fence=state.fence), call, by, error_s)
+    if call.start <= state.has_expired_at or call.is_plain:
+        yield from _step(state, call, by, error_s)
+
+
+def _step(state, call, by, error_s):
+    value, is_open = state.value, call.end == inf
+    holds = call.condition in (None, value, ABSENT if value is None else PRESENT)
+    if call.kind == "touch" or call.ttl_s == "keep":
+        holds &= value is not None
+    if call.kind == "increment":
+        holds &= (value or 0) + 1 <= call.most
+    if not (holds and call.done):
+        if not (holds or call.done or is_open):
+            yield state
+        return
+    deadline = (inf, inf)
+    if call.ttl_s == "keep" or (call.kind == "increment" and value is not None) or call.kind == "get":
+        deadline = state[1:3]
+    elif call.ttl_s:
+        deadline = (call.start + call.ttl_s - error_s, call.end + call.ttl_s + error_s)
+    new = {"put": call.value, "delete": None, "increment": (value or 0) + 1}.get(call.kind, value)
+    is_right = is_open or call.kind in ("put", "delete") or call.result == new
+    if is_right and not 0 < call.fence <= state.fence:
+        yield State(new, *deadline, call.fence or state.fence)
