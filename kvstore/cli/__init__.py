@@ -13,6 +13,7 @@ _COMMANDS = {
     "dev": ("dev", "Run"),
     "node": ("node", "Run"),
     **dict.fromkeys(("get", "put", "delete", "list"), ("keys", "Data")),
+    **dict.fromkeys(("increment", "touch", "lock"), ("atomic", "Data")),
     **dict.fromkeys(("export", "import"), ("backup", "Data")),
     **dict.fromkeys(("status", "locate", "wait", "repair"), ("health", "Cluster")),
     **dict.fromkeys(("leave", "remove", "reweight", "abort", "throttle"), ("changes", "Ring changes")),

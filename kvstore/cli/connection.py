@@ -9,10 +9,12 @@ from typing import Annotated, Any
 
 from kvstore.cli.output import printable
 from kvstore.cli.parsing import Exit, credentials, fail, flag
-from kvstore.client import Client, Error, Unavailable
+from kvstore.client import Client, ConditionFailed, Error, Siblings, Unavailable
 from kvstore.client.clients import DEFAULT_URL
 
 TIMEOUT_S = 35.0  # Longer than any node's --request-timeout, so that its own explanation arrives.
+
+_EXITS = {Unavailable: Exit.UNAVAILABLE, ConditionFailed: Exit.CONDITION, Siblings: Exit.SIBLINGS}
 
 
 @dataclass(frozen=True)
@@ -70,10 +72,8 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
             command(connection, **arguments)
         except Error as error:
             hint = "; pass it with --token or --secret" if error.code == "unauthorized" else ""
-            fail(
-                printable(f"{error}{hint}"),
-                Exit.UNAVAILABLE if isinstance(error, Unavailable) else Exit.FAILED,
-            )
+            status = next((its for kind, its in _EXITS.items() if isinstance(error, kind)), Exit.FAILED)
+            fail(printable(f"{error}{hint}"), status)
         except BrokenPipeError:
             raise  # The reader has had enough, as `head` does; typer ends quietly.
         except OSError as error:

@@ -26,11 +26,15 @@ def _quorum(text: str) -> QuorumSize:
     return int(text)
 
 
-def _whole_seconds(text: str) -> int:
+def whole_seconds(text: str) -> int:
     seconds = duration(text)
     if seconds < 1 or not seconds.is_integer():
         raise typer.BadParameter(f"{text!r} is not a positive whole number of seconds, such as 30s or 24h")
     return int(seconds)
+
+
+def _ttl(text: str) -> int | str:
+    return text if text == "keep" else whole_seconds(text)
 
 
 Key = Annotated[str, typer.Argument(help="1 to 1,024 bytes of UTF-8.")]
@@ -47,17 +51,27 @@ Writes = Annotated[
     Any,
     typer.Option("-w", "--w", help="Nodes that must sync. Default: majority.", parser=_quorum, metavar="N"),
 ]
+IfMatch = Annotated[
+    str | None, typer.Option(help="Only if the key has this ETag, or with * any. Else exit 6.")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Count only the key's owners, never stand-ins.")]
 
 
 @connected
 def get(
-    connection: Connection, key: Key, r: Reads = None, strict: Strict = False, as_json: AsJson = False
+    connection: Connection,
+    key: Key,
+    r: Reads = None,
+    strict: Strict = False,
+    linearizable: Annotated[
+        bool, typer.Option("--linearizable", help="The latest value, for certain.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Print a key's value, byte for byte. Exits with 3 if it is absent, and 4 if it has siblings."""
     with connection.client() as client:
         try:
-            entry = client.get(key, r=r, strict=strict)
+            entry = client.get(key, r=r, strict=strict, linearizable=linearizable)
         except Siblings as error:
             if as_json:
                 print_json({"context": error.context, "siblings": error.siblings})
@@ -82,20 +96,35 @@ def put(
     value: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
     context: Context = None,
     ttl: Annotated[
-        int | None, typer.Option(help="Expire after this long.", parser=_whole_seconds, metavar="DURATION")
+        Any,
+        typer.Option(help="Expire after this long, or `keep` the deadline.", parser=_ttl, metavar="DURATION"),
     ] = None,
+    if_match: IfMatch = None,
+    if_absent: Annotated[
+        bool, typer.Option("--if-absent", help="Only if the key is absent. Else exit 6.")
+    ] = False,
     content_type: Annotated[str | None, typer.Option(help="Served with the value.")] = None,
     w: Writes = None,
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
     """Store a value."""
+    if if_absent and if_match is not None:
+        fail("pass --if-match or --if-absent, not both", Exit.USAGE)
     body = sys.stdin.buffer.read(VALUE_BYTES_MAX + 1) if value is None else os.fsencode(value)
     if len(body) > VALUE_BYTES_MAX:
         fail("the value is over 32 MiB, which no node takes; store it in smaller parts")
     with connection.client() as client:
         written = client.put(
-            key, body, context=context, ttl=ttl, content_type=content_type, w=w, strict=strict
+            key,
+            body,
+            context=context,
+            ttl=ttl,
+            content_type=content_type,
+            if_match=if_match,
+            if_absent=if_absent,
+            w=w,
+            strict=strict,
         )
     if as_json:
         print_json(written)
@@ -106,13 +135,14 @@ def delete(
     connection: Connection,
     key: Key,
     context: Context = None,
+    if_match: IfMatch = None,
     w: Writes = None,
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete a key. It is no error if it is absent."""
     with connection.client() as client:
-        written = client.delete(key, context=context, w=w, strict=strict)
+        written = client.delete(key, context=context, if_match=if_match, w=w, strict=strict)
     if as_json:
         print_json(written)
 

@@ -14,6 +14,7 @@ class Exit(IntEnum):
     ABSENT = 3
     SIBLINGS = 4
     UNAVAILABLE = 5
+    CONDITION = 6
 
 
 def fail(message: str, status: Exit = Exit.FAILED) -> NoReturn:

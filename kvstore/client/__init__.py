@@ -4,12 +4,15 @@ from kvstore.client.clients import AsyncClient, Client
 from kvstore.client.errors import (
     AccessDenied,
     BatchError,
+    ConditionFailed,
     Error,
+    OutcomeUnknown,
     Rejected,
     Siblings,
     TooManySiblings,
     Unavailable,
 )
+from kvstore.client.locks import Lease
 from kvstore.client.models import NO_CONTEXT, Entry, Reading, Record, Sibling, Written
 
 __all__ = [
@@ -18,8 +21,11 @@ __all__ = [
     "AsyncClient",
     "BatchError",
     "Client",
+    "ConditionFailed",
     "Entry",
     "Error",
+    "Lease",
+    "OutcomeUnknown",
     "Reading",
     "Record",
     "Rejected",

@@ -4,7 +4,7 @@ import asyncio
 import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import aiohttp
 from yarl import URL
@@ -56,6 +56,7 @@ class AsyncTransport:
             data=body,
             timeout=_timeout_of(timeout_s),
             allow_redirects=False,
+            middlewares=(partial(_send_once, url),) if request.is_atomic else None,
             skip_auto_headers=None if body is None else ("Content-Type",),
         ) as answer:
             return Reply(url, answer.status, answer.headers, await answer.read())
@@ -80,6 +81,18 @@ class AsyncTransport:
         if self._process != os.getpid():
             _inherited.extend(self._sessions.values())
             self._sessions, self._process = {}, os.getpid()
+
+
+async def _send_once(
+    url: str, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp repeats a PUT or a DELETE whose connection breaks, unless the error is none of its own."""
+    try:
+        return await send(request)
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        raise
+    except (aiohttp.ClientError, OSError) as error:
+        raise no_answer(url, error) from error
 
 
 @lru_cache(maxsize=64)

@@ -2,9 +2,11 @@
 
 import asyncio
 import ssl
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import timedelta
 from functools import wraps
 from os import PathLike
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -12,6 +14,7 @@ from urllib.parse import urlsplit
 
 from kvstore.client.blocking import BlockingTransport
 from kvstore.client.errors import Unavailable
+from kvstore.client.locks import Lease, Lock
 from kvstore.client.models import Quorums, QuorumSize
 from kvstore.client.operations import Operations
 from kvstore.client.routing import Router
@@ -58,9 +61,8 @@ class _Base:
             headers["Authorization"] = f"Bearer {token.strip()}".encode()
         # Loading the authorities is slow.
         uses_tls = tls_ca or any(url.startswith("https:") for url in given)
-        self._operations = Operations(
-            Router(given, follow_ring=route, timeout_s=timeout), retry_for, Quorums(r=r, w=w, strict=strict)
-        )
+        self._router = Router(given, follow_ring=route, timeout_s=timeout)
+        self._operations = Operations(self._router, retry_for, Quorums(r=r, w=w, strict=strict))
         self._set_up(headers, ssl.create_default_context(cafile=tls_ca) if uses_tls else None)
 
     def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
@@ -109,6 +111,8 @@ class Client(_Base):
     read = _blocking(Operations.read)
     put = _blocking(Operations.put)
     delete = _blocking(Operations.delete)
+    increment = _blocking(Operations.increment)
+    touch = _blocking(Operations.touch)
     update = _blocking(Operations.update)
     get_many = _blocking(Operations.get_many)
     put_many = _blocking(Operations.put_many)
@@ -128,6 +132,27 @@ class Client(_Base):
         while page.cursor:
             page = self.keys_page(prefix, cursor=page.cursor)
             yield from page.keys
+
+    @contextmanager
+    def lock(
+        self, name: str, ttl: int | timedelta = 10, wait: float | timedelta | None = 30
+    ) -> Iterator[Lease]:
+        """Hold `locks/name` for a `with` block. Raises `ConditionFailed` if it is not free within `wait`."""
+        lock, ended = Lock(self._router, name, ttl, wait), threading.Event()
+        lease = self._run(lock.acquire())
+
+        def keep() -> None:
+            while not (ended.wait(lock.renew_every_s) or lease.lost):
+                self._run(lock.renew(lease))
+
+        keeper = threading.Thread(target=keep, name=f"lock {name}", daemon=True)
+        keeper.start()
+        try:
+            yield lease
+        finally:
+            ended.set()
+            self._run(lock.release(lease))
+            keeper.join()
 
     def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
         self._transport = BlockingTransport(headers, tls)
@@ -165,6 +190,8 @@ class AsyncClient(_Base):
     read = _awaitable(Operations.read)
     put = _awaitable(Operations.put)
     delete = _awaitable(Operations.delete)
+    increment = _awaitable(Operations.increment)
+    touch = _awaitable(Operations.touch)
     update = _awaitable(Operations.update)
     get_many = _awaitable(Operations.get_many)
     put_many = _awaitable(Operations.put_many)
@@ -186,6 +213,27 @@ class AsyncClient(_Base):
                 yield key
             if not (cursor := page.cursor):
                 return
+
+    @asynccontextmanager
+    async def lock(
+        self, name: str, ttl: int | timedelta = 10, wait: float | timedelta | None = 30
+    ) -> AsyncIterator[Lease]:
+        """Hold `locks/name` for a block. Raises `ConditionFailed` if it is not free within `wait`."""
+        lock = Lock(self._router, name, ttl, wait)
+        lease = await self._run(lock.acquire())
+
+        async def keep() -> None:
+            while not lease.lost:
+                await asyncio.sleep(lock.renew_every_s)
+                await self._run(lock.renew(lease))
+
+        keeper = asyncio.create_task(keep())
+        try:
+            yield lease
+        finally:
+            keeper.cancel()
+            await self._run(lock.release(lease))
+            await asyncio.wait([keeper])
 
     def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
         # aiohttp is slow to import, and `Client` needs none.

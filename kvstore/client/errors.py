@@ -27,6 +27,18 @@ class Unavailable(Error):
     """No node could serve the call in time. A write may still take effect."""
 
 
+class OutcomeUnknown(Unavailable):
+    """A write that must not be repeated may have taken effect, or may still. Read the key to find out."""
+
+
+class ConditionFailed(Error):
+    """The key was not as the call required, and nothing was changed. `etag` is its current one, if any."""
+
+    @property
+    def etag(self) -> str | None:
+        return self.facts.get("etag")
+
+
 class Rejected(Error):
     """The request was refused as it stands, and sending it again would not help."""
 
@@ -67,6 +79,8 @@ def error_of(problem: Mapping[str, Any]) -> Error:
         kind = AccessDenied
     elif status in (408, 503):
         kind = Unavailable
+    elif status == 412:
+        kind = ConditionFailed
     elif code == "too_many_siblings":
         kind = TooManySiblings
     return kind(problem["detail"], code, problem)

@@ -1,12 +1,13 @@
 """What the client's calls return."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict
 
 import msgspec
 
 NO_CONTEXT = "none"  # The context of a writer that has seen nothing.
 
+Ttl = int | timedelta
 QuorumSize = int | Literal["one", "majority", "all"]
 
 
@@ -43,6 +44,7 @@ class Entry(_Stored, frozen=True, kw_only=True):
 
     context: str
     strict: bool
+    etag: str | None = None  # None for a merge of siblings.
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -51,11 +53,14 @@ class Reading(msgspec.Struct, frozen=True):
     siblings: tuple[Sibling, ...]
     context: str
     strict: bool
+    etag: str | None = None  # Of a lone value.
 
 
 class Written(msgspec.Struct, frozen=True):
     context: str
     strict: bool
+    etag: str | None = None
+    fence: int | None = None  # After `if_absent`: above that of every earlier such write of the key.
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

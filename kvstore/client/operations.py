@@ -1,14 +1,16 @@
 """Every call of the client, as steps without I/O."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
-from typing import Any, TypeVar, Unpack
+from datetime import timedelta
+from http import HTTPStatus
+from typing import Any, Literal, TypeVar, Unpack
 from urllib.parse import quote, urlencode
 
 import msgspec
 
 from kvstore.client import batches
-from kvstore.client.errors import BatchError, Error, Rejected, Siblings, TooManySiblings
+from kvstore.client.errors import BatchError, ConditionFailed, Error, Rejected, Siblings, TooManySiblings
 from kvstore.client.models import (
     Entry,
     ImportCounts,
@@ -18,15 +20,17 @@ from kvstore.client.models import (
     Record,
     RecordPage,
     Sibling,
+    Ttl,
     Written,
 )
+from kvstore.client.results import accepted, entry_of, reading_in, reading_of, written_in, written_of
 from kvstore.client.routing import Patience, Router
-from kvstore.client.steps import Reply, Request, Steps
+from kvstore.client.steps import Request, Steps
 
 KEY_BYTES_MAX = 1024  # Repeats kvstore.model.limits, which would load the server's errors.
-UNTYPED = "application/octet-stream"  # As a single read reports a value that was stored without a type.
 
 T = TypeVar("T")
+Merge = Callable[[list[bytes]], bytes | str]
 
 
 class Operations:
@@ -34,26 +38,23 @@ class Operations:
         self._router = router
         self._retry_for_s = retry_for_s
         self._quorums = quorums
-        self._usual_query = self._query_for({}, None)
+        self._usual_query = self._query_for({})
 
-    def get(self, key: str, **quorums: Unpack[Quorums]) -> Steps[Entry | None]:
-        """The key's value, or None if it has none. Raises `Siblings` if it has several."""
-        return _entry(key, (yield from self.read(key, **quorums)))
+    def get(
+        self, key: str, *, linearizable: bool = False, merge: Merge | None = None, **quorums: Unpack[Quorums]
+    ) -> Steps[Entry | None]:
+        """The key's value, or None if it has none. Raises `Siblings` if it has several and no `merge`."""
+        reading = yield from self.read(key, linearizable=linearizable, **quorums)
+        if merge and len(reading.siblings) > 1:
+            merged = msgspec.structs.replace(reading.siblings[0], value=_merged(key, reading, merge))
+            reading = msgspec.structs.replace(reading, siblings=(merged,))
+        return entry_of(key, reading)
 
-    def read(self, key: str, **quorums: Unpack[Quorums]) -> Steps[Reading]:
+    def read(self, key: str, *, linearizable: bool = False, **quorums: Unpack[Quorums]) -> Steps[Reading]:
         """All of the key's values, however many, with the context that replaces them."""
-        request = Request("GET", _path("/v1/kv/", key) + self._query(quorums))
-        reply = yield from self._router.send(request, self._patience(), key.encode())
-        siblings: tuple[Sibling, ...]
-        if (error := reply.error()) is None:
-            expires = reply.headers.get("kv-expires")
-            labels = reply.headers.get("content-type"), reply.headers.get("content-encoding")
-            siblings = (Sibling(reply.body, *labels, datetime.fromisoformat(expires) if expires else None),)
-        elif error.code in ("key_not_found", "siblings"):
-            siblings = tuple(map(_sibling, error.facts.get("siblings", ())))
-        else:
-            raise error
-        return Reading(siblings, reply.header("kv-context"), reply.header("kv-quorum") == "strict")
+        query = self._query(quorums, quorum="linearizable") if linearizable else self._query(quorums)
+        request = Request("GET", path_of("/v1/kv/", key) + query)
+        return reading_in((yield from self._router.send(request, self._patience(), key.encode())))
 
     def put(
         self,
@@ -61,29 +62,81 @@ class Operations:
         value: bytes | str,
         *,
         context: str | None = None,
-        ttl: int | None = None,
+        ttl: Ttl | Literal["keep"] | None = None,
         content_type: str | None = None,
         content_encoding: str | None = None,
+        if_match: str | None = None,
+        if_absent: bool = False,
+        if_exists: bool = False,
         **quorums: Unpack[Quorums],
     ) -> Steps[Written]:
-        """Overwrite the key, or with `context` replace only what that had seen. `ttl` is in seconds."""
-        headers = _headers(context, content_type, content_encoding)
-        request = Request("PUT", _path("/v1/kv/", key) + self._query(quorums, ttl), headers, _bytes(value))
+        """Overwrite the key, or with `context` replace only what that had seen. `ttl` is in seconds.
+
+        With a condition, or a `ttl` of "keep", it is atomic, and may raise `ConditionFailed`.
+        """
+        conditions = _conditions(if_match, if_absent, if_exists)
+        headers = _headers(context, content_type, content_encoding) | conditions
+        target = path_of("/v1/kv/", key) + self._query(quorums, ttl=_seconds(ttl))
+        request = Request("PUT", target, headers, _bytes(value), is_atomic=bool(conditions) or ttl == "keep")
         return self._write(key, request, self._patience())
 
-    def delete(self, key: str, *, context: str | None = None, **quorums: Unpack[Quorums]) -> Steps[Written]:
+    def delete(
+        self, key: str, *, context: str | None = None, if_match: str | None = None, **quorums: Unpack[Quorums]
+    ) -> Steps[Written]:
         """Delete the key, or with `context` only what that had seen. An absent key is no error."""
-        request = Request("DELETE", _path("/v1/kv/", key) + self._query(quorums), _headers(context))
+        target, headers = (
+            path_of("/v1/kv/", key) + self._query(quorums),
+            _headers(context) | _conditions(if_match),
+        )
+        request = Request("DELETE", target, headers, is_atomic=if_match is not None)
         return self._write(key, request, self._patience())
+
+    def increment(
+        self,
+        key: str,
+        by: int = 1,
+        *,
+        min: int | None = None,
+        max: int | None = None,
+        ttl: Ttl | None = None,
+        **quorums: Unpack[Quorums],
+    ) -> Steps[int]:
+        """Add to a number atomically, and return the sum. Raises `ConditionFailed` past a bound.
+
+        An absent key counts as 0, and only then does `ttl` apply.
+        """
+        target = path_of("/v1/increment/", key) + self._query(
+            quorums, by=by, min=min, max=max, ttl=_seconds(ttl)
+        )
+        reply = yield from self._router.send(
+            Request("POST", target, is_atomic=True), self._patience(), key.encode()
+        )
+        if reply.status == HTTPStatus.CONFLICT:
+            entry_of(key, reading_in(reply))
+        return accepted(reply).parsed(int)
+
+    def touch(
+        self, key: str, ttl: Ttl | None, *, if_match: str | None = None, **quorums: Unpack[Quorums]
+    ) -> Steps[Entry | None]:
+        """Set the key's deadline, or with None remove it, and return its value. An absent key stays so."""
+        target = path_of("/v1/touch/", key) + self._query(
+            quorums, ttl="none" if ttl is None else _seconds(ttl)
+        )
+        request = Request("POST", target, _conditions(if_match), is_atomic=True)
+        reading = reading_in((yield from self._router.send(request, self._patience(), key.encode())))
+        if len(reading.siblings) > 1:
+            raise Siblings(key, reading)
+        return entry_of(key, reading)
 
     def update(
         self,
         key: str,
         change: Callable[[bytes | None], bytes | str],
         *,
-        merge: Callable[[list[bytes]], bytes | str] | None = None,
-        ttl: int | None = None,
+        merge: Merge | None = None,
+        ttl: Ttl | None = None,
         content_type: str | None = None,
+        atomic: bool = False,
         **quorums: Unpack[Quorums],
     ) -> Steps[bytes]:
         """Read the key, `merge` any siblings, and write `change(value)` with the context that was read.
@@ -91,56 +144,74 @@ class Operations:
         Returns what was written. `change` gets None for an absent key. When a node fails, the same write
         is sent to another, so a change is never applied on top of itself. The content type and encoding
         are kept, and the deadline is not.
+
+        With `atomic`, it writes only if the key has not changed, and otherwise starts again.
         """
         patience = self._patience()
         while True:
-            reading = yield from self.read(key, **quorums)
+            reading = yield from self.read(key, linearizable=atomic, **quorums)
+            if atomic and len(reading.siblings) > 1:
+                raise Siblings(key, reading)
             value = _bytes(change(_merged(key, reading, merge)))
             old = reading.siblings[0] if reading.siblings else Sibling(b"")
             labels = content_type or old.content_type, old.content_encoding
-            target = _path("/v1/kv/", key) + self._query(quorums, ttl)
-            request, attempts = (
-                Request("PUT", target, _headers(reading.context, *labels), value),
-                self._patience(),
-            )
+            headers = _headers(None if atomic else reading.context, *labels)
+            if atomic:
+                headers |= _conditions(reading.etag, if_absent=not reading.siblings)
+            target = path_of("/v1/kv/", key) + self._query(quorums, ttl=_seconds(ttl))
+            attempts = self._patience()
             try:
-                yield from self._write(key, request, attempts)
-            except TooManySiblings:
+                yield from self._write(
+                    key, Request("PUT", target, headers, value, is_atomic=atomic), attempts
+                )
+            except (TooManySiblings, ConditionFailed):
                 if attempts.in_doubt or patience.spent:
                     raise
                 yield patience.pause()
             else:
                 return value
 
-    def get_many(self, keys: Iterable[str], **quorums: Unpack[Quorums]) -> Steps[dict[str, Entry | None]]:
+    def get_many(
+        self, keys: Iterable[str], *, linearizable: bool = False, **quorums: Unpack[Quorums]
+    ) -> Steps[dict[str, Entry | None]]:
         """As `get` for each key, in batches. Raises `BatchError` if any fails or has siblings."""
-        ops = [{"op": "get", "key": key} for key in _distinct(keys)]
-        return self._batch(ops, quorums, lambda key, result: _entry(key, _reading(result)))
+        ops = [
+            {"op": "get", "key": key, "quorum": "linearizable" if linearizable else None}
+            for key in _distinct(keys)
+        ]
+        return self._batch(ops, quorums, lambda key, result: entry_of(key, reading_of(result)))
 
     def put_many(
         self,
         values: Mapping[str, bytes | str],
         *,
         contexts: Mapping[str, str] | None = None,
-        ttl: int | None = None,
+        ttl: Ttl | None = None,
         content_type: str | None = None,
         content_encoding: str | None = None,
         **quorums: Unpack[Quorums],
     ) -> Steps[dict[str, Written]]:
         """As `put` for each key, in batches. Not atomic: raises `BatchError` if any fails."""
-        shared = {"op": "put", "ttl": ttl, "content_type": content_type, "content_encoding": content_encoding}
+        if isinstance(ttl, str):
+            raise TypeError("a batch's ttl is seconds or a timedelta")
+        shared = {
+            "op": "put",
+            "ttl": _seconds(ttl),
+            "content_type": content_type,
+            "content_encoding": content_encoding,
+        }
         ops = [
             {**shared, "key": key, "value": _bytes(values[key]), "context": (contexts or {}).get(key)}
             for key in _distinct(values)
         ]
-        return self._batch(ops, quorums, _written)
+        return self._batch(ops, quorums, written_of)
 
     def delete_many(
         self, keys: Iterable[str], *, contexts: Mapping[str, str] | None = None, **quorums: Unpack[Quorums]
     ) -> Steps[dict[str, Written]]:
         """As `delete` for each key, in batches. Not atomic: raises `BatchError` if any fails."""
         ops = [{"op": "delete", "key": key, "context": (contexts or {}).get(key)} for key in _distinct(keys)]
-        return self._batch(ops, quorums, _written)
+        return self._batch(ops, quorums, written_of)
 
     def keys_page(
         self, prefix: str = "", *, cursor: str | None = None, limit: int | None = None
@@ -164,7 +235,7 @@ class Operations:
 
     def locate(self, key: str) -> Steps[dict[str, Any]]:
         """The key's token and owners."""
-        return self._fetch(Request("GET", _path("/v1/locate/", key)), dict[str, Any])
+        return self._fetch(Request("GET", path_of("/v1/locate/", key)), dict[str, Any])
 
     def check_ready(self) -> Steps[None]:
         """Raises `Unavailable`, with the reason, unless a node can serve requests."""
@@ -174,14 +245,16 @@ class Operations:
         """Run `/v1/admin/{command}`. It is not sent again once a node may have acted on it."""
         request = _post(f"/v1/admin/{quote(command, safe='')}", arguments)
         reply = yield from self._router.send(request, self._patience(), repeatable=False)
-        return _accepted(reply).parsed(dict[str, Any])
+        return accepted(reply).parsed(dict[str, Any])
 
     def _write(self, key: str, request: Request, patience: Patience) -> Steps[Written]:
-        reply = _accepted((yield from self._router.send(request, patience, key.encode())))
-        return Written(reply.header("kv-context"), reply.header("kv-quorum") == "strict")
+        reply = yield from self._router.send(request, patience, key.encode())
+        if reply.status == HTTPStatus.CONFLICT and (error := reply.error()) and error.code == "siblings":
+            raise Siblings(key, reading_in(reply))
+        return written_in(reply)
 
     def _fetch(self, request: Request, shape: type[T]) -> Steps[T]:
-        return _accepted((yield from self._router.send(request, self._patience()))).parsed(shape)
+        return accepted((yield from self._router.send(request, self._patience()))).parsed(shape)
 
     def _batch(
         self, ops: Sequence[batches.Op], quorums: Quorums, convert: Callable[[str, batches.Result], T]
@@ -204,15 +277,30 @@ class Operations:
     def _patience(self) -> Patience:
         return Patience(self._retry_for_s)
 
-    def _query(self, quorums: Quorums, ttl: int | None = None) -> str:
-        return self._query_for(quorums, ttl) if quorums or ttl is not None else self._usual_query
+    def _query(self, quorums: Quorums, **more: object) -> str:
+        is_usual = not quorums and (not more or all(value is None for value in more.values()))
+        return self._usual_query if is_usual else self._query_for(quorums, **more)
 
-    def _query_for(self, quorums: Quorums, ttl: int | None) -> str:
+    def _query_for(self, quorums: Quorums, **more: object) -> str:
         if unknown := quorums.keys() - Quorums.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         chosen = self._quorums | quorums
-        mode = "strict" if chosen.get("strict") else None
-        return _query(r=chosen.get("r"), w=chosen.get("w"), quorum=mode, ttl=ttl)
+        usual = {
+            "r": chosen.get("r"),
+            "w": chosen.get("w"),
+            "quorum": "strict" if chosen.get("strict") else None,
+        }
+        return _query(**usual | more)
+
+
+def _seconds(ttl: Ttl | str | None) -> int | str | None:
+    return math.ceil(ttl.total_seconds()) if isinstance(ttl, timedelta) else ttl
+
+
+def _conditions(if_match: str | None, if_absent: bool = False, if_exists: bool = False) -> dict[str, str]:
+    if (if_match is not None) + if_absent + if_exists > 1:
+        raise TypeError("pass only one of if_match, if_absent and if_exists")
+    return _checked({"If-Match": "*" if if_exists else if_match, "If-None-Match": "*" if if_absent else None})
 
 
 def _query(**parameters: object) -> str:
@@ -229,7 +317,7 @@ def _utf8(text: str, what: str) -> bytes:
         raise Rejected(f"{what} is not valid UTF-8: {text[:80]!r}", "bad_request") from None
 
 
-def _path(route: str, key: str) -> str:
+def path_of(route: str, key: str) -> str:
     encoded = _utf8(key, "a key")
     if len(encoded) > KEY_BYTES_MAX:  # The node would say so too, unless the URL grew too long to read.
         raise Rejected(
@@ -254,7 +342,10 @@ def _bytes(value: bytes | str) -> bytes:
 def _headers(
     context: str | None, content_type: str | None = None, encoding: str | None = None
 ) -> dict[str, str]:
-    given = {"KV-Context": context, "Content-Type": content_type, "Content-Encoding": encoding}
+    return _checked({"KV-Context": context, "Content-Type": content_type, "Content-Encoding": encoding})
+
+
+def _checked(given: dict[str, str | None]) -> dict[str, str]:
     headers = {name: text.strip(" ") for name, text in given.items() if text is not None}
     for name, text in headers.items():
         if not (text.isascii() and text.isprintable()):
@@ -275,46 +366,7 @@ def _post(route: str, content: object) -> Request:
     return Request("POST", route, {"Content-Type": "application/json"}, body, is_slow=True)
 
 
-def _accepted(reply: Reply) -> Reply:
-    if error := reply.error():
-        raise error
-    return reply
-
-
-def _sibling(fields: Mapping[str, Any]) -> Sibling:
-    known = {name: fields[name] for name in Sibling.__struct_fields__}
-    return msgspec.convert(known | {"content_type": fields["content_type"] or UNTYPED}, Sibling)
-
-
-def _reading(result: batches.Result) -> Reading:
-    described = [result] if result["status"] == 200 else result.get("siblings", ())
-    return Reading(tuple(map(_sibling, described)), result["context"], result["quorum"] == "strict")
-
-
-def _written(key: str, result: batches.Result) -> Written:
-    return Written(result["context"], result["quorum"] == "strict")
-
-
-def _entry(key: str, reading: Reading) -> Entry | None:
-    """Equal siblings count as one value, since a write that was sent twice leaves them."""
-    if not reading.siblings:
-        return None
-    one = reading.siblings[0]
-    if len(reading.siblings) > 1:
-        if len({(s.value, s.content_type, s.content_encoding) for s in reading.siblings}) > 1:
-            raise Siblings(key, reading)
-        one = max(reading.siblings, key=lambda s: (s.expires_at is None, s.expires_at))
-    return Entry(
-        one.value,
-        one.content_type,
-        one.content_encoding,
-        one.expires_at,
-        context=reading.context,
-        strict=reading.strict,
-    )
-
-
-def _merged(key: str, reading: Reading, merge: Callable[[list[bytes]], bytes | str] | None) -> bytes | None:
+def _merged(key: str, reading: Reading, merge: Merge | None) -> bytes | None:
     values = list(dict.fromkeys(sibling.value for sibling in reading.siblings))
     if len(values) <= 1:
         return values[0] if values else None

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import mmh3
 import msgspec
 
-from kvstore.client.errors import Error, Unavailable
+from kvstore.client.errors import Error, OutcomeUnknown, Unavailable
 from kvstore.client.steps import Pause, Reply, Request, Send, Steps
 
 RING_MAX_AGE_S = 30.0  # A stale ring costs only a hop, since any node serves any key.
@@ -28,7 +28,7 @@ SLOW_TIMEOUT_S = 60.0
 RETRY_AFTER_S_MAX = 30
 PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 1.0
 
-_NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded")
+_NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded", "slow_request")
 
 
 class _Node(msgspec.Struct):
@@ -107,7 +107,7 @@ class Router:
                     continue
                 sent = False
                 try:
-                    timeout_s = self._timeout_s
+                    timeout_s = request.timeout_s or self._timeout_s
                     if request.is_slow or timeout_s > QUICK_TIMEOUT_S * 2:
                         timeout_s = yield from self._slow_timeout_s(url, request, tried, repeatable)
                     sent = True
@@ -116,8 +116,10 @@ class Router:
                     # What a node said explains more than a connection that another one refused.
                     if not failure or error.code != "unreachable" or failure.code == "unreachable":
                         failure = error
-                    if sent and error.code not in _NOT_CARRIED_OUT:
+                    if sent and error.code not in _NOT_CARRIED_OUT and error.facts.get("maybe_applied", True):
                         patience.in_doubt = True
+                        if request.is_atomic:
+                            raise OutcomeUnknown(str(error), error.code, error.facts) from error
                         if not repeatable:
                             raise
                     if error.code == "overloaded":

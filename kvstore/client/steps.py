@@ -19,6 +19,8 @@ class Request(NamedTuple):
     headers: Mapping[str, str] = {}
     body: bytes | None = None
     is_slow: bool = False  # Whether a sound node may take longer over it than the client's time-out.
+    is_atomic: bool = False  # Whether it must never be sent twice.
+    timeout_s: float = 0  # In place of the client's.
 
 
 class Send(NamedTuple):

@@ -5,9 +5,11 @@ import msgspec
 from kvstore.http.answers import Answer, answer, problem_fields
 from kvstore.http.exchange import Exchange
 from kvstore.http.params import needs_context
-from kvstore.http.results import described, quorum_met, why_no_value
+from kvstore.http.results import described, quorum_met, why_no_value, why_refused
+from kvstore.model.atomic import Effect
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
 from kvstore.model.problems import Overloaded, Problem
+from kvstore.model.tags import etag
 from kvstore.requests.batches import BatchRun, Defaults, Op, Outcome
 from kvstore.requests.service import Service
 from kvstore.requests.writes import Written
@@ -43,14 +45,25 @@ class BatchRoute:
     def _result(self, exchange: Exchange, op: Op, outcome: Outcome) -> dict[str, object]:
         if isinstance(outcome, Problem):
             return problem_fields(outcome)
-        context, quorum = self._service.context(op.key.encode(), outcome), quorum_met(outcome, self._stats)
+        context = self._service.context(op.key.encode(), outcome)
+        quorum = "strict" if isinstance(outcome, Effect) else quorum_met(outcome, self._stats)
+        result: dict[str, object] = {"status": 204, "context": context, "quorum": quorum}
         if isinstance(outcome, Written):
-            return {"status": 204, "context": context, "quorum": quorum}
+            return result | {"etag": etag(outcome.tag)} if op.op == "put" else result
         try:
             for version in outcome.versions:
                 exchange.hold(len(version.value))
         except Overloaded as problem:
-            return problem_fields(problem)
+            if not isinstance(outcome, Effect) or outcome.refusal:  # It promises that nothing was changed.
+                return problem_fields(problem)
+        if isinstance(outcome, Effect) and outcome.refusal:
+            return {**problem_fields(why_refused(outcome, context, self._stats)), "quorum": quorum}
         if len(outcome.versions) == 1:
-            return {"status": 200, "context": context, "quorum": quorum, **described(outcome.versions[0])}
+            result["etag"] = etag(outcome.versions[0].tag)
+        if op.op in ("put", "delete"):
+            return (
+                result | {"fence": outcome.fence} if isinstance(outcome, Effect) and outcome.fence else result
+            )
+        if len(outcome.versions) == 1:
+            return {**result, "status": 200, **described(outcome.versions[0])}
         return {**problem_fields(why_no_value(outcome, context, self._stats)), "quorum": quorum}

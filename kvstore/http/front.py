@@ -21,9 +21,11 @@ from kvstore.http.general import SLICE_BYTES, GeneralHandler, GeneralServer
 from kvstore.http.headers import Headers
 from kvstore.http.heads import LEAN_LINE, Head, may_become_a_head, parse_head
 from kvstore.http.router import Router
+from kvstore.model.atomic import Effect
 from kvstore.model.grants import Role
 from kvstore.model.problems import Problem
 from kvstore.requests.admission import overloaded
+from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.reads import Read, Reading
 from kvstore.requests.writes import Write, Written
 
@@ -40,7 +42,7 @@ _METHODS = {b"GET": "GET", b"PUT": "PUT", b"DELETE": "DELETE"}
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
     _read: Read
-    _write: Write
+    _write: Write | Atomic
 
     def __init__(
         self, router: Router, general: GeneralServer, on_closed: Callable[["Connection"], None]
@@ -184,7 +186,7 @@ class Connection(asyncio.Protocol):
             self._unread, size, self._request = self._request + self._unread, len(self._request), b""
             self._lend(size, answer)
 
-    def _end_write(self, outcome: Written | Problem) -> None:
+    def _end_write(self, outcome: Written | Effect | Problem) -> None:
         now = monotonic()
         self._admission.writes.leave(now - self.active_at, now)
         self._router.load.requests -= 1

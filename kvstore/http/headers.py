@@ -6,7 +6,6 @@ import msgspec
 
 from kvstore.model.problems import BadRequest, NotImplementedYet
 
-_CONDITIONS = ("if-match", "if-none-match", "if-unmodified-since")
 _SINGLE = ("authorization", "content-type", "host", "kv-context", "origin")
 
 
@@ -17,7 +16,9 @@ class Headers(msgspec.Struct, gc=False):
     context: str | None
     content_type: str
     content_encoding: str
-    is_conditional: bool
+    if_match: str | None
+    if_none_match: str | None
+    has_date_condition: bool
 
 
 def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -43,5 +44,7 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         context=found.get("kv-context"),
         content_type=found.get("content-type", ""),
         content_encoding=found.get("content-encoding", ""),
-        is_conditional=any(name in found for name in _CONDITIONS),
+        if_match=found.get("if-match"),
+        if_none_match=found.get("if-none-match"),
+        has_date_condition="if-unmodified-since" in found,
     )

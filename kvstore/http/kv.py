@@ -1,4 +1,4 @@
-"""`/v1/kv` and `/v1/local`: one key at a time. The lean front and aiohttp both serve keys through this."""
+"""The routes for one key at a time. The lean front and aiohttp both serve keys through this."""
 
 from functools import lru_cache
 
@@ -6,10 +6,13 @@ from kvstore.http.answers import Answer, problem_answer
 from kvstore.http.exchange import Exchange
 from kvstore.http.headers import Headers
 from kvstore.http.params import key_in_path, needs_context, query_of
-from kvstore.http.results import quorum_met, timestamp, why_no_value
+from kvstore.http.results import quorum_met, timestamp, why_no_value, why_refused
+from kvstore.model.atomic import Condition, Effect
 from kvstore.model.grants import Grant, Role
-from kvstore.model.problems import NotImplementedYet, Problem
+from kvstore.model.problems import BadRequest, NotImplementedYet, Problem
+from kvstore.model.tags import condition_of, etag
 from kvstore.requests.admission import SMALL_BYTES_MAX
+from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.quorum import DEFAULT_QUORUM, Quorum
 from kvstore.requests.reads import Read, Reading
 from kvstore.requests.service import Service
@@ -21,6 +24,8 @@ ROUTE = "/v1/kv/"
 _GET_PARAMETERS = ("r", "w", "quorum")
 _DELETE_PARAMETERS = (*_GET_PARAMETERS, "context")
 _PUT_PARAMETERS = (*_DELETE_PARAMETERS, "ttl")
+_TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl")
+_INCREMENT_PARAMETERS = (*_TOUCH_PARAMETERS, "by", "min", "max")
 
 _query_of = lru_cache(maxsize=256)(query_of)  # A client sends the same few again and again.
 
@@ -56,49 +61,101 @@ class KeyRoutes:
             write = self.start_write(*arguments)
             return self.answer_write(write, await write.ended())
 
+    async def increment(self, exchange: Exchange) -> Answer:
+        query, condition = await _atomic_request(exchange, _INCREMENT_PARAMETERS)
+        with exchange.admitted(self._service.admission.writes):
+            operation = self._service.increment(
+                exchange.grant,
+                key_in_path(exchange.tail),
+                self._quorum("w", query),
+                by=query.get("by") or None,
+                least=query.get("min") or None,
+                most=query.get("max") or None,
+                ttl=query.get("ttl") or None,
+                condition=condition,
+            )
+            return self.answer_write(operation, await operation.ended())
+
+    async def touch(self, exchange: Exchange) -> Answer:
+        query, condition = await _atomic_request(exchange, _TOUCH_PARAMETERS)
+        key, quorum = key_in_path(exchange.tail), self._quorum("w", query)
+        with exchange.admitted(self._service.admission.writes):
+            operation = self._service.touch(
+                exchange.grant, key, query.get("ttl"), quorum, condition=condition
+            )
+            return self.answer_write(operation, await operation.ended())
+
     def start_read(self, grant: Grant, tail: str, raw_query: str) -> Read:
         quorum = self._quorum("r", _query_of(raw_query, _GET_PARAMETERS)) if raw_query else DEFAULT_QUORUM
         return self._service.get(grant, key_in_path(tail), quorum)
 
     def start_write(
         self, grant: Grant, tail: str, raw_query: str, headers: Headers, value: bytes | None
-    ) -> Write:
+    ) -> Write | Atomic:
         """With no value, it is a delete."""
         service, key, context = self._service, key_in_path(tail), headers.context
-        if headers.is_conditional:
-            raise NotImplementedYet(
-                "conditional writes are not offered; use KV-Context to keep concurrent writes"
-            )
+        condition = _condition_in(headers)
         quorum, required, ttl = DEFAULT_QUORUM, False, None
         if raw_query:
             query = _query_of(raw_query, _DELETE_PARAMETERS if value is None else _PUT_PARAMETERS)
             quorum, required, ttl = self._quorum("w", query), needs_context(query), query.get("ttl")
         if value is None:
-            return service.delete(grant, key, quorum, context=context, context_required=required)
+            return service.delete(
+                grant, key, quorum, context=context, context_required=required, condition=condition
+            )
         version = service.version(value, headers.content_type, headers.content_encoding)
-        return service.put(grant, key, version, quorum, context=context, context_required=required, ttl=ttl)
+        return service.put(
+            grant,
+            key,
+            version,
+            quorum,
+            context=context,
+            context_required=required,
+            ttl=ttl,
+            condition=condition,
+        )
 
     def answer_read(self, read: Read, outcome: Reading | Problem) -> Answer:
         if isinstance(outcome, Problem):
             return problem_answer(outcome)
         return self._show(read.key, outcome, {"KV-Quorum": quorum_met(outcome, self._stats)})
 
-    def answer_write(self, write: Write, outcome: Written | Problem) -> Answer:
+    def answer_write(self, write: Write | Atomic, outcome: Written | Effect | Problem) -> Answer:
         if isinstance(outcome, Problem):
             return problem_answer(outcome)
+        if isinstance(outcome, Effect):
+            return self._answer_atomic(write, outcome)
         context, quorum = self._service.context(write.key, outcome), quorum_met(outcome, self._stats)
-        return Answer(204, {"KV-Context": context, "KV-Quorum": quorum, "Cache-Control": "no-store"})
+        headers = {"KV-Context": context, "KV-Quorum": quorum, "Cache-Control": "no-store"}
+        if isinstance(write, Write) and write.versions:
+            headers["ETag"] = etag(outcome.tag)
+        return Answer(204, headers)
+
+    def _answer_atomic(self, operation: Write | Atomic, effect: Effect) -> Answer:
+        headers = {"KV-Quorum": "strict"}
+        if not effect.refusal and isinstance(operation, Atomic) and operation.change.returns_the_value:
+            return self._show(operation.key, effect, headers)
+        context = headers["KV-Context"] = self._service.context(operation.key, effect)
+        if len(effect.versions) == 1:
+            headers["ETag"] = etag(effect.versions[0].tag)
+        if effect.refusal:
+            return problem_answer(why_refused(effect, context, self._stats), headers)
+        if effect.fence:
+            headers["KV-Fence"] = str(effect.fence)
+        return Answer(204, {**headers, "Cache-Control": "no-store"})
 
     def _quorum(self, name: str, query: dict[str, str]) -> Quorum:
         """Both sizes are checked, so that a client can send the same query with every request."""
-        return {size: self._service.quorum(size, query.get(size), query.get("quorum")) for size in "rw"}[name]
+        modes = {"r": None, "w": None, name: query.get("quorum")}
+        return {size: self._service.quorum(size, query.get(size), modes[size]) for size in "rw"}[name]
 
-    def _show(self, key: bytes, reading: Reading, headers: dict[str, str]) -> Answer:
+    def _show(self, key: bytes, reading: Reading | Effect, headers: dict[str, str]) -> Answer:
         context = headers["KV-Context"] = self._service.context(key, reading)
         if len(reading.versions) != 1:
             return problem_answer(why_no_value(reading, context, self._stats), headers)
         version = reading.versions[0]
         headers["Content-Type"] = version.content_type or "application/octet-stream"
+        headers["ETag"] = etag(version.tag)
         headers["Cache-Control"] = "no-store"
         headers["Content-Security-Policy"] = "sandbox"
         headers["X-Content-Type-Options"] = "nosniff"
@@ -107,3 +164,17 @@ class KeyRoutes:
         if version.expires_ms:
             headers["KV-Expires"] = timestamp(version.expires_ms)
         return Answer(200, headers, version.value)
+
+
+def _condition_in(headers: Headers) -> Condition | None:
+    if headers.has_date_condition:
+        raise NotImplementedYet("a write cannot depend on a date; send If-Match with the key's ETag")
+    return condition_of(headers.if_match, headers.if_none_match)
+
+
+async def _atomic_request(
+    exchange: Exchange, allowed: tuple[str, ...]
+) -> tuple[dict[str, str], Condition | None]:
+    if await exchange.body(SMALL_BYTES_MAX, "the body") or exchange.headers.context is not None:
+        raise BadRequest("this request takes no body and no KV-Context; its parameters go in the query")
+    return exchange.query(allowed), _condition_in(exchange.headers)

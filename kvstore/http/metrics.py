@@ -71,6 +71,8 @@ class Metrics(Collector):
         stats = self._node.stats
         return [
             ("operations", "Reads and writes coordinated, also within batches.", stats.operations),
+            ("atomic_operations", "Atomic writes among them.", stats.atomic_operations),
+            ("atomic_refusals", "Atomic writes that a key's state refused.", stats.atomic_refusals),
             ("replica_operations", "Reads and writes served as an owner.", stats.replica_operations),
             ("quorum_failures", "Operations that too few nodes answered.", stats.quorum_failures),
             ("sloppy_answers", "Answers that counted a stand-in.", stats.sloppy_answers),

@@ -3,7 +3,9 @@
 from datetime import timedelta
 from functools import lru_cache
 
-from kvstore.model.problems import KeyNotFound, Problem, Siblings
+from kvstore.model.atomic import Effect, Refusal
+from kvstore.model.problems import KeyNotFound, NotANumber, OutOfRange, PreconditionFailed, Problem, Siblings
+from kvstore.model.tags import etag
 from kvstore.model.versions import Version
 from kvstore.requests.imports import EPOCH
 from kvstore.requests.reads import Reading
@@ -38,7 +40,7 @@ def quorum_met(outcome: Reading | Written, stats: Stats) -> str:
     return "sloppy"
 
 
-def why_no_value(reading: Reading, context: str, stats: Stats) -> Problem:
+def why_no_value(reading: Reading | Effect, context: str, stats: Stats) -> Problem:
     if not reading.versions:
         return KeyNotFound("the key does not exist, or was deleted or has expired", context=context)
     stats.sibling_answers += 1
@@ -46,4 +48,20 @@ def why_no_value(reading: Reading, context: str, stats: Stats) -> Problem:
         f"concurrent writes left {len(reading.versions)} values; merge them and write with this context",
         context=context,
         siblings=[described(version) for version in reading.versions],
+    )
+
+
+def why_refused(effect: Effect, context: str, stats: Stats) -> Problem:
+    stats.atomic_refusals += 1
+    current = {"etag": etag(effect.versions[0].tag)} if len(effect.versions) == 1 else {}
+    match effect.refusal:
+        case Refusal.NO_SINGLE_VALUE:
+            return why_no_value(effect, context, stats)
+        case Refusal.NOT_A_NUMBER:
+            return NotANumber("the value is not a whole number of 64 bits in decimal text", **current)
+        case Refusal.OUT_OF_RANGE:
+            return OutOfRange("the result would pass a bound, or 64 bits; nothing was changed", **current)
+    state = ("is absent", "has a value", "has siblings")[min(2, len(effect.versions))]
+    return PreconditionFailed(
+        f"the key {state}, and the condition does not hold; nothing was changed", **current
     )

@@ -54,6 +54,8 @@ class Router:
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
             kv.ROUTE: {**_readable(keys.get, budget=self.key_budget), "PUT": write, "DELETE": write},
+            "/v1/increment/": {"POST": Endpoint(keys.increment, Role.WRITE)},
+            "/v1/touch/": {"POST": Endpoint(keys.touch, Role.WRITE, new_budget())},
             "/v1/local/": _readable(keys.get_local),
             "/v1/locate/": _readable(views.locate),
             "/v1/admin/": {"POST": Endpoint(AdminRoute(node).post, Role.ADMIN)},

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.chaos import outages, random_run
+from tests.chaos import atomics, outages, random_run
 from tests.chaos.audit import audit
 from tests.support.processes import Cluster
 
@@ -22,6 +22,8 @@ def random_faults(cluster, options):
     print(f"requests: {len(outcome.history.ops)}, of which {outcome.requests_failed} got 503 or no answer")
     print(f"writes acknowledged: {outcome.history.writes_acknowledged}")
     print(f"writes lost: {outcome.writes_lost}")
+    ends = [call.end for call in outcome.atomic_history.calls]
+    print(f"calls checked for linearizability: {len(ends)}, of which {ends.count(float('inf'))} are open")
     with (cluster.root / "history.txt").open("w") as history:
         history.writelines(f"{op} based on {op.based_on}\n" for op in outcome.history.ops)
     return outcome.violations
@@ -45,11 +47,34 @@ def detection(cluster, _options):
     return slow
 
 
+def silent_owner(cluster, _options):
+    found = []
+    for fault in ("kill", "freeze"):
+        outcome = atomics.beside_a_silent_owner(cluster, fault, seconds=5)
+        print(f"{fault}: {outcome.calls} calls, the slowest {outcome.slowest_s * 1000:.0f} ms; ", end="")
+        last_s = max(outcome.open_after_s, default=0)
+        print(f"{len(outcome.open_after_s)} left open, the last begun {last_s:.2f} s after the fault")
+        found += outcome.violations
+        if outcome.slowest_s > REQUEST_S_MAX or last_s > 1:
+            found.append(f"slow: atomic operations waited for an owner after its {fault}")
+    return found
+
+
+def locks(cluster, options):
+    outcome = atomics.contend_for_a_lock(cluster, options.seed, options.seconds)
+    print(f"grants: {outcome.grants}; faults: {dict(outcome.faults)}")
+    print(f"longest time without a holder: {outcome.longest_gap_s:.1f} s, with a ttl of {atomics.TTL_S} s")
+    is_slow = outcome.longest_gap_s > atomics.TTL_S + 2
+    return outcome.violations + ["slow: the lock stayed free too long"] * is_slow
+
+
 # Each with the size and the flags of its cluster.
 SCENARIOS = {
     "random": (random_faults, 5, random_run.FLAGS),
     "frozen-zone": (frozen_zone, 6, ()),
     "detection": (detection, 6, ()),
+    "silent-owner": (silent_owner, 3, ()),
+    "locks": (locks, 3, ("--tombstone-grace", "0", "--request-timeout", "500ms")),
 }
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tests.chaos.requests import perform, session, values_in
+from tests.chaos.requests import perform, perform_atomic, session, values_in
 from tests.support.history import divergences
 
 CONVERGENCE_S = 120  # Several anti-entropy rounds, for a write that left no hint.
@@ -12,7 +12,15 @@ KEYS_AT_ONCE = 16
 
 def audit(load, urls):
     """The violations, one a line. `urls` maps the name of every member to its URL."""
-    return load.unexpected + asyncio.run(_audit(load.history, urls)) + load.history.violations()
+    misplaced = asyncio.run(_audit(load.history, urls))
+    asyncio.run(_read_atomic_keys(load.atomic_history, next(iter(urls.values()))))
+    return load.unexpected + misplaced + load.history.violations() + load.atomic_history.violations()
+
+
+async def _read_atomic_keys(history, url):
+    async with session() as http:
+        keys = sorted({call.key for call in history.calls})
+        await _for_each(keys, lambda key: perform_atomic(http, url, history, history.begin("get", key)))
 
 
 async def _audit(history, urls):

@@ -8,11 +8,14 @@ from random import Random
 
 import aiohttp
 
-from tests.chaos.requests import Failed, Unexpected, perform, session
+from tests.chaos.requests import Failed, Unexpected, perform, perform_atomic, session
 from tests.support.history import NOTHING_SEEN, History
+from tests.support.linearizability import AtomicHistory
 from tests.support.processes import wait_until
 
 CLIENTS = 8
+ATOMIC_CLIENTS = 4
+ATOMIC_CALLS_PER_KEY = 30
 PAUSE_S = 0.02
 PATIENCE_S = 0.2  # A client then leaves its request pending, or one frozen node would soon hold them all.
 PROBE_TIMEOUT_S = 0.25
@@ -23,9 +26,11 @@ BUSY_KEYS = ("plain/a", "plain/b", "cart/a", "cart/b", "cart/c", "mixed/a")
 class Load:
     """Runs in a thread of its own, for the length of a `with` block."""
 
-    def __init__(self, urls, *, seed=0, quorums=("strict", "sloppy"), ask_if_ready=False):
+    def __init__(self, urls, *, seed=0, quorums=("strict", "sloppy"), ask_if_ready=False, atomic=False):
         """With `ask_if_ready`, clients act as a load balancer does, and pass over a node that is not."""
         self.history = History(time.monotonic)
+        self.atomic_history = AtomicHistory(time.monotonic)
+        self._atomic_clients, self._atomic_calls = ATOMIC_CLIENTS * atomic, 0
         self.failures = []
         self.unexpected = []
         self.answers = Counter()  # By the node's URL.
@@ -63,6 +68,24 @@ class Load:
         async with session() as self._http, asyncio.TaskGroup() as self._tasks:
             for _ in range(CLIENTS):
                 self._tasks.create_task(self._client())
+            for _ in range(self._atomic_clients):
+                self._tasks.create_task(self._atomic_client())
+
+    async def _atomic_client(self):
+        while not self._ending:
+            await asyncio.wait([self._tasks.create_task(self._atomic_request())], timeout=PATIENCE_S)
+            await asyncio.sleep(self._rng.expovariate(1 / PAUSE_S))
+
+    async def _atomic_request(self):
+        url, key = self._rng.choice(self._urls), f"atomic/{self._atomic_calls // ATOMIC_CALLS_PER_KEY}"
+        self._atomic_calls += 1
+        call, etag = self.atomic_history.random_call(self._rng, key, [1, 900])
+        try:
+            await perform_atomic(self._http, url, self.atomic_history, call, etag)
+        except Failed:
+            pass
+        except Unexpected as error:
+            self.unexpected.append(f"unexpected: {call} at {url}: {error}")
 
     async def _client(self):
         latest = {}  # By key, the last operation that gave this client a context.

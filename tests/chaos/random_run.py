@@ -8,6 +8,7 @@ from random import Random
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
 from tests.support.history import History
+from tests.support.linearizability import AtomicHistory
 from tests.support.processes import wait_until
 
 # Purges happen within the run, and moves last long enough for faults to land in them.
@@ -21,6 +22,7 @@ SETTLE_S = 180
 class Outcome:
     faults: Counter
     history: History
+    atomic_history: AtomicHistory
     requests_failed: int
     violations: list
 
@@ -33,12 +35,12 @@ class Outcome:
 
 def run(cluster, seed, duration_s):
     """Takes five nodes with `FLAGS`. Lasts at least until each kind of ring change has been made."""
-    with Load([node.url for node in cluster], seed=seed) as load:
+    with Load([node.url for node in cluster], seed=seed, atomic=True) as load:
         chaos = Chaos(cluster, load, Random(seed))
         chaos.play(duration_s)
     cluster.wait_settled(chaos.members, SETTLE_S)
     violations = audit(load, {node.name: node.url for node in chaos.members})
-    return Outcome(chaos.faults, load.history, len(load.failures), violations)
+    return Outcome(chaos.faults, load.history, load.atomic_history, len(load.failures), violations)
 
 
 class Chaos:

@@ -1,8 +1,11 @@
 """The HTTP requests behind a history's operations, with none of the product's client code."""
 
 from base64 import b64decode
+from math import inf
 
 import aiohttp
+
+from tests.support.linearizability import ABSENT, PRESENT
 
 TIMEOUT_S = 15  # Outlasts a freeze, so that a thawed node's late answers are judged too.
 
@@ -51,6 +54,47 @@ async def perform(http, url, history, op, quorum):
         raise Unexpected(f"{answer.status} to a {op.kind}")
     strict = answer.headers["KV-Quorum"] == "strict"
     history.answered(op, strict=strict, context=answer.headers["KV-Context"], values=values)
+
+
+async def perform_atomic(http, url, history, call, etag=None):
+    """As `perform`, for a call whose key must be linearizable."""
+    method, route, query = {
+        "get": ("GET", "kv", {"quorum": "linearizable"}),
+        "peek": ("GET", "kv", {"quorum": "strict"}),
+        "put": ("PUT", "kv", {"quorum": "strict"} | ({"ttl": call.ttl_s} if call.ttl_s else {})),
+        "delete": ("DELETE", "kv", {"quorum": "strict"}),
+        "increment": ("POST", "increment", {"max": call.most} if call.most < inf else {}),
+        "touch": ("POST", "touch", {"ttl": call.ttl_s or "none"}),
+    }[call.kind]
+    conditions = {None: {}, ABSENT: {"If-None-Match": "*"}, PRESENT: {"If-Match": "*"}}
+    try:
+        async with http.request(
+            method,
+            f"{url}/v1/{route}/{call.key}",
+            params=query,
+            data=call.value and b"%d" % call.value,
+            headers=conditions.get(call.condition, {"If-Match": etag}),
+        ) as answer:
+            body = await answer.read()
+    except Failed as failure:
+        if isinstance(failure.__cause__, aiohttp.ClientConnectorError):
+            history.not_applied(call)
+        raise
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise Failed(repr(error)) from error
+    if answer.status == 503:
+        if not call.is_plain and b'"maybe_applied":true' not in body:
+            history.not_applied(call)
+        raise Failed(body.decode())
+    if answer.status not in (200, 204, 404, 412):
+        raise Unexpected(f"{answer.status} {body.decode()}")
+    history.answered(
+        call,
+        done=answer.ok or method == "GET",
+        result=int(body) if answer.status == 200 else None,
+        etag=answer.headers.get("ETag"),
+        fence=int(answer.headers.get("KV-Fence", 0)),
+    )
 
 
 async def values_in(answer):

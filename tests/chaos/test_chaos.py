@@ -4,8 +4,8 @@ import pytest
 
 from cluster.membership.gossip import ROUND_S
 from cluster.membership.health import SUSPICION_ROUNDS
+from tests.chaos import atomics, outages, random_run
 from tests.chaos import audit as auditing
-from tests.chaos import outages, random_run
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
 from tests.support.processes import Cluster
@@ -37,6 +37,20 @@ def test_kills_freezes_and_ring_changes_break_no_guarantee(tmp_path):
         assert outcome.violations == []
     assert outcome.faults.keys() >= {"kill", "freeze", "join", "leave", "reweight", "replace"}
     assert outcome.history.writes_acknowledged > 100
+    assert sum(bool(call.fence) for call in outcome.atomic_history.calls) > 5
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_atomic_operations_go_on_beside_a_silent_owner(tmp_path, fault):
+    with Cluster(tmp_path) as cluster:
+        outcome = atomics.beside_a_silent_owner(cluster, fault, seconds=2)
+    assert outcome.violations == [] and len(outcome.open_after_s) < outcome.calls / 4
+
+
+def test_a_lock_has_one_holder_and_rising_tokens_through_kills_and_freezes(tmp_path):
+    with Cluster(tmp_path, flags=["--tombstone-grace", "0"]) as cluster:
+        outcome = atomics.contend_for_a_lock(cluster, seed=1, seconds=0)
+    assert outcome.violations == [] and outcome.grants > 5
 
 
 def test_the_audit_notices_lost_writes_and_misplaced_copies(tmp_path, monkeypatch):

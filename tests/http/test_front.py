@@ -34,6 +34,9 @@ HEADERS = [
 ]
 BROKEN_HEADERS = ["No colon", " folded", "A : b", "Connection: close", "Transfer-Encoding: gzip"]
 BROKEN_HEADERS += ["Host: twice", "Content-Type: a/b\r\nContent-Type: c/d", "Content-Length: -1", "A: \0"]
+VARYING = re.compile(
+    rb'(?:(?<=KV-Context: )|(?<="context":")|(?<=KV-Fence: ))[\w-]+|[0-9a-f]{16}|\d{4}-\d\d-\d\dT[\d:.]+Z'
+)
 
 
 def random_request(rng):
@@ -54,7 +57,7 @@ def random_request(rng):
 
 def comparable(stream):
     """Each answer's status, headers and body, without what differs from one key or moment to the next."""
-    stream = re.sub(rb'(?:(?<=KV-Context: )|(?<="context":"))[\w-]+|\d{4}-\d\d-\d\dT[\d:.]+Z', b"", stream)
+    stream = VARYING.sub(b"", stream)
     answers = []
     for answer in re.split(rb"HTTP/1\.[01] (?=\d{3} )", stream)[1:]:
         head, _, body = answer.partition(b"\r\n\r\n")
@@ -131,7 +134,7 @@ async def test_pipelined_requests_get_the_same_answers_either_way(ways):
         expected = await ways.plain(data)
         assert await ways.lean(data, []) == expected, data
         statuses.update(int(status[:3]) for status, *_ in expected)
-    assert {200, 204, 400, 401, 403, 404, 405, 409, 428} <= statuses and ways.served_lean > 200
+    assert {200, 204, 400, 401, 403, 404, 405, 409, 412, 428} <= statuses and ways.served_lean > 200
 
 
 async def test_requests_cut_at_every_byte_get_the_same_answers(ways):

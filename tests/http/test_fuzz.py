@@ -36,8 +36,11 @@ TEXTS += ["9" * 5000, "-1", "1e9", "0001-01-01T00:00:00+23:59", "9999-12-31T23:5
 ODDITIES = [*NUMBERS, *TEXTS, None, True, 0.5, 1e308, [], {}, [[]], {"": {}}]
 
 SIBLING = {"value": "eA==", "content_type": "a/b", "written_at": "2030-01-01T00:00:00Z", "expires_at": None}
+INCREMENT = {"op": "increment", "key": "n", "by": 2, "min": 0, "max": 9, "ttl": 5, "if_match": "*"}
 BODIES = {
-    "/v1/batch": {"ops": [put_op("k", ttl=9, w=1, context="none"), {"op": "get", "key": "k", "r": "all"}]},
+    "/v1/batch": {
+        "ops": [put_op("k", ttl=9, w=1, context="none"), {"op": "get", "key": "k", "r": "all"}, INCREMENT]
+    },
     "/v1/import": {"records": [{"key": "k", "siblings": [SIBLING]}], "overwrite": True},
     "/v1/admin/plan": {"add": [{"name": "x", "zone": "a", "weight": 1}], "remove": ["n1"]},
     "/v1/admin/leave": {"name": "n1", "force": False},
@@ -49,10 +52,26 @@ BODIES = {
 }
 PATHS = [*BODIES, "/v1/keys", "/v1/export", "/v1/status", "/v1/ring", "/metrics", "/openapi.json"]
 PATHS += ["/healthz", "/readyz", links.PATH, "*", "http://localhost/v1/status"]
-OPEN_ENDED = ["/v1/kv/"] * 6 + ["/v1/local/", "/v1/locate/", "/v1/admin/", "/ui/", "/"]
-PARAMETERS = ["r", "w", "quorum", "context", "ttl", "prefix", "limit", "cursor"]
+OPEN_ENDED = ["/v1/kv/"] * 6 + [
+    "/v1/increment/",
+    "/v1/touch/",
+    "/v1/local/",
+    "/v1/locate/",
+    "/v1/admin/",
+    "/ui/",
+    "/",
+]
+PARAMETERS = ["r", "w", "quorum", "context", "ttl", "prefix", "limit", "cursor", "by", "min"]
 HEADERS = ["KV-Context", "Content-Type", "Content-Encoding", "Authorization", "Origin", "Expect", "Range"]
-HEADERS += ["Upgrade", "Connection", "Transfer-Encoding", links.CHALLENGE, links.PROOF]
+HEADERS += [
+    "If-Match",
+    "If-None-Match",
+    "Upgrade",
+    "Connection",
+    "Transfer-Encoding",
+    links.CHALLENGE,
+    links.PROOF,
+]
 
 
 @pytest.fixture
@@ -169,6 +188,12 @@ def of_type(rng, shape, address):
             return rng.choice([b"", b"\x01\x00"]) + rng.randbytes(rng.choice([0, 1, 9, 40]))
         case inspect.StrType():
             return address
+        case inspect.LiteralType(values=values):
+            return rng.choice(values)
+        case inspect.NoneType():
+            return None
+        case inspect.UnionType(types=choices):
+            return of_type(rng, rng.choice(choices), address)
         case inspect.TupleType(item_types=parts):
             return [of_type(rng, part, address) for part in parts]
         case inspect.NamedTupleType(fields=fields) | inspect.StructType(fields=fields):

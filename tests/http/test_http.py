@@ -85,7 +85,8 @@ def test_an_answer_is_the_same_whether_the_connection_stays_open_or_not(http, ur
     assert (kept.status_code, kept.content) == (closed.status_code, closed.content)
     assert set(kept.headers) | {"server", "connection"} == set(closed.headers)
     assert all(
-        closed.headers[name] == kept.headers[name] for name in set(kept.headers) - {"date", "kv-context"}
+        closed.headers[name] == kept.headers[name]
+        for name in set(kept.headers) - {"date", "kv-context", "etag"}
     )
 
 
@@ -156,8 +157,13 @@ def test_a_bad_key_gets_a_problem(cluster, name):
         ("context=required", {}, (428, "context_required")),
         ("", {"KV-Context": ""}, (400, "bad_context")),
         ("", {"KV-Context": "AAAA"}, (400, "bad_context")),
-        ("", {"If-Match": "*"}, (501, "not_implemented")),
-        ("", {"If-None-Match": "*"}, (501, "not_implemented")),
+        ("", {"If-Match": '"other"'}, (412, "precondition_failed")),
+        ("", {"If-None-Match": "*"}, (412, "precondition_failed")),
+        ("", {"If-Match": "unquoted"}, (400, "bad_request")),
+        ("", {"If-Match": ""}, (400, "bad_request")),
+        ("", {"If-Match": "*", "KV-Context": "none"}, (400, "bad_request")),
+        ("w=1", {"If-Match": "*"}, (400, "bad_request")),
+        ("", {"If-Unmodified-Since": "Sun, 06 Nov 1994 08:49:37 GMT"}, (501, "not_implemented")),
     ],
 )
 def test_a_refused_write_changes_nothing(http, url, query, headers, expected):

@@ -20,7 +20,7 @@ response_schema_conformance.enabled = true
 
 # A value has whatever type it was stored with, even a malformed one.
 [[operations]]
-include-operation-id = ["get", "getLocal"]
+include-operation-id = ["get", "getLocal", "increment", "touch"]
 checks.content_type_conformance.enabled = false
 
 # Schemathesis learns the members' names, and would drain them.

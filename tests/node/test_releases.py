@@ -69,6 +69,7 @@ def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_pat
 
             assert "level" not in n1.status()
             restart(n1, KVSTORE, HOLD)
+            assert n1.http.post("/v1/increment/n").status_code == 501
 
             with stopped(n2, KVSTORE, HOLD, "--max-hints", 1):  # The old release has hints for the new one.
                 store(n3, hinted := values(40, 50_000, "to-new"), w="majority")
@@ -148,6 +149,8 @@ def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, 
         assert all(has_its_share(cluster, node, data | hinted) for node in cluster)
         assert first.metric("kvstore_hints_delivered_total") == len(hinted)
         assert [member["damage"] for member in first.status()["members"]] == [None] * 3
+        (etag,) = {node.http.get("/v1/kv/k1").headers["ETag"] for node in cluster}
+        first.http.put("/v1/kv/k1", content=data["k1"], headers={"If-Match": etag}).raise_for_status()
         away.http.put("/v1/kv/cart", content=b"new", headers={"KV-Context": context}).raise_for_status()
         assert first.http.get("/v1/kv/cart").content == b"new"
         rest = away.http.get("/v1/keys", params={"prefix": "k", "cursor": page["cursor"]}).json()

@@ -21,6 +21,16 @@ def test_sessions_end_by_log_out_and_by_expiry(cluster):
     assert printed == ["logged in: ada", "logged out: None", "expired: None"]
 
 
+def test_atomic_operations_keep_a_shop_right(cluster):
+    assert lines_printed_by("coordination.py", cluster[0]) == [
+        "sold: 10",
+        "charged: 1",
+        "let through: 20",
+        "after the log-out: None",
+        "leaders, one at a time: 3 True",
+    ]
+
+
 def test_concurrent_writers_lose_no_item_of_the_cart(cluster):
     assert lines_printed_by("shopping_cart.py", cluster[0]) == ["5 apple", "5 bread", "5 milk"]
 
