@@ -6,6 +6,7 @@ import typer
 from benchmarks.chart import chart
 from benchmarks.machine import BenchmarkError
 from benchmarks.scenarios import (
+    atomic,
     clients,
     damage,
     healing,
@@ -26,6 +27,7 @@ app = typer.Typer(
 for command in (
     peers.peers,
     chart,
+    atomic.atomic,
     mixes.mixes,
     overload.overload,
     clients.clients,

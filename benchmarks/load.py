@@ -27,6 +27,8 @@ class Workload:
     keys: int = 1000  # How many exist.
     new_keys: bool = False
     read_first: bool = False
+    if_absent: bool = False
+    counts: bool = False  # Whether every request adds to one counter.
     zipfian: bool = False
     value_bytes: int = 256
     connections: int = 96

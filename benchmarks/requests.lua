@@ -61,10 +61,23 @@ local function next_signed()
   return signed[(replayed - 1) % #signed + 1]
 end
 
+-- All connections of a thread share the newest revision that any has seen, which spares etcd a read.
+local revision = 0
+
+local function transaction(key, target, field, number)
+  return post("/v3/kv/txn", string.format(
+    '{"compare":[{"key":"%s","target":"%s","%s":%d}],"success":[{"requestPut":{"key":"%s","value":"%s"}}],'
+      .. '"failure":[{"requestRange":{"key":"%s"}}]}',
+    key, target, field, number, key, s.counts == 1 and "MTIz" or base64_value(), key
+  ))
+end
+
 local dialects = {
   kvstore = {
     get = function(key) return wrk.format("GET", "/v1/kv/" .. key) end,
     put = function(key) return wrk.format("PUT", "/v1/kv/" .. key, {}, raw_value()) end,
+    create = function(key) return wrk.format("PUT", "/v1/kv/" .. key, { ["If-None-Match"] = "*" }, raw_value()) end,
+    count = function() return wrk.format("POST", "/v1/increment/hot") end,
   },
   batch = {
     get = function()
@@ -79,6 +92,8 @@ local dialects = {
   etcd = {
     get = function(key) return post("/v3/kv/range", '{"key":"' .. key .. '"}') end,
     put = function(key) return post("/v3/kv/put", '{"key":"' .. key .. '","value":"' .. base64_value() .. '"}') end,
+    create = function(key) return transaction(key, "CREATE", "create_revision", 0) end,
+    count = function() return transaction("aG90", "MOD", "mod_revision", revision) end,
   },
   signed = {
     get = next_signed,
@@ -114,6 +129,13 @@ function init(arguments)
       failed_operations = failed_operations + s.batch - succeeded
     end
   end
+  if s.dialect == "etcd" and s.counts == 1 then
+    function response(_, _, body)
+      local won = body:find('"succeeded":true', 1, true)
+      revision = math.max(revision, tonumber(body:match(won and '"revision":"(%d+)"' or '"mod_revision":"(%d+)"')) or 0)
+      if not won then failed_operations = failed_operations + 1 end
+    end
+  end
   if s.pause_ms > 0 then
     function delay() return math.floor(-math.log(1 - math.random()) * s.pause_ms + 0.5) end
   elseif s.waits == 1 then
@@ -133,6 +155,8 @@ local function new_request()
     modified = nil
     return dialect.put(key)
   end
+  if s.counts == 1 then return dialect.count() end
+  if s.if_absent == 1 then return dialect.create(key_to_write()) end
   if math.random() < s.reads then return dialect.get(existing_key()) end
   if s.read_first == 0 then return dialect.put(key_to_write()) end
   modified = existing_key()
