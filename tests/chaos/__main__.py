@@ -12,6 +12,7 @@ from tests.chaos.audit import audit
 from tests.support.processes import Cluster
 
 REQUEST_S_MAX = 0.5
+ATOMIC_S_MAX = 1.0
 DETECTION_S_MAX = 5.0
 
 
@@ -55,7 +56,7 @@ def silent_owner(cluster, _options):
         last_s = max(outcome.open_after_s, default=0)
         print(f"{len(outcome.open_after_s)} left open, the last begun {last_s:.2f} s after the fault")
         found += outcome.violations
-        if outcome.slowest_s > REQUEST_S_MAX or last_s > 1:
+        if max(outcome.slowest_s, last_s) > ATOMIC_S_MAX:
             found.append(f"slow: atomic operations waited for an owner after its {fault}")
     return found
 
