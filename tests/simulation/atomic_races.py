@@ -196,6 +196,17 @@ class AtomicRaces:
             await asyncio.sleep(3)
             await self._at(victim, "increment", key)
 
+    async def increment_lost_to_damage(self, key, victim, sound, stale):
+        key = PREFIX + key
+        victim.disk.age()
+        self._lose(lambda source, to, method: stale in (source, to))
+        await self._at(victim, "increment", key)
+        self._faults.inflict("lose_files", victim)
+        self._lose(lambda source, to, method: sound in (source, to))
+        await asyncio.sleep(1.1)
+        await self._at(stale, "increment", key)
+        self._faults.intercept(None)
+
     async def create_across_a_move(self, key, owner, *_):
         """An owner whose ballots have run ahead leaves, and the key is created again without it."""
         key = PREFIX + key

@@ -3,6 +3,8 @@
 Each takes one safety rule out.
 """
 
+from types import SimpleNamespace
+
 from cluster.membership import agreement, clock
 from cluster.membership.agreement import Agreement, Standing
 from cluster.membership.clock import AgreedClock
@@ -21,6 +23,7 @@ from kvstore.requests.atomic.acceptor import Acceptor
 from kvstore.requests.atomic.proposer import Proposer
 from kvstore.requests.atomic.reads import LinearizableReader
 from kvstore.requests.atomic.routing import AtomicRouter
+from kvstore.requests.calls import Copies
 from kvstore.requests.quorum import Placement
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
@@ -280,3 +283,13 @@ def purge_under_a_proposal(patch):
         return versions.pruned(record._replace(slot=None), 1 << 62)
 
     patch.setattr(versions, "with_its_proposal", without_it)
+
+
+def let_a_doubting_owner_vote(patch):
+    def sure_of_itself(self, mesh, replica, records, damage, state, set_up=Acceptor.__init__):
+        def read(lookup):
+            return Copies(list(map(records.get_unvouched, lookup.positions)), [])
+
+        set_up(self, mesh, SimpleNamespace(read=read), records, SimpleNamespace(spans=[]), state)
+
+    patch.setattr(Acceptor, "__init__", sure_of_itself)

@@ -7,7 +7,7 @@ import asyncio
 
 from kvstore.requests.quorum import Quorum
 from tests.simulation.atomic_load import PREFIX
-from tests.simulation.atomic_races import ATOMIC_RACES, ON_ANY_RING, AtomicRaces
+from tests.simulation.atomic_races import ON_ANY_RING, AtomicRaces
 
 RACES = [
     "hint_after_purge",
@@ -32,7 +32,7 @@ class Races(AtomicRaces):
         """One at a time, and mostly only on a ring of three or more owners."""
         if (self._running is None or self._running.done()) and self._world.members():
             key = f"race/{len(self._load.keys)}"
-            owners = self._world.owners(PREFIX + key if kind in ATOMIC_RACES else key)
+            owners = self._world.owners(PREFIX + key if hasattr(AtomicRaces, kind) else key)
             if len(owners) >= (1 if kind in ON_ANY_RING else 3) and all(owner.ready for owner in owners):
                 self._load.keys.append(key)
                 self._rng.shuffle(owners)

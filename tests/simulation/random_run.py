@@ -106,7 +106,7 @@ class RandomRun:
             self.faults.append(f"{world.now:.2f} {kind} {machine}")
             if rng.random() < 0.2:
                 machine.disk.age()
-            if kind in RACES or kind in ATOMIC_RACES:
+            if hasattr(Races, kind):
                 self._races.start(kind)
             else:
                 self._faults.inflict(kind, machine)

@@ -77,6 +77,7 @@ PLANTED = {
     planted.acknowledge_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
     planted.read_quickly_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
     planted.purge_under_a_proposal: (["touch_left_over_a_purge"], FIVE | PURGING, NONLINEAR),
+    planted.let_a_doubting_owner_vote: (["increment_lost_to_damage"], THREE, NONLINEAR),
     planted.keep_ghostly_proposals: (["damage_after_a_dropped_proposal"], THREE | PURGING, NONLINEAR),
     planted.count_ballots_across_epochs: (
         ["create_across_a_move"],
