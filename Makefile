@@ -10,7 +10,7 @@ run: $(VENV)/.installed
 	$(BIN)/kvstore dev $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff format --check

@@ -110,7 +110,7 @@ class Node:
             LinearizableReader(mesh, stats, atomics),
             records,
             settings,
-            Admission(disk.is_behind),
+            Admission(lambda: disk.is_behind() or peers.links_are_behind()),
             self._traffic,
             stats,
         )

@@ -156,6 +156,9 @@ class Peers:
         since = self._silent_since.get(node)
         return since is not None and self._loop.time() - since > LATE_S
 
+    def links_are_behind(self) -> bool:
+        return self._splitter.is_behind()
+
     async def settle(self) -> Mark:
         """Wait until every `same_epoch` call made so far has ended, and return a mark that follows them."""
         last = self._last_call

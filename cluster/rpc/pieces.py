@@ -22,6 +22,7 @@ PIECES_UNDER_WAY = 2  # For each message.
 SENDING_BYTES_MAX = 32 << 20  # To one address; one more message may start while less than this waits.
 RECEIVING_BYTES_MAX = 128 << 20
 IDLE_S = 10.0
+ALIVE_S = 2.0
 ADDRESSES_MAX = 4096
 
 
@@ -56,7 +57,15 @@ class Splitter:
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._piece_bytes: dict[str, int] = {}
+        self._heard_at: dict[str, float] = {}
         self._sending_bytes: Counter[str] = Counter()
+
+    def is_behind(self) -> bool:
+        """Whether much waits for several peers. One alone may be slow or silent, and must hold up nobody."""
+        heard_since = self._loop.time() - ALIVE_S
+        backlogs = self._sending_bytes.items()
+        crowded = [address for address, size in backlogs if size > SENDING_BYTES_MAX // 2]
+        return sum(self._heard_at.get(address, 0) > heard_since for address in crowded) > 1
 
     def start(self, outgoing: Outgoing) -> None:
         address = outgoing.route.address
@@ -66,6 +75,7 @@ class Splitter:
             return
         if len(self._piece_bytes) >= ADDRESSES_MAX:
             self._piece_bytes.clear()
+            self._heard_at.clear()
         self._sending_bytes[address] += len(outgoing.message)
         self._send_more(outgoing)
 
@@ -85,6 +95,8 @@ class Splitter:
         self, outgoing: Outgoing, size: int, sent_at: float, _: NodeId, failure: CallFailed | None
     ) -> None:
         self._adapt(outgoing.route.address, size, self._loop.time() - sent_at, failure)
+        if not failure:
+            self._heard_at[outgoing.route.address] = self._loop.time()
         outgoing.under_way -= 1
         if outgoing.ended:
             return

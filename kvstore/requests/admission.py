@@ -24,7 +24,7 @@ LARGE_WORK_MAX = 2100  # Running at once: two full batches, or two values of 4 M
 LARGE_WAITING_MAX = 256
 LARGE_PATIENCE_S = 1.0
 TURN_S = 1.0  # After this a request stops counting, so that one with an unreachable key delays no other.
-DISK_RECHECK_S = 0.02
+RECHECK_S = 0.02
 
 
 def overloaded() -> Overloaded:
@@ -72,8 +72,8 @@ class _Turn:
 class LargeRequests:
     """Batches, imports and large values take turns, in the order of their coming."""
 
-    def __init__(self, disk_is_behind: Callable[[], bool]) -> None:
-        self._disk_is_behind = disk_is_behind
+    def __init__(self, is_behind: Callable[[], bool]) -> None:
+        self._is_behind = is_behind
         self._loop = asyncio.get_running_loop()
         self._work = 0
         self._waiting: deque[_Turn] = deque()
@@ -120,11 +120,11 @@ class LargeRequests:
 
     def _grant(self) -> None:
         while self._waiting and (not self._work or self._work + self._waiting[0].work <= LARGE_WORK_MAX):
-            # Were the engine to fall further behind, it would refuse small writes too.
-            if self._disk_is_behind():
+            # Were the disk or the links to fall further behind, they would refuse what has been admitted.
+            if self._is_behind():
                 if self._recheck:
                     self._recheck.cancel()
-                self._recheck = self._loop.call_later(DISK_RECHECK_S, self._grant)
+                self._recheck = self._loop.call_later(RECHECK_S, self._grant)
                 return
             turn = self._waiting.popleft()
             turn.counts = True
@@ -133,6 +133,6 @@ class LargeRequests:
 
 
 class Admission:
-    def __init__(self, disk_is_behind: Callable[[], bool]) -> None:
+    def __init__(self, is_behind: Callable[[], bool]) -> None:
         self.reads, self.writes = SmallRequests(), SmallRequests()
-        self.large = LargeRequests(disk_is_behind)
+        self.large = LargeRequests(is_behind)

@@ -29,7 +29,7 @@ STAND_IN_S = 0.3  # After this, and again after each further wait as long, more 
 RETRY_S = 0.05
 EPOCH_RETRIES = 6
 CALL_OPERATIONS = 500
-CALL_BYTES = 1 << 20
+CALL_BYTES = 96 << 10  # Twice this, with its keys, still travels whole.
 
 
 class Keyed(Protocol):
@@ -339,11 +339,17 @@ def _in_place_of(tally: Tally[Op, Answer]) -> tuple[NodeId, ...]:
 
 
 def _bounded(tallies: list[Tally[Op, Answer]]) -> Iterator[list[Tally[Op, Answer]]]:
-    first = size = 0
-    for index, tally in enumerate(tallies, 1):
+    """Small operations never share a call with large ones, which travel in pieces and may have to wait."""
+    part: list[Tally[Op, Answer]] = []
+    size = 0
+    for tally in tallies:
+        if tally.subject.size >= CALL_BYTES:
+            yield [tally]
+            continue
+        part.append(tally)
         size += tally.subject.size
-        if size >= CALL_BYTES or index - first >= CALL_OPERATIONS:
-            yield tallies[first:index]
-            first, size = index, 0
-    if first < len(tallies):
-        yield tallies[first:]
+        if size >= CALL_BYTES or len(part) >= CALL_OPERATIONS:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part

@@ -36,11 +36,12 @@ from kvstore.requests.calls import (
 from kvstore.requests.operations import Operation
 from kvstore.requests.quorum import Quorum
 from kvstore.requests.replica import Replica
-from kvstore.requests.rounds import CALL_BYTES, OnAnswers, Step
+from kvstore.requests.rounds import OnAnswers, Step
 from kvstore.requests.tally import Tally
 from kvstore.stats import Stats
 from kvstore.storage.hints import Hints
 
+MINT_BYTES = 1 << 20
 CLOCK_STEP_US = 100_000  # A clock that goes back further than this has been put right.
 
 
@@ -264,7 +265,7 @@ class Writer(Step[Write, int]):
         first = size = 0
         for index, write in enumerate(writes, 1):
             size += len(write.versions[0].value)
-            if size >= CALL_BYTES or index == len(writes):
+            if size >= MINT_BYTES or index == len(writes):
                 await self._mint(minters, writes[first:index])
                 first, size = index, 0
 

@@ -5,10 +5,25 @@ import asyncio
 import pytest
 
 from kvstore.model import contexts
+from kvstore.model.grants import EVERYTHING
 from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings
 from kvstore.requests.quorum import ALL, Quorum
 from tests.simulation.world import STRICT, scenario
+
+
+@scenario()
+async def test_a_small_write_does_not_wait_for_a_large_one_in_its_round(world):
+    first, *others = await world.found(3)
+    world.network.bytes_per_s = {other.address: 100_000 for other in others}
+
+    async def both(node):
+        service = node.service
+        small, large = (service.put(EVERYTHING, str(n), service.version(bytes(n))) for n in (1, 1 << 20))
+        return await small.result(), large.outcome
+
+    written, large_outcome = await first.call(both)
+    assert written.strict and large_outcome is None
 
 
 @scenario()

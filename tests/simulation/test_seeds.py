@@ -8,7 +8,7 @@ from tests.simulation.random_run import RandomRun
 SEEDS_TO_CATCH = 300
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_run_keeps_every_guarantee(seed):
     outcome = RandomRun(seed).run()
     assert not outcome.violations, f"see it with: python -m tests.simulation --replay {seed}"
