@@ -46,7 +46,7 @@ class BatchRoute:
         if isinstance(outcome, Problem):
             return problem_fields(outcome)
         context = self._service.context(op.key.encode(), outcome)
-        quorum = "strict" if isinstance(outcome, Effect) else quorum_met(outcome, self._stats)
+        quorum = quorum_met(outcome, self._stats)
         result: dict[str, object] = {"status": 204, "context": context, "quorum": quorum}
         if isinstance(outcome, Written):
             return result | {"etag": etag(outcome.tag)} if op.op == "put" else result

@@ -33,7 +33,7 @@ def described(version: Version) -> dict[str, object]:
     }
 
 
-def quorum_met(outcome: Reading | Written, stats: Stats) -> str:
+def quorum_met(outcome: Reading | Written | Effect, stats: Stats) -> str:
     if outcome.strict:
         return "strict"
     stats.sloppy_answers += 1

@@ -66,6 +66,10 @@ class Effect(Struct, array_like=True, gc=False):
     fence: int = 0
 
     @property
+    def strict(self) -> bool:
+        return True
+
+    @property
     def dots(self) -> list[Dot]:
         return [version.dot for version in self.versions]
 
@@ -105,8 +109,13 @@ def next_dot(state: Record, watermark: int | None) -> Dot:
     return stamp, actor + 1
 
 
+def number_in(text: bytes) -> int | None:
+    """A signed 64-bit integer in decimal, or None for anything else."""
+    return int(text) if _NUMBER.fullmatch(text) and NUMBER_MIN <= int(text) <= NUMBER_MAX else None
+
+
 def _without_values(versions: Sequence[Version]) -> list[Version]:
-    return [Version(version.dot, version.attempt, b"", *version[3:]) for version in versions]
+    return [version.without_value() for version in versions]
 
 
 def _result(change: Change, live: list[Version], now_ms: int) -> Version | Refusal | None:
@@ -134,9 +143,9 @@ def _result(change: Change, live: list[Version], now_ms: int) -> Version | Refus
 
 
 def _incremented(old: Version, change: Change, now_ms: int) -> Version | Refusal:
-    if not (_NUMBER.fullmatch(old.value) and NUMBER_MIN <= int(old.value) <= NUMBER_MAX):
+    if (held := number_in(old.value)) is None:
         return Refusal.NOT_A_NUMBER
-    number = int(old.value) + change.by
+    number = held + change.by
     if not change.least <= number <= change.most:
         return Refusal.OUT_OF_RANGE
     return old._replace(attempt=0, value=b"%d" % number, written_ms=now_ms)

@@ -2,7 +2,7 @@
 
 import re
 
-from kvstore.model.atomic import NUMBER_MAX, NUMBER_MIN
+from kvstore.model.atomic import number_in
 from kvstore.model.problems import BadRequest
 
 KEY_BYTES_MAX = 1024
@@ -17,7 +17,6 @@ PAGE_KEYS_MAX = 10_000
 RATE_MIN, RATE_MAX = 1, 1 << 50
 WEIGHT_MIN, WEIGHT_MAX = 0.01, 100
 
-_SIGNED = re.compile("-?[0-9]{1,19}")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
@@ -45,6 +44,6 @@ def checked_label(name: str, text: str) -> str:
 
 
 def signed_number(name: str, text: str | int) -> int:
-    if not (_SIGNED.fullmatch(str(text)) and NUMBER_MIN <= int(text) <= NUMBER_MAX):
+    if (number := number_in(str(text).encode(errors="replace"))) is None:
         raise BadRequest(f"{name} must be a whole number that fits 64 bits, not {str(text)[:40]!r}")
-    return int(text)
+    return number

@@ -35,6 +35,9 @@ class Version(NamedTuple):
     def tag(self) -> int:
         return ~self.attempt if self.attempt < 0 else tag_of(self.dot)
 
+    def without_value(self) -> "Version":
+        return Version(self.dot, self.attempt, b"", *self[3:])
+
     def touched(self, expires_ms: int) -> "Version":
         return self._replace(attempt=~self.tag, expires_ms=expires_ms)
 
@@ -94,7 +97,7 @@ class Clock(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """The highest proposal of an atomic operation that a record has met. No read sees it.
+    """The highest proposal of an atomic operation that a record has met. No read returns it.
 
     The ballot stays after the commit, or a lower proposal that was never chosen could still be adopted.
     """

@@ -181,5 +181,5 @@ def _cell_of(cursor: bytes) -> int:
 
 def _without_values(data: bytes) -> bytes:
     record = decode(data)
-    versions = tuple(version._replace(value=b"") for version in record.versions)
+    versions = tuple(version.without_value() for version in record.versions)
     return encode(record._replace(versions=versions, slot=None))

@@ -1,6 +1,7 @@
 """The HTTP requests behind a history's operations, with none of the product's client code."""
 
 from base64 import b64decode
+from contextlib import contextmanager
 from math import inf
 
 import aiohttp
@@ -34,9 +35,21 @@ async def _send_once(request, send):
         raise Failed(repr(error)) from error
 
 
+@contextmanager
+def _failing(if_never_sent):
+    try:
+        yield
+    except Failed as failure:
+        if isinstance(failure.__cause__, aiohttp.ClientConnectorError):
+            if_never_sent()
+        raise
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise Failed(repr(error)) from error
+
+
 async def perform(http, url, history, op, quorum):
     """Send one operation, and record its outcome if that is known."""
-    try:
+    with _failing(if_never_sent=lambda: history.refused(op)):
         async with http.request(
             op.kind,
             f"{url}/v1/kv/{op.key}?quorum={quorum}",
@@ -44,12 +57,6 @@ async def perform(http, url, history, op, quorum):
             headers={"KV-Context": op.based_on.context} if op.based_on else {},
         ) as answer:
             values = await values_in(answer)
-    except Failed as failure:
-        if isinstance(failure.__cause__, aiohttp.ClientConnectorError):
-            history.refused(op)
-        raise
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise Failed(repr(error)) from error
     if (answer.status == 204) == (op.kind == "get"):
         raise Unexpected(f"{answer.status} to a {op.kind}")
     strict = answer.headers["KV-Quorum"] == "strict"
@@ -67,7 +74,7 @@ async def perform_atomic(http, url, history, call, etag=None):
         "touch": ("POST", "touch", {"ttl": call.ttl_s or "none"}),
     }[call.kind]
     conditions = {None: {}, ABSENT: {"If-None-Match": "*"}, PRESENT: {"If-Match": "*"}}
-    try:
+    with _failing(if_never_sent=lambda: history.not_applied(call)):
         async with http.request(
             method,
             f"{url}/v1/{route}/{call.key}",
@@ -76,12 +83,6 @@ async def perform_atomic(http, url, history, call, etag=None):
             headers=conditions.get(call.condition, {"If-Match": etag}),
         ) as answer:
             body = await answer.read()
-    except Failed as failure:
-        if isinstance(failure.__cause__, aiohttp.ClientConnectorError):
-            history.not_applied(call)
-        raise
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise Failed(repr(error)) from error
     if answer.status == 503:
         if not call.is_plain and b'"maybe_applied":true' not in body:
             history.not_applied(call)

@@ -14,17 +14,6 @@ from kvstore import NO_CONTEXT, AsyncClient, Client, ConditionFailed, OutcomeUnk
 from tests.support.processes import KVSTORE, kvstore, wait_until
 
 
-@pytest.fixture
-def client(cluster):
-    with Client(cluster[0].url) as connected:
-        yield connected
-
-
-@pytest.fixture
-def key(request):
-    return f"client/{request.node.name}"
-
-
 def test_conditions_increments_and_touches(client, key):
     made = client.put(key, "1", if_absent=True, ttl=timedelta(hours=1))
     with pytest.raises(ConditionFailed) as caught:

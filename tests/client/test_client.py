@@ -21,17 +21,6 @@ from tests.support.processes import Cluster, free_port, wait_until
 AWKWARD_KEYS = ["a/b", "a//b", "a/", "a/../b", "a+b", "a b", "a%20b", "a?b#c", "...", "é", "e\u0301", "鍵"]
 
 
-@pytest.fixture
-def client(cluster):
-    with Client(cluster[0].url) as connected:
-        yield connected
-
-
-@pytest.fixture
-def key(request):
-    return f"client/{request.node.name}"
-
-
 @pytest.fixture(scope="module")
 def five(tmp_path_factory):
     """A cluster that tests may harm, if they heal it."""

@@ -1,7 +1,7 @@
 """Runs atomic operations. All that wait for a key go into one proposal, so a hot key gets faster with load.
 
-Nothing is answered before a majority has committed the state that it saw, not even a refusal. So plain
-and linearizable reads need never look at a slot.
+Nothing is answered before a majority has committed the state that it saw, not even a refusal. So no read
+needs to finish a proposal that it meets.
 """
 
 from collections import deque
@@ -51,13 +51,8 @@ class _Run:
 
 class Proposer:
     def __init__(self, mesh: Mesh, acceptor: Acceptor, records: Records, stats: Stats, rng: Random) -> None:
-        self._mesh, self._acceptor, self._records, self._stats, self._rng = (
-            mesh,
-            acceptor,
-            records,
-            stats,
-            rng,
-        )
+        self._mesh, self._acceptor, self._records = mesh, acceptor, records
+        self._stats, self._rng = stats, rng
         self._preparing, self._committing = Preparing(mesh, stats), Committing(mesh, stats)
         self._accepting = Accepting(mesh, stats, acceptor.hear_of)
         self._queues: dict[bytes, deque[Atomic]] = {}  # A key is here while it has a run.
