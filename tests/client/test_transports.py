@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvstore import AsyncClient, Client
+from kvstore.client.awaiting import CONNECTIONS_MAX
 from kvstore.client.blocking import BlockingTransport
 from kvstore.client.operations import Operations
 from kvstore.client.routing import Router
@@ -48,10 +49,11 @@ def test_threads_that_share_a_client_read_their_own_keys(cluster):
 
 async def test_calls_work_after_many_were_cancelled(cluster):
     keys = [f"cancelled/{number}" for number in range(300)]
-    async with AsyncClient(cluster[0].url) as client, asyncio.timeout(60):
+    crowd = 10 * CONNECTIONS_MAX  # More than one node's connections can end in nine ticks.
+    async with AsyncClient(cluster[0].url, route=False) as client, asyncio.timeout(60):
         await client.put_many({key: key for key in keys})
         for ticks in range(1, 10):
-            calls = [asyncio.create_task(client.get(key)) for key in keys]
+            calls = [asyncio.create_task(client.get(keys[n % len(keys)])) for n in range(crowd)]
             for _ in range(ticks):
                 await asyncio.sleep(0)
             assert sum(call.cancel() for call in calls)
