@@ -59,7 +59,9 @@ async def _fill(directory, keys):
     disk = RocksDisk(directory)
     try:
         store = Store(disk, Stats())
-        records = Records(store, Damage(store, Stats(), time.monotonic), lambda: time.time_ns() // 1_000_000)
+        damage = Damage(store, Stats(), time.monotonic)
+        records = Records(store, damage, lambda: time.time_ns() // 1_000_000, lambda: True)
+        records.index.build_some()  # It is whole from the start, as in a new cluster.
         entries = _entries(keys)
         while batch := list(islice(entries, BATCH)):
             await _merge(records, batch)

@@ -25,6 +25,7 @@ from cluster.tasks import Tasks
 from kvstore.admin.commands import Admin
 from kvstore.admin.status import Observer, Report
 from kvstore.healing.anti_entropy import AntiEntropy
+from kvstore.healing.expiry import Expirer
 from kvstore.healing.handoff import Handoff
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Purger
@@ -36,11 +37,17 @@ from kvstore.requests.atomic.acceptor import Acceptor
 from kvstore.requests.atomic.proposer import Proposer
 from kvstore.requests.atomic.reads import LinearizableReader
 from kvstore.requests.atomic.routing import AtomicRouter
-from kvstore.requests.listing import Lister
+from kvstore.requests.listing.by_key import SortedLister
+from kvstore.requests.listing.by_ring import RingLister
+from kvstore.requests.listing.pages import Pages
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
 from kvstore.requests.service import Service
 from kvstore.requests.traffic import WINDOW_S, Traffic
+from kvstore.requests.watch.feed import Feed
+from kvstore.requests.watch.logs import LogServer
+from kvstore.requests.watch.reads import SettledReader
+from kvstore.requests.watch.stream import Watches
 from kvstore.requests.writes import Storer, Writer
 from kvstore.settings import Settings, identity
 from kvstore.stats import Stats
@@ -51,6 +58,7 @@ from kvstore.storage.records import Records
 from kvstore.storage.store import Store
 
 RECLAIM_AFTER_BYTES = 1 << 20
+INDEX_REST_S = 0.005  # About as long as a step takes.
 
 
 class Node:
@@ -83,8 +91,8 @@ class Node:
         )
 
         self.damage = damage = Damage(store, stats, self._loop.time)
-        self.records = records = Records(store, damage, clock.now_ms)
-        self.hints = hints = Hints(store, damage, settings.hint_bytes_max)
+        self.records = records = Records(store, damage, clock.now_ms, lambda: membership.topology.level >= 2)
+        self.hints = hints = Hints(store, damage, records.deadlines, settings.hint_bytes_max)
 
         pacer = Pacer(env.monotonic_clock, lambda: stats.operations + stats.replica_operations)
         reconciler = Reconciler(mesh, records, pacer)
@@ -96,7 +104,10 @@ class Node:
         replica = Replica(mesh, records, hints, settings.value_bytes_max, stats, env.rng)
         storer = Storer(mesh, hints, stats)
         reader, writer = Reader(mesh, stats), Writer(mesh, replica, storer, stats, env.rng, tasks)
-        lister = Lister(mesh, records, damage, settings.request_timeout_s)
+        timeout_s = settings.request_timeout_s
+        lister = SortedLister(mesh, reader, records, damage, timeout_s)
+        LogServer(mesh, records)
+        feed = Feed(mesh, SettledReader(mesh, stats), tasks, timeout_s)
         acceptor = Acceptor(mesh, replica, records, damage, store)
         atomics = AtomicRouter(
             mesh, Proposer(mesh, acceptor, records, stats, env.rng), settings.request_timeout_s
@@ -105,7 +116,8 @@ class Node:
             mesh,
             reader,
             writer,
-            lister,
+            Pages(lister, RingLister(mesh, records, damage, timeout_s)),
+            Watches(mesh, feed, lister, settings),
             atomics,
             LinearizableReader(mesh, stats, atomics),
             records,
@@ -119,6 +131,7 @@ class Node:
         self._anti_entropy = AntiEntropy(mesh, reconciler, damage, stats, env, settings.repair_interval_s)
         store.on_reload(self._anti_entropy.catch_up)
         self._purger = Purger(mesh, records, hints, storer, settings, stats)
+        self._expirer = Expirer(clock, store, records, hints, stats)
         self._mender = Mender(
             mesh, reconciler, store, damage, records, hints, settings.request_timeout_s, stats, env.offload
         )
@@ -145,6 +158,8 @@ class Node:
         tasks.every(1.0, self.store.maintain)
         tasks.every(1.0, self._mender.run)
         tasks.every(self._purger.interval_s, self._purger.run)
+        tasks.every(1.0, self._expirer.run)
+        tasks.every(1.0, self._keep_index_and_log)
         tasks.every(WINDOW_S, self._keep_house)
 
     async def stop(self) -> None:
@@ -159,6 +174,16 @@ class Node:
         draining = any(member.id == me for member in self.membership.topology.draining)
         if draining and self._cleanup.clean and not self.hints.counts:
             await self.agreement.change(partial(changes.finish_draining, node=me))
+
+    async def _keep_index_and_log(self) -> None:
+        if self.membership.topology.level < 2:
+            return
+        while True:
+            is_whole = self.records.index.build_some()
+            self.records.changes.trim(self._loop.time(), self.settings.change_retention_s)
+            if is_whole:
+                return
+            await asyncio.sleep(INDEX_REST_S)
 
     async def _keep_house(self) -> None:
         self._traffic.end_window(self._loop.time())
@@ -185,6 +210,7 @@ class Node:
             level=max(self.settings.level_offered, self.membership.topology.level),
             scrubbing=self._scrubber.requested,
             damage=self._damage_status(),
+            share_indexed=self.records.index.share_built,
             split_warning=self._mesh.spread.split_warning,
         )
 

@@ -169,7 +169,7 @@ async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
 
 
 async def _drain(router: Router, listener: Listener) -> None:
-    router.stopping = True
+    router.stop()
     await asyncio.sleep(NOTICE_S)
     listener.stop_accepting()
     for _ in range(int(FINISH_S / 0.02)):

@@ -37,6 +37,7 @@ class Settings:
     repair_interval_s: float = 30.0
     give_up_move_after_s: float = 60.0  # Long enough for a gaining node to restart and resume.
     scrub_interval_s: float = 3600.0  # Shorter finds rot sooner, and reads more.
+    change_retention_s: float = 3600.0  # How long a watch can be resumed. It costs disk space for each write.
     hold_level: bool = False
 
     @property

@@ -24,6 +24,7 @@ class Stats:
     sync_seconds: Durations = field(default_factory=Durations)
     loop_lag_seconds: Durations = field(default_factory=Durations)
     operations: int = 0
+    pages: int = 0
     atomic_operations: int = 0
     atomic_refusals: int = 0
     replica_operations: int = 0
@@ -34,6 +35,9 @@ class Stats:
     hints_dropped: int = 0
     read_repairs: int = 0
     anti_entropy_records: int = 0
+    expired_records: int = 0
+    watch_events: int = 0
+    watches_cut_off: int = 0
     purged_records: int = 0
     purges_interrupted: int = 0
     cold_reads: int = 0

@@ -31,6 +31,7 @@ class Method(Generic[Request, Reply]):
         durable: bool = False,
         bulk: bool = False,
         for_strangers: bool = False,
+        waits: bool = False,
         timeout_s: float = 2.0,
     ) -> None:
         """
@@ -38,6 +39,7 @@ class Method(Generic[Request, Reply]):
         durable: answered only after a sync.
         bulk: uses the second link, so that it never delays client requests.
         for_strangers: served to and by nodes that have no cluster yet, and to removed ones.
+        waits: its answer may be held back on purpose, which says nothing about the peer.
         timeout_s: how long the call may go without progress.
         """
         self.name = name
@@ -48,4 +50,5 @@ class Method(Generic[Request, Reply]):
         self.durable = durable
         self.bulk = bulk
         self.for_strangers = for_strangers
+        self.waits = waits
         self.timeout_s = timeout_s

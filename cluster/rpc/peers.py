@@ -178,7 +178,8 @@ class Peers:
         now = self._loop.time()
         self._last_call += 1
         self._pending[self._last_call] = _Call(max(deadline, now + method.timeout_s), route, method, on_reply)
-        self._silent_since.setdefault(route.node, now)
+        if not method.waits:
+            self._silent_since.setdefault(route.node, now)
         if not self._sweeping:
             self._sweeping = True
             self._loop.call_later(SWEEP_S, self._sweep)

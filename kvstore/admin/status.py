@@ -15,6 +15,7 @@ from cluster.placement.topology import Topology
 from cluster.ports import Environment
 from cluster.rpc.methods import NOTHING, Message, Method
 from cluster.tasks import outcomes
+from kvstore.model.grants import EVERYTHING, Grant, Role
 from kvstore.model.status import DamageStatus, HotKey, MemberStatus, Move, Repair, Status
 from kvstore.requests.traffic import KEYS_REPORTED
 
@@ -42,6 +43,7 @@ class Report(msgspec.Struct, kw_only=True):
     scrubbing: bool = False
     damage: DamageStatus | None = None
     split_warning: str | None = None
+    share_indexed: float = 0
 
 
 class Observer:
@@ -84,14 +86,14 @@ class Observer:
             )
         return self._shares[1]
 
-    async def status(self, key_prefix: bytes = b"") -> Status:
+    async def status(self, grant: Grant = EVERYTHING) -> Status:
         membership = self._mesh.membership
         topology = membership.topology
         fresh = await self.reports() if membership.belongs else {}
         shares = await self.shares(topology)
         hot: Counter[bytes] = Counter()
         for report in fresh.values():
-            hot.update({key: round(rate) for key, rate in report.hot_keys if key.startswith(key_prefix)})
+            hot.update({key: round(rate) for key, rate in report.hot_keys if grant.allows(Role.READ, key)})
         members = sorted(topology.nodes.values(), key=lambda member: member.name)
         return Status(
             cluster_id=topology.cluster_id or None,
@@ -140,6 +142,7 @@ class Observer:
                 scrubbing=now.scrubbing,
             ),
             damage=last.damage,
+            share_indexed=round(last.share_indexed, 4),
             problem=last.problem,
         )
 

@@ -12,7 +12,8 @@ from kvstore.release import VERSION
 _COMMANDS = {
     "dev": ("dev", "Run"),
     "node": ("node", "Run"),
-    **dict.fromkeys(("get", "put", "delete", "list"), ("keys", "Data")),
+    **dict.fromkeys(("get", "put", "delete"), ("keys", "Data")),
+    **dict.fromkeys(("list", "watch"), ("prefixes", "Data")),
     **dict.fromkeys(("increment", "touch", "lock"), ("atomic", "Data")),
     **dict.fromkeys(("export", "import"), ("backup", "Data")),
     **dict.fromkeys(("status", "locate", "wait", "repair"), ("health", "Cluster")),

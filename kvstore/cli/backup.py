@@ -42,7 +42,6 @@ def export(
         client.check_ready()
         status = client.status()
     members = status["members"]
-    # Only a guess, since the members count expired values too.
     expected = 0 if prefix else sum(m["keys"] for m in members) / sum(m["share"] for m in members)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the partial file is removed.
     try:

@@ -23,7 +23,7 @@ from kvstore.cli.output import (
     time_text,
 )
 from kvstore.cli.parsing import Exit, fail, size
-from kvstore.cli.watching import show_move, status_from, statuses
+from kvstore.cli.polling import show_move, status_from, statuses
 from kvstore.client import Client, Unavailable
 from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.status import Status

@@ -7,7 +7,7 @@ import typer
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.output import AsJson, Meter, print_json, print_table, report, say, size_text, time_text
 from kvstore.cli.parsing import duration
-from kvstore.cli.watching import ANSWER_TIMEOUT_S, move_text, polls, status_from, statuses
+from kvstore.cli.polling import ANSWER_TIMEOUT_S, move_text, polls, status_from, statuses
 from kvstore.client import Unavailable
 from kvstore.model.status import MemberStatus, Status
 
@@ -57,6 +57,11 @@ def _print_status(now: Status) -> None:
         ("last error", now.move and now.move.last_error),
         ("the last change was aborted", now.last_abort),
         *(("warning", warning) for warning in now.warnings),
+        *(
+            (member.name, f"building its key index, {member.share_indexed:.0%} done")
+            for member in now.members
+            if now.level >= 2 and member.health == "up" and member.share_indexed < 1
+        ),
         *((member.name, member.problem) for member in now.members),
     ]
     for label, note in notes:

@@ -1,16 +1,13 @@
-"""`get`, `put`, `delete` and `list`."""
+"""`get`, `put` and `delete`."""
 
 import os
 import sys
-from collections.abc import Iterator
-from itertools import islice
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.output import AsJson, print_json, printable
+from kvstore.cli.output import AsJson, print_json, printable, report, say
 from kvstore.cli.parsing import Exit, duration, fail
 from kvstore.client import Siblings
 from kvstore.client.models import QuorumSize
@@ -66,12 +63,28 @@ def get(
     linearizable: Annotated[
         bool, typer.Option("--linearizable", help="The latest value, for certain.")
     ] = False,
+    wait: Annotated[
+        float | None,
+        typer.Option(
+            help="Wait this long for the key to exist or to change.", parser=duration, metavar="DURATION"
+        ),
+    ] = None,
+    if_none_match: Annotated[
+        str | None, typer.Option(help="Exit with 6 while the key has this ETag.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a key's value, byte for byte. Exits with 3 if it is absent, and 4 if it has siblings."""
     with connection.client() as client:
         try:
-            entry = client.get(key, r=r, strict=strict, linearizable=linearizable)
+            if wait is None and if_none_match is None:
+                entry = client.get(key, r=r, strict=strict, linearizable=linearizable)
+            elif r or strict or linearizable:
+                fail("--wait and --if-none-match take no quorum", Exit.USAGE)
+            else:
+                entry = client.wait_for_change(key, if_none_match, timeout=wait or 0)
+        except TimeoutError as error:
+            fail(str(error), Exit.CONDITION if if_none_match else Exit.ABSENT)
         except Siblings as error:
             if as_json:
                 print_json({"context": error.context, "siblings": error.siblings})
@@ -133,41 +146,37 @@ def put(
 @connected
 def delete(
     connection: Connection,
-    key: Key,
+    key: Annotated[str | None, typer.Argument(help="1 to 1,024 bytes of UTF-8.")] = None,
+    prefix: Annotated[str | None, typer.Option(help="In place of one key, all that start with this.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="With --prefix, do not ask first.")] = False,
     context: Context = None,
     if_match: IfMatch = None,
     w: Writes = None,
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Delete a key. It is no error if it is absent."""
-    with connection.client() as client:
-        written = client.delete(key, context=context, if_match=if_match, w=w, strict=strict)
-    if as_json:
-        print_json(written)
-
-
-@connected
-def list_(
-    connection: Connection,
-    prefix: Annotated[str, typer.Argument(help="Only keys that start with this.")] = "",
-    limit: Annotated[int | None, typer.Option(help="Stop after this many.", min=1, max=sys.maxsize)] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Print keys, one a line, in ring order. Any prefix costs a scan of all keys."""
-    out = sys.stdout.buffer
-    with connection.client() as client:
-        keys = islice(client.keys(prefix), limit)
+    """Delete a key, or all keys of a prefix. It is no error if there is none."""
+    if key is not None and prefix is None:
+        with connection.client() as client:
+            written = client.delete(key, context=context, if_match=if_match, w=w, strict=strict)
         if as_json:
-            out.writelines(_json_listing(keys))
-        else:
-            out.writelines(f"{key}\n".encode() for key in keys)
-    out.flush()
+            print_json(written)
+    elif key is not None or prefix is None:
+        fail("pass a key or --prefix, and not both", Exit.USAGE)
+    elif (context, if_match, w) != (None, None, None):
+        fail("--prefix takes no --context, --if-match or --w", Exit.USAGE)
+    else:
+        _delete_prefix(connection, prefix, yes, as_json)
 
 
-def _json_listing(keys: Iterator[str]) -> Iterator[bytes]:
-    """In pieces, since the keys may not fit in memory."""
-    yield b'{"keys":['
-    for index, key in enumerate(keys):
-        yield (b"," if index else b"") + msgspec.json.encode(key)
-    yield b"]}\n"
+def _delete_prefix(connection: Connection, prefix: str, yes: bool, as_json: bool) -> None:
+    what = f"every key that starts with {prefix!r}" if prefix else "EVERY key"
+    if not yes:
+        say(f"Delete {what}? [y/N]", err=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            fail("nothing was deleted; answer y, or pass --yes")
+    with connection.client() as client:
+        client.check_ready()
+    with connection.client(retry_for_s=30) as client:
+        deleted = client.delete_prefix(prefix, all=True)
+    report({"deleted": deleted}, f"deleted {deleted:,} key(s)", as_json)

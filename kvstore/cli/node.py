@@ -102,7 +102,8 @@ def node(
         ),
     ] = "32MiB",  # type: ignore[assignment]  # Defaults pass through their parser too.
     tombstone_grace: Annotated[
-        float, flag("tombstone-grace", "How long deleted and expired keys are kept.", _LIMITS, **_DURATION)
+        float,
+        flag("tombstone-grace", "How long the marks of deleted and expired keys stay.", _LIMITS, **_DURATION),
     ] = "24h",  # type: ignore[assignment]
     request_timeout: Annotated[
         float, flag("request-timeout", "How long a request waits for its quorum.", _LIMITS, **_DURATION)
@@ -116,6 +117,9 @@ def node(
     scrub_interval: Annotated[
         float,
         flag("scrub-interval", "The pause between two checks of all stored data.", _LIMITS, **_DURATION),
+    ] = "1h",  # type: ignore[assignment]
+    change_retention: Annotated[
+        float, flag("change-retention", "How long a watch can be resumed.", _LIMITS, **_DURATION)
     ] = "1h",  # type: ignore[assignment]
     secret: Annotated[
         str | None, flag("secret", "The cluster secret; a file keeps it out of `ps`.", _ACCESS)
@@ -144,6 +148,8 @@ def node(
         fail("--request-timeout must be above 0 and at most 30s", Exit.USAGE)
     if scrub_interval < 1:
         fail("--scrub-interval must be at least 1s", Exit.USAGE)
+    if change_retention < 1:
+        fail("--change-retention must be at least 1s", Exit.USAGE)
     if max_value > VALUE_BYTES_MAX:
         fail(f"--max-value must be at most {VALUE_BYTES_MAX >> 20}MiB", Exit.USAGE)
     server_tls, peer_tls = _tls(tls_cert, tls_key, tls_ca)
@@ -172,6 +178,7 @@ def node(
         value_bytes_max=max_value,
         hint_bytes_max=max_hints,
         scrub_interval_s=scrub_interval,
+        change_retention_s=change_retention,
         hold_level=hold_level,
     )
     configure(log_format, log_level)

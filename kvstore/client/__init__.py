@@ -5,6 +5,7 @@ from kvstore.client.errors import (
     AccessDenied,
     BatchError,
     ConditionFailed,
+    CursorExpired,
     Error,
     OutcomeUnknown,
     Rejected,
@@ -13,7 +14,7 @@ from kvstore.client.errors import (
     Unavailable,
 )
 from kvstore.client.locks import Lease
-from kvstore.client.models import NO_CONTEXT, Entry, Reading, Record, Sibling, Written
+from kvstore.client.models import NO_CONTEXT, Entry, Event, Reading, Record, Sibling, Written
 
 __all__ = [
     "NO_CONTEXT",
@@ -22,8 +23,10 @@ __all__ = [
     "BatchError",
     "Client",
     "ConditionFailed",
+    "CursorExpired",
     "Entry",
     "Error",
+    "Event",
     "Lease",
     "OutcomeUnknown",
     "Reading",

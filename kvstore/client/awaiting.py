@@ -3,13 +3,21 @@
 import asyncio
 import os
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from functools import lru_cache, partial
 
 import aiohttp
 from yarl import URL
 
-from kvstore.client.steps import CONNECT_TIMEOUT_S, SLICE_BYTES, Reply, Request, no_answer, unreachable
+from kvstore.client.steps import (
+    CONNECT_TIMEOUT_S,
+    EVENTS,
+    SLICE_BYTES,
+    Reply,
+    Request,
+    no_answer,
+    unreachable,
+)
 
 CONNECTIONS_MAX = 128  # To each node. Further calls wait their turn, which says nothing about the node.
 
@@ -20,7 +28,7 @@ class AsyncTransport:
     def __init__(self, headers: Mapping[str, bytes], tls: ssl.SSLContext | None) -> None:
         self._headers = {name: value.decode() for name, value in headers.items()}
         self._tls = tls
-        self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
+        self._sessions: dict[tuple[asyncio.AbstractEventLoop, bool], aiohttp.ClientSession] = {}
         self._process = os.getpid()
 
     async def send(self, url: str, request: Request, timeout_s: float) -> Reply:
@@ -38,8 +46,9 @@ class AsyncTransport:
 
     async def close(self) -> None:
         self._leave_the_parents()
-        if session := self._sessions.pop(asyncio.get_running_loop(), None):
-            await session.close()
+        for waits in (False, True):
+            if session := self._sessions.pop((asyncio.get_running_loop(), waits), None):
+                await session.close()
 
     async def _exchange(
         self,
@@ -49,7 +58,7 @@ class AsyncTransport:
         body: bytes | AsyncIterator[bytes] | None,
         timeout_s: float,
     ) -> Reply:
-        async with self._session().request(
+        answer = await self._session(request.waits).request(
             request.method,
             URL(url + request.target, encoded=True),
             headers=headers,
@@ -58,29 +67,43 @@ class AsyncTransport:
             allow_redirects=False,
             middlewares=(partial(_send_once, url),) if request.is_atomic else None,
             skip_auto_headers=None if body is None else ("Content-Type",),
-        ) as answer:
+        )
+        if request.waits and answer.content_type == EVENTS:
+            return Reply(url, answer.status, answer.headers, b"", _chunks(url, answer))
+        async with answer:
             return Reply(url, answer.status, answer.headers, await answer.read())
 
-    def _session(self) -> aiohttp.ClientSession:
+    def _session(self, waits: bool) -> aiohttp.ClientSession:
+        """Watches have their own, or they would take all connections from other calls."""
         self._leave_the_parents()
-        loop = asyncio.get_running_loop()
-        if loop not in self._sessions:
-            for ended in [other for other in list(self._sessions) if other.is_closed()]:
+        name = asyncio.get_running_loop(), waits
+        if name not in self._sessions:
+            for ended in [other for other in list(self._sessions) if other[0].is_closed()]:
                 self._sessions.pop(ended, None)
-            self._sessions[loop] = aiohttp.ClientSession(
+            self._sessions[name] = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(
-                    limit=0, limit_per_host=CONNECTIONS_MAX, ssl=self._tls or True
+                    limit=0, limit_per_host=0 if waits else CONNECTIONS_MAX, ssl=self._tls or True
                 ),
                 headers=self._headers,
                 auto_decompress=False,  # A value that was stored compressed comes back as it is.
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
-        return self._sessions[loop]
+        return self._sessions[name]
 
     def _leave_the_parents(self) -> None:
         if self._process != os.getpid():
             _inherited.extend(self._sessions.values())
             self._sessions, self._process = {}, os.getpid()
+
+
+async def _chunks(url: str, answer: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+    try:
+        while chunk := await answer.content.readany():
+            yield chunk
+    except (aiohttp.ClientError, OSError) as error:
+        raise no_answer(url, error) from error
+    finally:
+        answer.close()
 
 
 async def _send_once(

@@ -5,12 +5,20 @@ import os
 import select
 import ssl
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Generator, Mapping
+from contextlib import closing, suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from kvstore.client.steps import CONNECT_TIMEOUT_S, SLICE_BYTES, Reply, Request, no_answer, unreachable
+from kvstore.client.steps import (
+    CONNECT_TIMEOUT_S,
+    EVENTS,
+    SLICE_BYTES,
+    Reply,
+    Request,
+    no_answer,
+    unreachable,
+)
 
 IDLE_MAX = 64  # For each node.
 
@@ -34,6 +42,8 @@ class BlockingTransport:
                 self._write(connection, _parts_of(url).path, request)
             answer = connection.getresponse()
             headers = {name.lower(): value for name, value in answer.headers.raw_items()}
+            if request.waits and headers.get("content-type") == EVENTS:
+                return Reply(url, answer.status, headers, b"", _chunks(url, connection, answer))
             reply = Reply(url, answer.status, headers, answer.read())
         except BaseException as error:
             connection.close()
@@ -91,3 +101,14 @@ class BlockingTransport:
             connection.close()
             raise unreachable(url, error) from error
         return connection
+
+
+def _chunks(
+    url: str, connection: http.client.HTTPConnection, answer: http.client.HTTPResponse
+) -> Generator[bytes, None, None]:
+    try:
+        with closing(connection), answer:
+            while chunk := answer.read1(SLICE_BYTES):
+                yield chunk
+    except (OSError, http.client.HTTPException) as error:
+        raise no_answer(url, error) from error

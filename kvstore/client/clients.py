@@ -4,25 +4,27 @@ import asyncio
 import ssl
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from datetime import timedelta
 from functools import wraps
 from os import PathLike
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from urllib.parse import urlsplit
 
 from kvstore.client.blocking import BlockingTransport
 from kvstore.client.errors import Unavailable
 from kvstore.client.locks import Lease, Lock
-from kvstore.client.models import Quorums, QuorumSize
+from kvstore.client.models import Event, KeyRange, Quorums, QuorumSize, Reading
 from kvstore.client.operations import Operations
 from kvstore.client.routing import Router
 from kvstore.client.steps import Pause, Reply, Steps
+from kvstore.client.watches import Watch
 from kvstore.release import VERSION
 
 DEFAULT_URL = "http://127.0.0.1:7001"
 
+PAGE_KEYS = 1000
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -62,11 +64,28 @@ class _Base:
         # Loading the authorities is slow.
         uses_tls = tls_ca or any(url.startswith("https:") for url in given)
         self._router = Router(given, follow_ring=route, timeout_s=timeout)
+        self._retry_for_s = retry_for
         self._operations = Operations(self._router, retry_for, Quorums(r=r, w=w, strict=strict))
         self._set_up(headers, ssl.create_default_context(cafile=tls_ca) if uses_tls else None)
 
     def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
         raise NotImplementedError
+
+
+class _Paging:
+    def __init__(self, limit: int | None) -> None:
+        self._left = limit
+        self.cursor: str | None = None
+        self.goes_on = limit != 0
+
+    @property
+    def page_limit(self) -> int | None:
+        return self._left and min(self._left, PAGE_KEYS)
+
+    def taken(self, items: list[T], cursor: str | None) -> list[T]:
+        self._left, self.cursor = self._left and self._left - len(items), cursor
+        self.goes_on = bool(cursor) and self._left != 0
+        return items
 
 
 def _checked_url(text: str) -> str:
@@ -118,6 +137,9 @@ class Client(_Base):
     put_many = _blocking(Operations.put_many)
     delete_many = _blocking(Operations.delete_many)
     keys_page = _blocking(Operations.keys_page)
+    items_page = _blocking(Operations.items_page)
+    delete_prefix = _blocking(Operations.delete_prefix)
+    wait_for_change = _blocking(Operations.wait_for_change)
     export_page = _blocking(Operations.export_page)
     import_page = _blocking(Operations.import_page)
     status = _blocking(Operations.status)
@@ -125,13 +147,34 @@ class Client(_Base):
     check_ready = _blocking(Operations.check_ready)
     admin = _blocking(Operations.admin)
 
-    def keys(self, prefix: str = "") -> Iterator[str]:
-        """Every key that starts with `prefix`, in ring order, fetched a page at a time."""
-        page = self.keys_page(prefix)
-        yield from page.keys
-        while page.cursor:
-            page = self.keys_page(prefix, cursor=page.cursor)
-            yield from page.keys
+    def keys(self, prefix: str = "", *, limit: int | None = None, **keys: Unpack[KeyRange]) -> Iterator[str]:
+        """The keys that start with `prefix`, in order, fetched a page at a time. `limit` is for all pages."""
+        paging = _Paging(limit)
+        while paging.goes_on:
+            page = self.keys_page(prefix, cursor=paging.cursor, limit=paging.page_limit, **keys)
+            yield from paging.taken(page.keys, page.cursor)
+
+    def items(
+        self, prefix: str = "", *, limit: int | None = None, **keys: Unpack[KeyRange]
+    ) -> Iterator[tuple[str, Reading]]:
+        """As `keys`, each with all that it holds."""
+        paging = _Paging(limit)
+        while paging.goes_on:
+            page = self.items_page(prefix, cursor=paging.cursor, limit=paging.page_limit, **keys)
+            yield from paging.taken(page.items, page.cursor)
+
+    def watch(
+        self, prefix: str = "", *, initial: bool = False, cursor: str | None = None
+    ) -> Generator[Event, None, None]:
+        """The changes of keys that start with `prefix`, for ever. With `initial`, existing keys come first.
+
+        It reconnects by itself, and raises `CursorExpired` if that would leave a gap.
+        """
+        watch = Watch(self._router, self._retry_for_s, prefix, cursor, initial)
+        while True:
+            with closing(self._run(watch.connect()).stream) as chunks, suppress(Unavailable):
+                for chunk in chunks:
+                    yield from watch.events_in(chunk)
 
     @contextmanager
     def lock(
@@ -197,6 +240,9 @@ class AsyncClient(_Base):
     put_many = _awaitable(Operations.put_many)
     delete_many = _awaitable(Operations.delete_many)
     keys_page = _awaitable(Operations.keys_page)
+    items_page = _awaitable(Operations.items_page)
+    delete_prefix = _awaitable(Operations.delete_prefix)
+    wait_for_change = _awaitable(Operations.wait_for_change)
     export_page = _awaitable(Operations.export_page)
     import_page = _awaitable(Operations.import_page)
     status = _awaitable(Operations.status)
@@ -204,15 +250,37 @@ class AsyncClient(_Base):
     check_ready = _awaitable(Operations.check_ready)
     admin = _awaitable(Operations.admin)
 
-    async def keys(self, prefix: str = "") -> AsyncIterator[str]:
-        """Every key that starts with `prefix`, in ring order, fetched a page at a time."""
-        cursor = None
-        while True:
-            page = await self.keys_page(prefix, cursor=cursor)
-            for key in page.keys:
+    async def keys(
+        self, prefix: str = "", *, limit: int | None = None, **keys: Unpack[KeyRange]
+    ) -> AsyncIterator[str]:
+        """The keys that start with `prefix`, in order, fetched a page at a time. `limit` is for all pages."""
+        paging = _Paging(limit)
+        while paging.goes_on:
+            page = await self.keys_page(prefix, cursor=paging.cursor, limit=paging.page_limit, **keys)
+            for key in paging.taken(page.keys, page.cursor):
                 yield key
-            if not (cursor := page.cursor):
-                return
+
+    async def items(
+        self, prefix: str = "", *, limit: int | None = None, **keys: Unpack[KeyRange]
+    ) -> AsyncIterator[tuple[str, Reading]]:
+        """As `keys`, each with all that it holds."""
+        paging = _Paging(limit)
+        while paging.goes_on:
+            page = await self.items_page(prefix, cursor=paging.cursor, limit=paging.page_limit, **keys)
+            for item in paging.taken(page.items, page.cursor):
+                yield item
+
+    async def watch(
+        self, prefix: str = "", *, initial: bool = False, cursor: str | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """As `Client.watch`."""
+        watch = Watch(self._router, self._retry_for_s, prefix, cursor, initial)
+        while True:
+            async with aclosing((await self._run(watch.connect())).stream) as chunks:
+                with suppress(Unavailable):
+                    async for chunk in chunks:
+                        for event in watch.events_in(chunk):
+                            yield event
 
     @asynccontextmanager
     async def lock(

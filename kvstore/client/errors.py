@@ -47,6 +47,10 @@ class AccessDenied(Rejected):
     """The token is missing or wrong, or does not cover this role or key."""
 
 
+class CursorExpired(Rejected):
+    """A watch cannot be resumed without a gap. Start again with `initial=True`."""
+
+
 class TooManySiblings(Rejected):
     """The key takes no further sibling until they are merged."""
 
@@ -81,6 +85,8 @@ def error_of(problem: Mapping[str, Any]) -> Error:
         kind = Unavailable
     elif status == 412:
         kind = ConditionFailed
+    elif code == "cursor_expired":
+        kind = CursorExpired
     elif code == "too_many_siblings":
         kind = TooManySiblings
     return kind(problem["detail"], code, problem)

@@ -19,6 +19,14 @@ class Quorums(TypedDict, total=False):
     strict: bool
 
 
+class KeyRange(TypedDict, total=False):
+    """From `start` up to, but not including, `end`, whatever the order."""
+
+    start: str | None
+    end: str | None
+    order: Literal["asc", "desc"] | None
+
+
 class _Stored(msgspec.Struct, frozen=True):
     value: bytes
     content_type: str | None = None
@@ -73,6 +81,31 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class KeyPage(msgspec.Struct, frozen=True):
     keys: list[str]
     cursor: str | None
+
+
+class ItemPage(msgspec.Struct, frozen=True):
+    items: list[tuple[str, Reading]]
+    cursor: str | None
+
+
+class DeletedPage(msgspec.Struct, frozen=True):
+    deleted: int
+    cursor: str | None
+
+
+class Event(msgspec.Struct, frozen=True):
+    """A key's new state, or with the type "ready" the news that a watch is live."""
+
+    type: Literal["put", "delete", "ready"]
+    key: str = ""
+    siblings: tuple[Sibling, ...] = ()
+    etag: str | None = None  # Of a lone value.
+    cursor: str | None = None  # Resumes the watch after this event. None among the existing keys.
+
+    @property
+    def value(self) -> bytes | None:
+        """None for a delete. Of several siblings, it is the one written last."""
+        return max(self.siblings, key=lambda it: it.written_at or 0).value if self.siblings else None
 
 
 class RecordPage(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from http import HTTPStatus
+from time import monotonic
 from typing import Any, Literal, TypeVar, Unpack
 from urllib.parse import quote, urlencode
 
@@ -12,9 +13,12 @@ import msgspec
 from kvstore.client import batches
 from kvstore.client.errors import BatchError, ConditionFailed, Error, Rejected, Siblings, TooManySiblings
 from kvstore.client.models import (
+    DeletedPage,
     Entry,
     ImportCounts,
+    ItemPage,
     KeyPage,
+    KeyRange,
     Quorums,
     Reading,
     Record,
@@ -29,6 +33,7 @@ from kvstore.client.steps import Request, Steps
 
 KEY_BYTES_MAX = 1024  # Repeats kvstore.model.limits, which would load the server's errors.
 
+POLL_S, POLL_MARGIN_S = 20.0, 5.0  # One long poll, and how late its answer may be.
 T = TypeVar("T")
 Merge = Callable[[list[bytes]], bytes | str]
 
@@ -214,10 +219,51 @@ class Operations:
         return self._batch(ops, quorums, written_of)
 
     def keys_page(
-        self, prefix: str = "", *, cursor: str | None = None, limit: int | None = None
+        self,
+        prefix: str = "",
+        *,
+        cursor: str | None = None,
+        limit: int | None = None,
+        **keys: Unpack[KeyRange],
     ) -> Steps[KeyPage]:
-        """One page of `keys`. Even an empty page may have a cursor; the last has None."""
-        return self._fetch(_page_request("/v1/keys", prefix, cursor, limit), KeyPage)
+        """One page of `keys`. The last has the cursor None."""
+        return self._fetch(_page_request("/v1/keys", prefix, cursor, limit, **_range(keys)), KeyPage)
+
+    def items_page(
+        self,
+        prefix: str = "",
+        *,
+        cursor: str | None = None,
+        limit: int | None = None,
+        **keys: Unpack[KeyRange],
+    ) -> Steps[ItemPage]:
+        """One page of `items`."""
+        request = _page_request("/v1/keys", prefix, cursor, limit, values="true", **_range(keys))
+        page = yield from self._fetch(request, dict[str, Any])
+        return ItemPage([(item["key"], reading_of(item)) for item in page["items"]], page["cursor"])
+
+    def delete_prefix(self, prefix: str, *, all: bool = False) -> Steps[int]:
+        """Delete the keys that start with `prefix`, and count them. An empty one needs `all`. Not atomic."""
+        deleted, cursor = 0, None
+        while True:
+            request = _page_request("/v1/keys", prefix, cursor, None, all="true" if all else None)
+            page = yield from self._fetch(request._replace(method="DELETE"), DeletedPage)
+            deleted += page.deleted
+            if not (cursor := page.cursor):
+                return deleted
+
+    def wait_for_change(self, key: str, etag: str | None, *, timeout: float = 60) -> Steps[Entry | None]:
+        """As `get`, once the key no longer has `etag`, or with None once it exists. Else `TimeoutError`."""
+        deadline, headers = monotonic() + timeout, _checked({"If-None-Match": etag})
+        while True:
+            wait_s = max(0, min(POLL_S, deadline - monotonic()))
+            target = path_of("/v1/kv/", key) + self._query({}, wait=f"{wait_s:.3f}")
+            request = Request("GET", target, headers, timeout_s=wait_s + POLL_MARGIN_S, waits=True)
+            reply = yield from self._router.send(request, self._patience(), key.encode())
+            if reply.status != HTTPStatus.NOT_MODIFIED and ((reading := reading_in(reply)).siblings or etag):
+                return entry_of(key, reading)
+            if monotonic() >= deadline:
+                raise TimeoutError(f"{key!r} did not change within {timeout:g} s")
 
     def export_page(
         self, prefix: str = "", *, cursor: str | None = None, limit: int | None = None
@@ -290,7 +336,7 @@ class Operations:
             "w": chosen.get("w"),
             "quorum": "strict" if chosen.get("strict") else None,
         }
-        return _query(**usual | more)
+        return query_of(**usual | more)
 
 
 def _seconds(ttl: Ttl | str | None) -> int | str | None:
@@ -303,7 +349,7 @@ def _conditions(if_match: str | None, if_absent: bool = False, if_exists: bool =
     return _checked({"If-Match": "*" if if_exists else if_match, "If-None-Match": "*" if if_absent else None})
 
 
-def _query(**parameters: object) -> str:
+def query_of(**parameters: object) -> str:
     query = urlencode({name: value for name, value in parameters.items() if value is not None})
     return query and f"?{query}"
 
@@ -353,9 +399,15 @@ def _checked(given: dict[str, str | None]) -> dict[str, str]:
     return headers
 
 
-def _page_request(route: str, prefix: str, cursor: str | None, limit: int | None) -> Request:
-    query = _query(prefix=_utf8(prefix, "the prefix"), cursor=cursor, limit=limit)
+def _page_request(route: str, prefix: str, cursor: str | None, limit: int | None, **more: object) -> Request:
+    query = query_of(prefix=_utf8(prefix, "the prefix"), cursor=cursor, limit=limit, **more)
     return Request("GET", route + query, is_slow=True)
+
+
+def _range(keys: KeyRange) -> dict[str, object]:
+    if unknown := keys.keys() - KeyRange.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return {name: _utf8(text, name) for name, text in keys.items() if text is not None}  # type: ignore[arg-type]  # All are text.
 
 
 def _post(route: str, content: object) -> Request:

@@ -28,7 +28,7 @@ def reading_in(reply: Reply) -> Reading:
         labels = headers.get("content-type"), headers.get("content-encoding")
         siblings = (Sibling(reply.body, *labels, datetime.fromisoformat(expires) if expires else None),)
     elif error.code in ("key_not_found", "siblings"):
-        siblings = tuple(map(_sibling, error.facts.get("siblings", ())))
+        siblings = tuple(map(sibling_of, error.facts.get("siblings", ())))
     else:
         raise error
     return Reading(
@@ -45,7 +45,7 @@ def written_in(reply: Reply) -> Written:
 
 def reading_of(result: Result) -> Reading:
     described = [result] if result["status"] == 200 else result.get("siblings", ())
-    siblings = tuple(map(_sibling, described))
+    siblings = tuple(map(sibling_of, described))
     return Reading(siblings, result["context"], result["quorum"] == "strict", result.get("etag"))
 
 
@@ -73,6 +73,6 @@ def entry_of(key: str, reading: Reading) -> Entry | None:
     )
 
 
-def _sibling(fields: Mapping[str, Any]) -> Sibling:
+def sibling_of(fields: Mapping[str, Any]) -> Sibling:
     known = {name: fields[name] for name in Sibling.__struct_fields__}
     return msgspec.convert(known | {"content_type": fields["content_type"] or UNTYPED}, Sibling)

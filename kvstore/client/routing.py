@@ -128,9 +128,12 @@ class Router:
                 raise failure or Unavailable("no node answered", "unreachable")
             yield patience.pause()
 
+    def avoid(self, url: str) -> None:
+        self._avoid_until[url] = monotonic() + AVOID_S
+
     def _slow_timeout_s(self, url: str, request: Request, tried: list[str], repeatable: bool) -> Steps[float]:
         """A long wait is for the last node, or one that has just shown life. A silent one is left sooner."""
-        long_s = max(self._timeout_s, SLOW_TIMEOUT_S if request.is_slow else 0)
+        long_s = max(self._timeout_s, request.timeout_s, SLOW_TIMEOUT_S if request.is_slow else 0)
         if all(other in tried for other in self._given):
             return long_s
         if request.is_slow and repeatable:
@@ -147,7 +150,7 @@ class Router:
                 raise error
         except Unavailable as error:
             if error.code != "overloaded":  # That passes, and the others are likely no better off.
-                self._avoid_until[url] = monotonic() + AVOID_S
+                self.avoid(url)
             raise
         self._avoid_until.pop(url, None)
         return reply

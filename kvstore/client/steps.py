@@ -9,6 +9,7 @@ from kvstore.client.errors import Error, Unavailable, error_of
 
 CONNECT_TIMEOUT_S = 2.0
 SLICE_BYTES = 256 << 10
+EVENTS = "text/event-stream"
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Request(NamedTuple):
     is_slow: bool = False  # Whether a sound node may take longer over it than the client's time-out.
     is_atomic: bool = False  # Whether it must never be sent twice.
     timeout_s: float = 0  # In place of the client's.
+    waits: bool = False  # Whether the node holds its answer back, or sends it as a stream of events.
 
 
 class Send(NamedTuple):
@@ -38,6 +40,7 @@ class Reply(NamedTuple):
     status: int
     headers: Mapping[str, str]  # To be asked in lower case.
     body: bytes
+    stream: Any = None  # For events: the transport's open answer, in place of the body.
 
     def parsed(self, shape: type[T]) -> T:
         is_msgpack = "msgpack" in self.headers.get("content-type", "")
@@ -52,7 +55,7 @@ class Reply(NamedTuple):
         return self.headers[name]
 
     def error(self) -> Error | None:
-        if 200 <= self.status < 300:
+        if 200 <= self.status < 300 or self.status == 304:
             return None
         try:
             return error_of(self.parsed(dict[str, Any]))

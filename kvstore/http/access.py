@@ -29,9 +29,11 @@ def _fingerprint(credential: str) -> bytes:
 
 class Access:
     def __init__(self, secrets: Sequence[str], tokens: Sequence[Token], *, on_loopback: bool) -> None:
-        self._grants = {_fingerprint(t.value): Grant(Role[t.role.upper()], t.prefix.encode()) for t in tokens}
-        self._grants |= {_fingerprint(secret): Grant(Role.ADMIN) for secret in secrets}
-        self._anonymous = Grant(Role.NONE if tokens else Role.WRITE if secrets else Role.ADMIN)
+        self._grants = {
+            _fingerprint(t.value): Grant([(Role[t.role.upper()], t.prefix.encode())]) for t in tokens
+        }
+        self._grants |= {_fingerprint(secret): Grant([(Role.ADMIN, b"")]) for secret in secrets}
+        self._anonymous = Grant([(Role.NONE if tokens else Role.WRITE if secrets else Role.ADMIN, b"")])
         self._local_names_only = on_loopback and not tokens
 
     def grant(self, headers: Headers, role: Role) -> Grant:

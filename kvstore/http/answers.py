@@ -1,5 +1,6 @@
 """An answer, whichever of the two ways it is sent."""
 
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 import msgspec
@@ -12,12 +13,16 @@ NO_STORE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 SMALL_ANSWER_BYTES = 32 << 10  # The socket takes this much at once, however slow the client is.
 
 
+Send = Callable[[bytes], Awaitable[None]]
+
+
 class Answer(msgspec.Struct, gc=False):
     """Headers may go out unchecked. Those from a client were held to printable ASCII when stored."""
 
     status: int
     headers: dict[str, str]
     body: bytes = b""
+    stream: Callable[[Send], Awaitable[None]] | None = None  # Sends the body, for as long as that takes.
 
 
 def answer(content: object, *, as_msgpack: bool = False) -> Answer:

@@ -5,11 +5,11 @@ import msgspec
 from kvstore.http.answers import Answer, answer, problem_fields
 from kvstore.http.exchange import Exchange
 from kvstore.http.params import needs_context
-from kvstore.http.results import described, quorum_met, why_no_value, why_refused
+from kvstore.http.results import item_of, quorum_met, why_refused
 from kvstore.model.atomic import Effect
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
 from kvstore.model.problems import Overloaded, Problem
-from kvstore.model.tags import etag
+from kvstore.model.tags import etag, is_current
 from kvstore.requests.batches import BatchRun, Defaults, Op, Outcome
 from kvstore.requests.service import Service
 from kvstore.requests.writes import Written
@@ -64,6 +64,6 @@ class BatchRoute:
             return (
                 result | {"fence": outcome.fence} if isinstance(outcome, Effect) and outcome.fence else result
             )
-        if len(outcome.versions) == 1:
-            return {**result, "status": 200, **described(outcome.versions[0])}
-        return {**problem_fields(why_no_value(outcome, context, self._stats)), "quorum": quorum}
+        if op.op == "get" and op.if_none_match and is_current(op.if_none_match, outcome.versions):
+            return result | {"status": 304}
+        return item_of(outcome, context, quorum, self._stats)

@@ -1,32 +1,58 @@
-"""`/v1/keys`, `/v1/export` and `/v1/import`: the whole key space, a page at a time."""
+"""`/v1/keys`, `/v1/export` and `/v1/import`: many keys, a page at a time."""
 
 from kvstore.http.answers import Answer, answer
 from kvstore.http.batch import OPERATION_BYTES
 from kvstore.http.exchange import Exchange
-from kvstore.http.params import cursor_of, cursor_text
-from kvstore.http.results import described
+from kvstore.http.params import is_true
+from kvstore.http.results import described, item_of
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, SIBLING_BYTES_FACTOR
+from kvstore.model.problems import BadRequest
 from kvstore.requests.imports import PARTITIONS_ALLOWED_FOR, Import, run_import
-from kvstore.requests.listing import Page
+from kvstore.requests.listing.pages import KeyPage, Listing
 from kvstore.requests.service import Service
+from kvstore.stats import Stats
 
 PAGE_DEFAULT = 1000
+_RANGE_PARAMETERS = ("prefix", "start", "end", "limit", "cursor")
 
 
 class BulkRoutes:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, stats: Stats) -> None:
         self._service = service
+        self._stats = stats
 
     async def keys(self, exchange: Exchange) -> Answer:
-        items, cursor = await self._page(exchange, values=False)
-        return answer({"keys": [key.decode() for key, _ in items], "cursor": cursor_text(cursor)})
+        query = exchange.query((*_RANGE_PARAMETERS, "order", "values"))
+        listing = _listing(query)
+        items, cursor = await self._page(exchange, listing, query)
+        page: dict[str, object] = {"keys": [key.decode() for key, _ in items], "cursor": cursor}
+        if listing.values:
+            page["items"] = [
+                {"key": key.decode(), **item_of(its, self._service.context(key, its), "strict", self._stats)}
+                for key, its in items
+            ]
+        return answer(page)
+
+    async def delete(self, exchange: Exchange) -> Answer:
+        query = exchange.query((*_RANGE_PARAMETERS, "all", "w"))
+        if not (is_true(query, "all") or query.get("prefix")):
+            raise BadRequest("name a prefix, or pass all=true to delete keys of every prefix")
+        deleted, cursor = await self._service.delete_page(
+            exchange.grant,
+            _listing(query),
+            query.get("cursor", ""),
+            query.get("limit") or PAGE_DEFAULT,
+            self._service.quorum("w", query.get("w"), "strict"),
+        )
+        return answer({"deleted": deleted, "cursor": cursor})
 
     async def export(self, exchange: Exchange) -> Answer:
-        items, cursor = await self._page(exchange, values=True)
+        query = exchange.query(("prefix", "limit", "cursor"))
+        items, cursor = await self._page(exchange, Listing(query.get("prefix", ""), values=True), query)
         records = [
-            {"key": key.decode(), "siblings": list(map(described, versions))} for key, versions in items
+            {"key": key.decode(), "siblings": list(map(described, its.versions))} for key, its in items
         ]
-        return answer({"records": records, "cursor": cursor_text(cursor)})
+        return answer({"records": records, "cursor": cursor})
 
     async def import_(self, exchange: Exchange) -> Answer:
         exchange.query()
@@ -37,7 +63,21 @@ class BulkRoutes:
             exchange.hold(count * OPERATION_BYTES)
             return answer(await run_import(self._service, exchange.grant, request))
 
-    async def _page(self, exchange: Exchange, *, values: bool) -> Page:
-        query = exchange.query(("prefix", "limit", "cursor"))
-        cursor, limit = cursor_of(query.get("cursor", "")), query.get("limit") or PAGE_DEFAULT
-        return await self._service.page(exchange.grant, cursor, query.get("prefix", ""), limit, values=values)
+    async def _page(self, exchange: Exchange, listing: Listing, query: dict[str, str]) -> KeyPage:
+        cursor, limit = query.get("cursor", ""), query.get("limit") or PAGE_DEFAULT
+        return await self._service.page(exchange.grant, listing, cursor, limit)
+
+
+def _listing(query: dict[str, str]) -> Listing:
+    if query.get("order", "asc") not in ("asc", "desc"):
+        raise BadRequest("order must be asc or desc")
+    prefix, start, end = (query.get(name, "") for name in ("prefix", "start", "end"))
+    values = is_true(query, "values")
+    return Listing(
+        prefix,
+        start,
+        end,
+        query.get("order") == "desc",
+        values,
+        bool(start or end or values or "order" in query),
+    )

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import TypeVar
+from typing import Protocol, TypeVar, cast
 
 import msgspec
 from aiohttp import HttpVersion11, web
@@ -22,6 +22,10 @@ SMALL_ROOM_BYTES = 16 << 20  # Beyond that, for requests that hold little.
 CLIENT_PATIENCE_S = 30.0
 
 T = TypeVar("T")
+
+
+class HangUps(Protocol):
+    cancel_on_hang_up: "asyncio.Task[object] | None"
 
 
 @dataclass(slots=True)
@@ -44,7 +48,17 @@ class Exchange:
     grant: Grant
     load: Load
     large: LargeRequests
+    cleanup: AsyncExitStack  # Unwound once the answer has been sent.
     held_bytes: int = 0
+    is_waiting: bool = False
+
+    def wait_for_changes(self) -> None:
+        """From here on, the request ends when its client hangs up, and its time is no latency."""
+        self.is_waiting = True
+        cast(HangUps, self.request.protocol).cancel_on_hang_up = asyncio.current_task()
+        self.cleanup.callback(setattr, self.request.protocol, "cancel_on_hang_up", None)
+        if self.request.transport is None:
+            raise asyncio.CancelledError
 
     def query(self, allowed: Collection[str] = ()) -> dict[str, str]:
         return query_of(self.raw_query, allowed) if self.raw_query else {}

@@ -42,6 +42,7 @@ _METHODS = {b"GET": "GET", b"PUT": "PUT", b"DELETE": "DELETE"}
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
     _read: Read
+    _if_none_match: str | None
     _write: Write | Atomic
 
     def __init__(
@@ -157,7 +158,7 @@ class Connection(asyncio.Protocol):
         try:
             if is_get:
                 self._read = self._keys.start_read(grant, tail, query)
-                self._read.on_done = self._end_read
+                self._read.on_done, self._if_none_match = self._end_read, headers.if_none_match
                 router.key_budget.enter()
             else:
                 self._write = self._keys.start_write(
@@ -177,7 +178,7 @@ class Connection(asyncio.Protocol):
         now = monotonic()
         self._admission.reads.leave(now - self.active_at, now)
         self._router.load.requests -= 1
-        answer = self._keys.answer_read(self._read, outcome)
+        answer = self._keys.answer_read(self._read, outcome, self._if_none_match)
         del self._read
         self._router.key_budget.leave(len(answer.body))
         if len(answer.body) <= SMALL_ANSWER_BYTES:
@@ -206,7 +207,7 @@ class Connection(asyncio.Protocol):
         self._router.count(kv.ROUTE, self._method, status, self.active_at - started)
         if self._is_open and not self._transport.is_closing():
             lines = "\r\n".join(map(": ".join, answer.headers.items()))
-            length = "" if status == 204 else f"Content-Length: {len(answer.body)}\r\n"
+            length = "" if status in (204, 304) else f"Content-Length: {len(answer.body)}\r\n"
             self._transport.write(
                 f"{_opening(status, int(time()))}{length}{lines}\r\n\r\n".encode() + answer.body
             )

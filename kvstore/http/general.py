@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import cast
 
@@ -38,19 +39,24 @@ class GeneralServer(web.Server):
             is_large = len(answer.body) > SMALL_ANSWER_BYTES
             response = (
                 web.StreamResponse(status=answer.status, headers=answer.headers)
-                if is_large
+                if is_large or answer.stream
                 else _whole(answer)
             )
             # What is left of a body would have to be read before the next request.
             if self._router.stopping or not request.content.is_eof():
                 response.force_close()
-            if is_large:
+            if answer.stream:
+                response.force_close()
+                with suppress(ConnectionError):
+                    await response.prepare(request)
+                    await answer.stream(response.write)
+            elif is_large:
                 await _send_in_slices(request, response, answer.body)
         return response
 
 
 class GeneralHandler(web.RequestHandler):
-    __slots__ = ("_on_answered", "is_idle", "is_peer_link", "prepared")
+    __slots__ = ("_on_answered", "cancel_on_hang_up", "is_idle", "is_peer_link", "prepared")
 
     def __init__(self, server: GeneralServer, on_answered: Callable[[bool], None]) -> None:
         super().__init__(
@@ -65,8 +71,14 @@ class GeneralHandler(web.RequestHandler):
         )
         self._on_answered = on_answered
         self.prepared: Answer | None = None  # The answer to the next request, if the front already has it.
+        self.cancel_on_hang_up: asyncio.Task[object] | None = None
         self.is_idle = True
         self.is_peer_link = False
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        if self.cancel_on_hang_up:
+            self.cancel_on_hang_up.cancel()
 
     def note_peer_link(self) -> None:
         self.is_peer_link = True

@@ -19,6 +19,7 @@ class Headers(msgspec.Struct, gc=False):
     if_match: str | None
     if_none_match: str | None
     has_date_condition: bool
+    last_event_id: str
 
 
 def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -47,4 +48,5 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         if_match=found.get("if-match"),
         if_none_match=found.get("if-none-match"),
         has_date_condition="if-unmodified-since" in found,
+        last_event_id=found.get("last-event-id", ""),
     )

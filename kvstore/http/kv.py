@@ -10,7 +10,7 @@ from kvstore.http.results import quorum_met, timestamp, why_no_value, why_refuse
 from kvstore.model.atomic import Condition, Effect
 from kvstore.model.grants import Grant, Role
 from kvstore.model.problems import BadRequest, NotImplementedYet, Problem
-from kvstore.model.tags import condition_of, etag
+from kvstore.model.tags import condition_of, etag, is_current
 from kvstore.requests.admission import SMALL_BYTES_MAX
 from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.quorum import DEFAULT_QUORUM, Quorum
@@ -22,6 +22,7 @@ from kvstore.stats import Stats
 ROUTE = "/v1/kv/"
 
 _GET_PARAMETERS = ("r", "w", "quorum")
+WAITING_GET_PARAMETERS = (*_GET_PARAMETERS, "wait")
 _DELETE_PARAMETERS = (*_GET_PARAMETERS, "context")
 _PUT_PARAMETERS = (*_DELETE_PARAMETERS, "ttl")
 _TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl")
@@ -37,8 +38,13 @@ class KeyRoutes:
 
     async def get(self, exchange: Exchange) -> Answer:
         with exchange.admitted(self._service.admission.reads):
-            read = self.start_read(exchange.grant, exchange.tail, exchange.raw_query)
-            return self.answer_read(read, await read.ended())
+            quorum = (
+                self._quorum("r", query)
+                if (query := exchange.query(WAITING_GET_PARAMETERS))
+                else DEFAULT_QUORUM
+            )
+            read = self._service.get(exchange.grant, key_in_path(exchange.tail), quorum)
+            return self.answer_read(read, await read.ended(), exchange.headers.if_none_match)
 
     async def get_local(self, exchange: Exchange) -> Answer:
         exchange.query()
@@ -115,10 +121,15 @@ class KeyRoutes:
             condition=condition,
         )
 
-    def answer_read(self, read: Read, outcome: Reading | Problem) -> Answer:
+    def answer_read(self, read: Read, outcome: Reading | Problem, if_none_match: str | None) -> Answer:
         if isinstance(outcome, Problem):
             return problem_answer(outcome)
-        return self._show(read.key, outcome, {"KV-Quorum": quorum_met(outcome, self._stats)})
+        answer = self._show(read.key, outcome, {"KV-Quorum": quorum_met(outcome, self._stats)})
+        if if_none_match and answer.status == 200 and is_current(if_none_match, outcome.versions):
+            return Answer(
+                304, {name: it for name, it in answer.headers.items() if not name.startswith("Content-")}
+            )
+        return answer
 
     def answer_write(self, write: Write | Atomic, outcome: Written | Effect | Problem) -> Answer:
         if isinstance(outcome, Problem):

@@ -1,13 +1,12 @@
 """Turns the text of a request into checked values. Each failure names its cause."""
 
-import base64
+import re
 from collections.abc import Collection
 from urllib.parse import parse_qsl, unquote_to_bytes
 
-from kvstore.model.limits import KEY_BYTES_MAX
 from kvstore.model.problems import BadRequest
 
-CURSOR_FORMAT = b"\x01"
+_DECIMAL = re.compile(r"[0-9]+(\.[0-9]+)?")
 
 
 def key_in_path(raw: str) -> str:
@@ -42,17 +41,15 @@ def needs_context(query: dict[str, str]) -> bool:
     return "context" in query
 
 
-def cursor_text(position: bytes | None) -> str | None:
-    return (
-        None if position is None else base64.urlsafe_b64encode(CURSOR_FORMAT + position).rstrip(b"=").decode()
-    )
+def is_true(query: dict[str, str], name: str) -> bool:
+    if query.get(name, "false") not in ("true", "false"):
+        raise BadRequest(f"{name} must be true or false")
+    return query.get(name) == "true"
 
 
-def cursor_of(text: str) -> bytes:
-    try:
-        data = base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
-    except ValueError:
-        data = b""
-    if text and not (data.startswith(CURSOR_FORMAT) and 9 <= len(data) <= 9 + KEY_BYTES_MAX):
-        raise BadRequest("the cursor is damaged; send the one from the last page unchanged")
-    return data[1:]
+def seconds_in(query: dict[str, str], name: str, least: float, most: float) -> float:
+    if not (_DECIMAL.fullmatch(query[name]) and least <= float(query[name]) <= most):
+        raise BadRequest(
+            f"{name} must be a number of seconds from {least} to {most}, not {query[name][:40]!r}"
+        )
+    return float(query[name])

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from functools import lru_cache
 
+from kvstore.http.answers import problem_fields
 from kvstore.model.atomic import Effect, Refusal
 from kvstore.model.problems import KeyNotFound, NotANumber, OutOfRange, PreconditionFailed, Problem, Siblings
 from kvstore.model.tags import etag
@@ -49,6 +50,20 @@ def why_no_value(reading: Reading | Effect, context: str, stats: Stats) -> Probl
         context=context,
         siblings=[described(version) for version in reading.versions],
     )
+
+
+def item_of(reading: Reading | Effect, context: str, quorum: str, stats: Stats) -> dict[str, object]:
+    """What a batch or a listing says of a key that it has read."""
+    if len(reading.versions) != 1:
+        return {**problem_fields(why_no_value(reading, context, stats)), "quorum": quorum}
+    version = reading.versions[0]
+    return {
+        "status": 200,
+        "context": context,
+        "quorum": quorum,
+        "etag": etag(version.tag),
+        **described(version),
+    }
 
 
 def why_refused(effect: Effect, context: str, stats: Stats) -> Problem:

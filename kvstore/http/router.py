@@ -3,9 +3,10 @@
 It routes on the raw path, because a general router would normalise or decode keys.
 """
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from http import HTTPStatus
 from time import monotonic
@@ -25,12 +26,14 @@ from kvstore.http.fetch_budget import FetchBudget
 from kvstore.http.headers import headers_of
 from kvstore.http.metrics import Metrics
 from kvstore.http.views import ViewRoutes
+from kvstore.http.watch import WatchRoutes
 from kvstore.model.grants import Role
 from kvstore.model.problems import MethodNotAllowed, NoRoute, NotReady, Problem
 from kvstore.node import Node
 
 Handler = Callable[[Exchange], Awaitable[Answer]]
 
+HUNG_UP = 499  # Counted for a client that left before its answer, as nginx does.
 _SCHEME_AND_HOST = re.compile(r"^https?://[^/?#]*", re.IGNORECASE)  # As a proxy may send them.
 
 
@@ -47,20 +50,26 @@ class Router:
         self.access, self.admission, self.load = access, service.admission, load
         self.stopping = False
         self.keys = keys = kv.KeyRoutes(service, node.stats)
-        bulk, views = BulkRoutes(service), ViewRoutes(node, offload)
+        bulk, views = BulkRoutes(service, node.stats), ViewRoutes(node, offload)
         write = Endpoint(keys.write, Role.WRITE)
         new_budget = partial(FetchBudget, node.settings.request_timeout_s)
         self.key_budget = new_budget()
+        watch = WatchRoutes(service, node.stats)
+        get = partial(watch.polled, partial(_run, Endpoint(keys.get, Role.READ, self.key_budget)))
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
-            kv.ROUTE: {**_readable(keys.get, budget=self.key_budget), "PUT": write, "DELETE": write},
+            kv.ROUTE: {**_readable(get), "PUT": write, "DELETE": write},
             "/v1/increment/": {"POST": Endpoint(keys.increment, Role.WRITE)},
             "/v1/touch/": {"POST": Endpoint(keys.touch, Role.WRITE, new_budget())},
             "/v1/local/": _readable(keys.get_local),
             "/v1/locate/": _readable(views.locate),
             "/v1/admin/": {"POST": Endpoint(AdminRoute(node).post, Role.ADMIN)},
             "/v1/batch": {"POST": Endpoint(BatchRoute(service, node.stats).post, Role.READ, new_budget())},
-            "/v1/keys": _readable(bulk.keys),
+            "/v1/keys": {
+                **_readable(bulk.keys, budget=new_budget()),
+                "DELETE": Endpoint(bulk.delete, Role.WRITE),
+            },
+            "/v1/watch": {"GET": Endpoint(watch.get, Role.READ)},
             "/v1/export": _readable(bulk.export, budget=new_budget()),
             "/v1/import": {"POST": Endpoint(bulk.import_, Role.WRITE)},
             "/v1/status": _readable(views.status),
@@ -74,9 +83,15 @@ class Router:
         }
         self._open_ended = [route for route in self._routes if route.endswith("/")]
 
-    def count(self, route: str, method: str, status: int, took_s: float) -> None:
+    def stop(self) -> None:
+        """Fail /readyz, and send watchers to other nodes."""
+        self.stopping = True
+        self._service.watches.close()
+
+    def count(self, route: str, method: str, status: int, took_s: float | None) -> None:
         self._stats.requests[route, method, status] += 1
-        self._stats.request_seconds[route].observe(took_s)
+        if took_s is not None:
+            self._stats.request_seconds[route].observe(took_s)
 
     @asynccontextmanager
     async def serving(self, request: web.BaseRequest, prepared: Answer | None) -> AsyncIterator[Answer]:
@@ -86,9 +101,10 @@ class Router:
         route = next((route for route in self._open_ended if path.startswith(route)), path)
         route = route if route in self._routes else ""
         endpoint = self._routes[route].get(request.method) if route else None
+        exchange = None
         self.load.requests += 1
         try:
-            with ExitStack() as held:
+            async with AsyncExitStack() as held:
                 try:
                     headers = headers_of(request.raw_headers)
                     grant = self.access.grant(headers, endpoint.role if endpoint else Role.NONE)
@@ -100,6 +116,7 @@ class Router:
                         grant,
                         self.load,
                         self.admission.large,
+                        held,
                     )
                     held.callback(exchange.release)
                     result = prepared or (await _run(endpoint, exchange) if endpoint else self._refuse(route))
@@ -111,10 +128,14 @@ class Router:
                 del prepared
                 status = result.status
                 yield result
+        except asyncio.CancelledError:
+            status = HUNG_UP if status == HTTPStatus.INTERNAL_SERVER_ERROR else status
+            raise
         finally:
             self.load.requests -= 1
+            took_s = None if exchange and exchange.is_waiting else monotonic() - started
             # A client must not be able to invent labels.
-            self.count(route, request.method if endpoint else "other", status, monotonic() - started)
+            self.count(route, request.method if endpoint else "other", status, took_s)
 
     def _refuse(self, route: str) -> Answer:
         if not route:

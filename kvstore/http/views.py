@@ -30,7 +30,7 @@ class ViewRoutes:
 
     async def status(self, exchange: Exchange) -> Answer:
         exchange.query()
-        return answer(await self._node.observer.status(exchange.grant.prefix))
+        return answer(await self._node.observer.status(exchange.grant))
 
     async def ring(self, exchange: Exchange) -> Answer:
         exchange.query()

@@ -100,7 +100,7 @@ def applied(
 
 def without_the_expired(state: Record) -> Record:
     """So that no later operation, whose clock may be behind, finds the value alive."""
-    return overwritten(next_dot(state, None), None)
+    return state._replace(versions=())  # Not an overwrite, which would bury a sibling that is on its way.
 
 
 def next_dot(state: Record, watermark: int | None) -> Dot:

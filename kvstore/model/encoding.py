@@ -11,12 +11,12 @@ import struct
 import msgspec
 
 from kvstore.model import versions
-from kvstore.model.versions import Record
+from kvstore.model.versions import RELEASED, Record
 
 FORMAT, FORMAT_WITH_SLOT = 1, 2
 REGISTER = 0
 
-LIVE = 1  # Has a version, though it may have expired.
+LIVE = 1  # Has a value, though that may have expired.
 PLAIN = 2  # Is nothing but an overwrite.
 HAS_PURGEABLE = 4  # Has, or will have, something to purge.
 
@@ -30,7 +30,7 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 def encode(record: Record) -> bytes:
     clock, cancelled, live, slot = record
-    flags = LIVE if live else HAS_PURGEABLE
+    flags = 0 if live else HAS_PURGEABLE
     if clock.vector or clock.dots or cancelled:
         highest = clock.highest
         if has_dead_entries(record):
@@ -41,6 +41,8 @@ def encode(record: Record) -> bytes:
     for version in live:
         if version.expires_ms:
             flags |= HAS_PURGEABLE
+        if version.expires_ms != RELEASED:
+            flags |= LIVE
     if slot is None:
         return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode((clock, cancelled, live))
     return _HEADER.pack(FORMAT_WITH_SLOT, REGISTER, flags & ~PLAIN, max(highest, slot.dot[0])) + _encode(
@@ -60,6 +62,13 @@ def decode(data: bytes | None) -> Record:
     if not data.startswith(_PREFIXES):
         raise ValueError("unknown record format")
     return _decode(data[11:] if len(data) < 4096 else memoryview(data)[11:])
+
+
+def first_deadline(data: bytes | None) -> int:
+    """Of the values that have not been released; 0 if there is none."""
+    if data is None or ~data[2] & (LIVE | HAS_PURGEABLE):
+        return 0
+    return min((v.expires_ms for v in decode(data).versions if v.expires_ms > RELEASED), default=0)
 
 
 def highest_stamp(data: bytes) -> int:

@@ -1,34 +1,55 @@
-"""What a client may do: a role, and the prefix of the keys that it covers."""
+"""What a client may do: roles, each with the prefix of the keys that it covers."""
 
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple
 
 from kvstore.model.problems import Forbidden
 
 
 class Role(IntEnum):
     NONE = 0
-    READ = 1
-    WRITE = 2
-    ADMIN = 3
+    METRICS = 1
+    READ = 2
+    WRITE = 3
+    ADMIN = 4
 
 
-class Grant(NamedTuple):
-    role: Role
-    prefix: bytes = b""
+class Grant:
+    __slots__ = ("_parts", "everywhere", "name", "role")
+
+    def __init__(self, parts: Iterable[tuple[Role, bytes]], name: str = "anonymous") -> None:
+        self._parts = sorted(parts, key=lambda part: part[1])
+        self.name = name  # For the log.
+        self.role = max(role for role, _ in self._parts)  # The highest, on some keys at least.
+        self.everywhere = max((role for role, prefix in self._parts if not prefix), default=Role.NONE)
 
     def require(self, role: Role) -> None:
         if self.role < role:
             raise Forbidden(f"this needs a token with the role {role.name.lower()}")
 
-    def check_key(self, key: bytes) -> bytes:
-        if self.prefix and not key.startswith(self.prefix):
-            raise Forbidden(f"this token is only for keys that start with {self.prefix.decode()!r}")
-        return key
+    def allows(self, role: Role, key: bytes) -> bool:
+        return any(held >= role and key.startswith(prefix) for held, prefix in self._parts)
 
-    def narrowed(self, prefix: bytes) -> bytes:
-        """The part of a listing that this grant may see."""
-        return self.prefix if self.prefix.startswith(prefix) else self.check_key(prefix)
+    def check(self, role: Role, key: bytes) -> None:
+        if not self.allows(role, key):
+            raise self._refusal(role)
+
+    def narrowed(self, role: Role, prefix: bytes) -> tuple[bytes, ...]:
+        """The parts of a prefix on which this grant has the role. They are sorted, and do not overlap."""
+        if self.allows(role, prefix):
+            return (prefix,)
+        found: tuple[bytes, ...] = ()
+        for held, own in self._parts:
+            if held >= role and own.startswith(prefix) and not own.startswith(found):
+                found += (own,)
+        if not found:
+            raise self._refusal(role)
+        return found
+
+    def _refusal(self, role: Role) -> Forbidden:
+        self.require(role)
+        prefixes = " or ".join(repr(prefix.decode()) for held, prefix in self._parts if held >= role)
+        return Forbidden(f"this token may {role.name.lower()} only keys that start with {prefixes}")
 
 
-EVERYTHING = Grant(Role.ADMIN)
+EVERYTHING = Grant([(Role.ADMIN, b"")])

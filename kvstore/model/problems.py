@@ -63,6 +63,10 @@ class NotANumber(Problem):
     status, code = 409, "not_a_number"
 
 
+class CursorExpired(Problem):
+    status, code = 410, "cursor_expired"
+
+
 class PreconditionFailed(Problem):
     status, code = 412, "precondition_failed"
 
@@ -99,4 +103,10 @@ def time_unknown() -> NotReady:
     return NotReady(
         "this node cannot set or judge a deadline until half of the members' clocks agree with each other; "
         "try another node, start the members that are down, or correct the clocks"
+    )
+
+
+def below_level_2(what_waits: str) -> NotImplementedYet:
+    return NotImplementedYet(
+        f"{what_waits} for level 2: every member must run this release, without --hold-level"
     )

@@ -43,6 +43,7 @@ class MemberStatus(Struct, kw_only=True):
     replica_operations_per_s: int
     repair: Repair
     damage: DamageStatus | None = None
+    share_indexed: float = 0  # Of its keys. Sorted listings need 1 on a majority of the owners.
     problem: str | None
 
 

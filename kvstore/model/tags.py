@@ -1,9 +1,11 @@
 """ETags as text."""
 
 import re
+from collections.abc import Sequence
 
 from kvstore.model.atomic import Condition, Tags
 from kvstore.model.problems import BadRequest
+from kvstore.model.versions import Version
 
 _OURS = re.compile(r'"([0-9a-f]{16})"|([0-9a-f]{16})')  # A shell may have eaten the quotes.
 _ITEM = r'(?:W/)?"[!#-~]*"|[0-9a-f]{16}'
@@ -13,6 +15,11 @@ LIST_LENGTH_MAX = 4096
 
 def etag(tag: int) -> str:
     return f'"{tag:016x}"'
+
+
+def is_current(if_none_match: str, live: Sequence[Version]) -> bool:
+    """For a read. Whatever else the text holds matches nothing, and so costs only the whole answer."""
+    return bool(live) if if_none_match == "*" else len(live) == 1 and f"{live[0].tag:016x}" in if_none_match
 
 
 def condition_of(if_match: str | None, if_none_match: str | None) -> Condition | None:

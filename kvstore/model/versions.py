@@ -13,6 +13,7 @@ Dot = tuple[int, int]  # A stamp and the actor that made it. Stamps follow micro
 NO_DOT: Dot = (0, 0)
 NEWEST_KEPT = 8
 ORIGINS_KEPT = 8
+RELEASED = 1  # As a deadline: the version has expired for good, and its value is gone.
 
 _TAG_MASK = (1 << 63) - 1
 
@@ -37,6 +38,10 @@ class Version(NamedTuple):
 
     def without_value(self) -> "Version":
         return Version(self.dot, self.attempt, b"", *self[3:])
+
+    def released(self) -> "Version":
+        """It keeps its deadline in place of the time of writing, for the purge."""
+        return Version(self.dot, self.attempt, b"", "", "", self.expires_ms, RELEASED)
 
     def touched(self, expires_ms: int) -> "Version":
         return self._replace(attempt=~self.tag, expires_ms=expires_ms)
@@ -150,8 +155,11 @@ def _merge_states(a: Record, b: Record) -> Record:
         if a.versions == b.versions:
             return Record(*a[:3])
     cancelled = {*a.cancelled, *b.cancelled}
-    in_b = {version.dot for version in b.versions}
+    in_b = {version.dot: version for version in b.versions}
     versions = [v for v in a.versions if v.dot in in_b or not b.clock.covers(v.dot)]
+    versions = [
+        in_b[v.dot] if in_b.get(v.dot, v).expires_ms == RELEASED != v.expires_ms else v for v in versions
+    ]
     versions += [v for v in b.versions if not a.clock.covers(v.dot)]
     return Record(
         a.clock.join(b.clock),
@@ -175,6 +183,15 @@ def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[i
     return Record(
         base.clock.join(Clock(vector=(version.dot,))), base.cancelled, base.versions + added, base.slot
     )
+
+
+def released(record: Record, passed_ms: int) -> Record:
+    """Without the bytes of what has expired. That wins every merge, and touches no other version.
+
+    A version is not simply dropped, since a linearizable read must still settle its expiry with a touch.
+    """
+    versions = [v.released() if RELEASED < v.expires_ms <= passed_ms else v for v in record.versions]
+    return record._replace(versions=tuple(versions))
 
 
 def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:

@@ -42,7 +42,9 @@ class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     @property
     def is_atomic(self) -> bool:
         is_conditional = self.if_match is not None or self.if_none_match is not None
-        return is_conditional or self.op in ("increment", "touch") or self.ttl == "keep"
+        return self.op != "get" and (
+            is_conditional or self.op in ("increment", "touch") or self.ttl == "keep"
+        )
 
     def check_fields(self) -> None:
         if (self.value is not None) + (self.text is not None) != (self.op == "put"):
@@ -51,8 +53,8 @@ class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
             raise BadRequest(f"a {self.op} takes no ttl")
         if self.op != "increment" and (self.by, self.min, self.max) != (None, None, None):
             raise BadRequest("only an increment takes by, min and max")
-        if self.op == "get" and self.is_atomic:
-            raise BadRequest("a get takes no condition")
+        if self.op == "get" and self.if_match is not None:
+            raise BadRequest("a get takes if_none_match, but no if_match")
         if self.op in ("increment", "touch") and self.context is not None:
             raise BadRequest("an atomic operation takes no context")
 
@@ -92,7 +94,8 @@ class BatchRun:
                 )
                 if isinstance(outcome, QuorumFailed):
                     stuck[ops[index].key] = QuorumFailed(
-                        outcome.detail, **outcome.facts | {"maybe_applied": False}
+                        "an earlier operation on the key failed its quorum, so this one was not tried",
+                        **outcome.facts | {"maybe_applied": False},
                     )
                 elif isinstance(outcome, Effect):
                     self._allowance.bytes_left -= sum(len(version.value) for version in outcome.versions)

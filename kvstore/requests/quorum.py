@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from cluster.placement.ring import CELLS, NodeId, majority
+from cluster.membership.view import Membership
+from cluster.placement.ring import CELLS, NodeId, Span, majority, overlap, spans_of
 from cluster.placement.topology import Topology
 
 MAJORITY = 0
@@ -95,6 +97,14 @@ def _ranks(topology: Topology, me: NodeId) -> dict[NodeId, int]:
     return {member.id: rank for rank, member in enumerate(members)}
 
 
+def vouching(
+    owners: Iterable[NodeId], answered: Container[NodeId], doubts: Mapping[NodeId, list[Span]], cell: int
+) -> list[NodeId]:
+    return [
+        n for n in owners if n in answered and not (n in doubts and overlap([(cell, cell + 1)], doubts[n]))
+    ]
+
+
 class Placements:
     """Finds what a key's quorum needs in one topology. Arcs with the same owners share a placement."""
 
@@ -105,6 +115,27 @@ class Placements:
         self._by_arc: list[Placement | None] = [None] * len(self._arc_ends)
         self._by_owners: dict[object, Placement] = {}
 
+    @cached_property
+    def first_cells(self) -> dict[Needs, int]:
+        """Every distinct need of a strict read, with a cell that has it."""
+        return {
+            self.needs(start, STRICT): start for start, _ in reversed(list(spans_of(*self.topology.rings)))
+        }
+
+    def uncovered(
+        self, nodes: Container[NodeId], doubts: Mapping[NodeId, list[Span]] | None = None
+    ) -> int | None:
+        """A cell for which these nodes are no strict quorum, if any. None counts for spans that it doubts."""
+        for needs, cell in self.first_cells.items():
+            if needs.shortfall(nodes):
+                return cell
+        for spans in (doubts or {}).values():
+            for cell, _ in overlap(spans_of(*self.topology.rings), spans):
+                needs = self.needs(cell, STRICT)
+                if needs.shortfall(vouching(needs.placement.owners, nodes, doubts or {}, cell)):
+                    return cell
+        return None
+
     def needs(self, cell: int, quorum: Quorum) -> Needs:
         arc = bisect_left(self._arc_ends, cell)
         placement = self._by_arc[arc]
@@ -113,3 +144,16 @@ class Placements:
             placement = self._by_owners.get(groups) or Placement(self.topology, groups, self._ranks)
             self._by_arc[arc] = self._by_owners[groups] = placement
         return placement.needs.get(quorum) or placement.needs.setdefault(quorum, Needs(placement, quorum))
+
+
+class CurrentPlacements:
+    """Call it for the placements of the topology that is in force."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._placements = Placements(membership.topology, membership.me.id)
+
+    def __call__(self) -> Placements:
+        if self._placements.topology is not self._membership.topology:
+            self._placements = Placements(self._membership.topology, self._membership.me.id)
+        return self._placements

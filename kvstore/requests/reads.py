@@ -13,11 +13,12 @@ from cluster.moves.records import Row
 from cluster.placement.ring import NodeId
 from cluster.rpc.peers import ignore_reply
 from kvstore.model.encoding import decode, merge_encoded
-from kvstore.model.problems import TooLarge, time_unknown
+from kvstore.model.problems import Problem, TooLarge, time_unknown
 from kvstore.model.versions import Clock, Dot, Version
 from kvstore.requests import calls
 from kvstore.requests.calls import Copies, Lookup, Positions, PositionsFor, Rows, with_refusals
 from kvstore.requests.operations import Operation
+from kvstore.requests.quorum import STRICT
 from kvstore.requests.rounds import OnAnswers, Step
 from kvstore.requests.tally import Tally
 
@@ -55,6 +56,18 @@ class Reader(Step[Read, Copy]):
             operation.conclude(TooLarge("the batch's values pass its size limit; read this key in another"))
         else:
             Step.submit(self, operation)
+
+    async def read_some(
+        self, keys: list[bytes], deadline: float, bytes_max: int
+    ) -> dict[bytes, Reading | Problem]:
+        """Strict reads of as many of the keys as fit. The first is always among them."""
+        allowance = Allowance(bytes_max)
+        reads = [Read(key, STRICT, deadline) for key in keys]
+        for read in reads:
+            read.allowance = None if read is reads[0] else allowance
+            self.submit(read)
+        outcomes = {read.key: await read.ended() for read in reads}
+        return {key: outcome for key, outcome in outcomes.items() if not isinstance(outcome, TooLarge)}
 
     def ask(
         self,

@@ -4,16 +4,17 @@ Single requests, batches, imports and the simulator all come through here. A met
 operation raises a `Problem` for what it can tell at once; the rest is in the operation's outcome.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 
 from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
-from cluster.placement.ring import key_at, majority, position_of
+from cluster.placement.ring import majority, position_of
 from kvstore.model import contexts
 from kvstore.model.atomic import KEEP, NUMBER_MAX, NUMBER_MIN, Change, Condition, Effect
 from kvstore.model.encoding import decode
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import (
+    BATCH_OPERATIONS_MAX,
     PAGE_KEYS_MAX,
     TTL_MAX_S,
     checked_key,
@@ -24,25 +25,26 @@ from kvstore.model.limits import (
 from kvstore.model.problems import (
     BadRequest,
     ContextRequired,
-    NotImplementedYet,
     NotReady,
     TooLarge,
+    below_level_2,
     time_unknown,
 )
 from kvstore.model.versions import NO_DOT, Clock, Version
 from kvstore.requests.admission import Admission
 from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.atomic.routing import AtomicRouter
-from kvstore.requests.listing import Lister, Page
-from kvstore.requests.quorum import ALL, DEFAULT_QUORUM, MAJORITY, Quorum
+from kvstore.requests.listing.pages import KeyPage, Listing, Pages
+from kvstore.requests.quorum import ALL, DEFAULT_QUORUM, MAJORITY, STRICT, Quorum
 from kvstore.requests.reads import Allowance, Read, Reader, Reading
 from kvstore.requests.traffic import Traffic
+from kvstore.requests.watch import cursors
+from kvstore.requests.watch.cursors import Cursor
+from kvstore.requests.watch.stream import Update, Watches
 from kvstore.requests.writes import Write, Writer, Written
 from kvstore.settings import Settings
 from kvstore.stats import Stats
 from kvstore.storage.records import Records
-
-AFTER_EVERY_KEY = b"\xff"  # UTF-8 has no such byte.
 
 _NAMED_SIZES = {"one": 1, "majority": MAJORITY, "all": ALL}
 
@@ -53,7 +55,8 @@ class Service:
         mesh: Mesh,
         reader: Reader,
         writer: Writer,
-        lister: Lister,
+        pages: Pages,
+        watches: Watches,
         atomics: AtomicRouter,
         linearizable_reader: Reader,
         records: Records,
@@ -63,7 +66,8 @@ class Service:
         stats: Stats,
     ) -> None:
         self._membership, self._clock, self._now = mesh.membership, mesh.clock, mesh.loop.time
-        self._reader, self._writer, self._lister = reader, writer, lister
+        self._reader, self._writer, self._pages = reader, writer, pages
+        self.watches = watches
         self._atomics, self._linearizable_reader = atomics, linearizable_reader
         self._records = records
         self._timeout_s = settings.request_timeout_s
@@ -79,9 +83,8 @@ class Service:
     def key(self, grant: Grant, text: str, role: Role) -> bytes:
         """The key, if it is valid and the grant allows `role` on it. A front may ask before any work."""
         key = checked_key(text)
-        if grant.role < role or grant.prefix:
-            grant.check_key(key)
-            grant.require(role)
+        if grant.everywhere < role:
+            grant.check(role, key)
         return key
 
     def quorum(self, name: str, size: str | int | None, mode: str | None) -> Quorum:
@@ -195,11 +198,38 @@ class Service:
         """Write several siblings at once, with the times that they had."""
         return self._write(self.key(grant, text, Role.WRITE), quorum, versions, seen)
 
-    async def page(self, grant: Grant, cursor: bytes, prefix: str, limit: str | int, *, values: bool) -> Page:
-        grant.require(Role.READ)
-        allowed, most = grant.narrowed(prefix.encode()), whole_number("limit", limit, PAGE_KEYS_MAX)
-        items, end = await self._lister.page(cursor, allowed, most, values=values)
-        return Page(items, end and _without_foreign_key(end, grant.prefix))
+    async def page(self, grant: Grant, listing: Listing, cursor: str, limit: str | int) -> KeyPage:
+        prefixes = grant.narrowed(Role.READ, listing.prefix.encode())
+        return await self._page(listing, prefixes, cursor, whole_number("limit", limit, PAGE_KEYS_MAX))
+
+    async def delete_page(
+        self, grant: Grant, listing: Listing, cursor: str, limit: str | int, quorum: Quorum = STRICT
+    ) -> tuple[int, str | None]:
+        """Returns how many keys were deleted, and the cursor."""
+        prefixes = grant.narrowed(Role.WRITE, listing.prefix.encode())
+        items, following = await self._page(
+            listing, prefixes, cursor, whole_number("limit", limit, BATCH_OPERATIONS_MAX)
+        )
+        async with self.admission.large.turn(len(items), 0):
+            for write in [self._write(key, quorum, (), None) for key, _ in items]:
+                await write.result()
+        return len(items), following
+
+    def watch(
+        self, grant: Grant, prefix: str, cursor: str = "", *, initial: bool = False, heartbeat_s: float
+    ) -> AsyncGenerator[Update, None]:
+        prefixes = grant.narrowed(Role.READ, _watched(prefix))
+        self._require_level_2("watching waits")
+        place = cursors.parse(cursor, self._membership.topology.cluster_id) if cursor else None
+        return self.watches.updates(prefixes, place, initial=initial, heartbeat_s=heartbeat_s)
+
+    def watch_key(self, grant: Grant, text: str, *, heartbeat_s: float) -> AsyncGenerator[Update, None]:
+        key = self.key(grant, text, Role.READ)
+        self._require_level_2("watching waits")
+        return self.watches.updates((key + b"\0",), None, initial=False, heartbeat_s=heartbeat_s)
+
+    def cursor_text(self, cursor: Cursor) -> bytes:
+        return cursors.text_of(cursor, self._membership.topology.cluster_id)
 
     def version(self, value: bytes, content_type: str = "", content_encoding: str = "") -> Version:
         """A value that is ready to be written."""
@@ -249,12 +279,17 @@ class Service:
         self._atomics.start(operation)
         return operation
 
-    def _linearizable(self, quorum: Quorum) -> Quorum:
+    async def _page(self, listing: Listing, prefixes: tuple[bytes, ...], cursor: str, limit: int) -> KeyPage:
+        self._stats.pages += 1
+        return await self._pages.page(listing, prefixes, cursor, limit)
+
+    def _require_level_2(self, what_waits: str) -> None:
         self.check_ready()
         if self._membership.topology.level < 2:
-            raise NotImplementedYet(
-                "atomic operations wait for level 2: every member must run this release, without --hold-level"
-            )
+            raise below_level_2(what_waits)
+
+    def _linearizable(self, quorum: Quorum) -> Quorum:
+        self._require_level_2("atomic operations wait")
         if quorum.size > 0 and quorum.size < majority(self._copies()):
             raise BadRequest("an atomic operation needs at least a majority; leave r and w out")
         return Quorum(quorum.size, True, True)
@@ -271,9 +306,8 @@ def _ttl_ms(ttl: str | int) -> int:
     return 1000 * whole_number("ttl, in seconds,", ttl, TTL_MAX_S)
 
 
-def _without_foreign_key(position: bytes, prefix: bytes) -> bytes:
-    """A scan stops at any key, also one that the caller may not see. This is the same place among its own."""
-    key = key_at(position)
-    if key.startswith(prefix):
-        return position
-    return position.removesuffix(key) + (prefix if key < prefix else AFTER_EVERY_KEY)
+def _watched(text: str) -> bytes:
+    """A zero byte at its end would make it stand for one key."""
+    if "\0" in text:
+        raise BadRequest("a prefix cannot contain a zero byte, as no key does")
+    return text.encode()

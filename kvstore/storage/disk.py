@@ -9,16 +9,20 @@ Change = tuple[bytes, bytes | None]  # None deletes the key.
 KeyRange = tuple[bytes, bytes]  # From the first key up to, but not including, the second.
 
 # The key spaces. Each key begins with the byte of its space.
+CHANGES = b"c"  # + offset: the keys that one write changed.
 PURGEABLE = b"d"  # + position: when the record began to have something to purge.
+DEADLINES = b"e"  # + time + the key of a record or a hint that has a value which expires then.
 HINTS = b"h"  # + target + position: a record that the target has yet to get.
 HINT_TOTALS = b"i"
 JOURNAL = b"j"  # + sequence number: changes to the hash tree.
+INDEX = b"k"  # + a key that has a value.
 LEAVES = b"l"  # + page number: a part of the hash tree.
+MARKS = b"m"  # + name: how far the index and the change log reach. Unlike `STATE`, they are lost with them.
 RECORDS = b"r"  # + position
 STATE = b"s"  # + name: what the node knows of itself and its cluster.
 MILESTONES = b"t"  # + number: written by the engine's driver, to show that no file has gone missing.
 
-DATA_SPACES = (PURGEABLE, HINTS, HINT_TOTALS, JOURNAL, LEAVES, RECORDS)
+DATA_SPACES = (CHANGES, PURGEABLE, DEADLINES, HINTS, HINT_TOTALS, JOURNAL, INDEX, LEAVES, MARKS, RECORDS)
 EVERY_KEY = (b"", b"\xff")
 LOSS = STATE + b"loss"
 
@@ -71,7 +75,7 @@ class Disk(Protocol):
     def is_behind(self) -> bool:
         """Whether the engine is close to refusing writes until it has caught up with its own work."""
 
-    def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]: ...
+    def scan(self, start: bytes, end: bytes, descending: bool = False) -> Iterator[tuple[bytes, bytes]]: ...
 
     def write(self, changes: Sequence[Change]) -> None: ...
 

@@ -72,16 +72,19 @@ def open_database(
         raise translated(error) from error
 
 
-def scan(database: Rdict, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+def scan(
+    database: Rdict, start: bytes, end: bytes, descending: bool = False
+) -> Iterator[tuple[bytes, bytes]]:
     bounds = ReadOptions()
+    bounds.set_iterate_lower_bound(start)
     bounds.set_iterate_upper_bound(end)
     try:
         cursor = database.iter(bounds)
         try:
-            cursor.seek(start)
+            cursor.seek_to_last() if descending else cursor.seek(start)
             while cursor.valid():
                 yield cursor.key(), cursor.value()
-                cursor.next()
+                cursor.prev() if descending else cursor.next()
             cursor.status()  # Without this, a damaged block would look like the end.
         finally:
             del cursor  # A traceback that kept it would keep the database open.

@@ -10,7 +10,8 @@ from cluster.moves.records import Row, first_batch
 from cluster.placement.ring import CELLS, NodeId, cell_start
 from kvstore.model.encoding import highest_stamp, merge_encoded
 from kvstore.storage.damage import Damage
-from kvstore.storage.disk import HINT_TOTALS, HINTS
+from kvstore.storage.deadlines import Deadlines
+from kvstore.storage.disk import HINT_TOTALS, HINTS, Change
 from kvstore.storage.records import check_rows
 from kvstore.storage.store import Store
 
@@ -28,9 +29,10 @@ def _key(target: NodeId, position: bytes) -> bytes:
 class Hints:
     """After damage there seem to be none, and none can be added, until they have been recounted."""
 
-    def __init__(self, store: Store, damage: Damage, bytes_max: int) -> None:
+    def __init__(self, store: Store, damage: Damage, deadlines: Deadlines, bytes_max: int) -> None:
         self._store = store
         self._damage = damage
+        self._deadlines = deadlines
         self._bytes_max = bytes_max
         self.counts: dict[NodeId, int] = {}
         self.size_bytes = 0
@@ -61,20 +63,25 @@ class Hints:
         self._damage.check_counted()
         counts, size = dict(self.counts), self.size_bytes
         changes: dict[bytes, bytes | None] = {}
+        deadlines: list[Change] = []
         for target, position, record in delivered:
             if self._store.get(key := _key(target, position)) == record:
                 changes[key] = None
+                self._deadlines.add_changes(deadlines, key, record, None)
                 counts[target] -= 1
                 size -= len(position) + len(record)
         for target, position, record in added:
             key = _key(target, position)
             old = changes[key] if key in changes else self._store.get(key)
             new = changes[key] = merge_encoded(old, record)
+            self._deadlines.add_changes(deadlines, key, old, new)
             counts[target] = counts.get(target, 0) + (old is None)
             size += len(new) - len(old) if old else len(position) + len(new)
         if changes:
             counts = {target: count for target, count in counts.items() if count}
-            self._store.write([*changes.items(), (HINT_TOTALS, msgspec.msgpack.encode((counts, size)))])
+            self._store.write(
+                [*changes.items(), *deadlines, (HINT_TOTALS, msgspec.msgpack.encode((counts, size)))]
+            )
             self.counts, self.size_bytes = counts, size
 
     def recount_some(self, watermark: int) -> bool:

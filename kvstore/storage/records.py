@@ -1,4 +1,4 @@
-"""This node's own copy of the records, in ring order, with its hash tree and its list of what to purge."""
+"""This node's own copy of the records, in ring order, with all that is derived from them."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
@@ -7,8 +7,12 @@ from cluster.moves.hashtree import HashTree, digest_of
 from cluster.moves.records import Row, first_batch
 from cluster.placement.ring import CELLS, Span, cell_at, cell_start
 from kvstore.model.encoding import HAS_PURGEABLE, LIVE, decode, has_dead_entries, merge_encoded
+from kvstore.model.versions import RELEASED
+from kvstore.storage.changelog import ChangeLog
 from kvstore.storage.damage import Damage, refusal
-from kvstore.storage.disk import JOURNAL, LEAVES, PURGEABLE, RECORDS, Change, whole
+from kvstore.storage.deadlines import Deadlines
+from kvstore.storage.disk import CHANGES, INDEX, JOURNAL, LEAVES, MARKS, PURGEABLE, RECORDS, Change, whole
+from kvstore.storage.index import KeyIndex
 from kvstore.storage.store import Store
 from kvstore.storage.treelog import TreeLog
 
@@ -32,10 +36,16 @@ def check_rows(rows: Sequence[Row]) -> None:
 
 
 class Records:
-    def __init__(self, store: Store, damage: Damage, now_ms: Callable[[], int]) -> None:
+    def __init__(
+        self, store: Store, damage: Damage, now_ms: Callable[[], int], is_level_2: Callable[[], bool]
+    ) -> None:
         self._store = store
         self._damage = damage
         self._now_ms = now_ms
+        self._is_level_2 = is_level_2
+        self.deadlines = Deadlines(store, is_level_2)
+        self.index = KeyIndex(store, damage, self.deadlines, is_level_2)
+        self.changes = ChangeLog(store)
         self.watermark = int.from_bytes(store.load("watermark") or b"")  # No higher stamp was ever purged.
         self.lapses = 0  # How often this node may have lost records that others still hold.
         self.freed_bytes = 0
@@ -94,13 +104,18 @@ class Records:
         self.apply(edits)
 
     def discard(self, rows: Sequence[Row]) -> None:
-        self.apply([(position, record, None) for position, record in rows])
+        self.apply([(position, record, None) for position, record in rows], is_news=False)
 
     def wipe(self) -> None:
         self._store.wipe()
 
-    def apply(self, edits: Sequence[Edit]) -> None:
+    def apply(self, edits: Sequence[Edit], *, is_news: bool = True) -> None:
         changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]
+        # Until a recount has begun, the log may be damaged. It is then thrown away.
+        if is_news and self._is_level_2() and self._counted_below != b"":
+            keys = [position[8:] for position, old, new in edits if new or (old and old[2] & LIVE)]
+            if keys:
+                changes.append(self.changes.entry(keys))
         if self._counted_below is not None:
             edits = [edit for edit in edits if edit[0] < self._counted_below]
         if edits:
@@ -109,11 +124,14 @@ class Records:
             self._store.write(changes)
 
     def recount_some(self) -> bool:
-        """Work out the next part of the tree and of the list to purge again. Returns whether all is done."""
+        """Work out the next part of what is derived again. Returns whether all is done."""
         if self._counted_below is None:
             return True
         if not self._counted_below:
-            self._store.delete_ranges([whole(PURGEABLE), whole(JOURNAL), whole(LEAVES)])
+            self._store.delete_ranges(
+                [whole(it) for it in (PURGEABLE, JOURNAL, LEAVES, INDEX, CHANGES, MARKS)]
+            )
+            self.changes.forget()
         rows = first_batch(self.scan(self._counted_below, cell_start(CELLS)), RECOUNT_RECORDS, RECOUNT_BYTES)
         if rows:
             self._commit([], [(position, None, record) for position, record in rows])
@@ -121,9 +139,9 @@ class Records:
         return not rows
 
     def _commit(self, changes: list[Change], edits: Iterable[Edit]) -> None:
-        """Write `changes`, with what `edits` do to the tree and to the list to purge."""
+        """Write `changes`, with what `edits` do to the tree, the index, the deadlines and the purge list."""
         words: list[int] = []
-        live_keys = self._log.live_keys
+        live_keys, is_indexed = self._log.live_keys, self._is_level_2()
         for position, old, new in edits:
             digest = size = old_flags = new_flags = 0
             if new is not None:
@@ -135,7 +153,12 @@ class Records:
                 if size < 0 and not new_flags & LIVE:
                     self.freed_bytes -= size
             words += (cell_at(position), digest, size & _MASK)
-            live_keys += (new_flags & LIVE) - (old_flags & LIVE)
+            if (new_flags ^ old_flags) & LIVE:
+                live_keys += 1 if new_flags & LIVE else -1
+                if is_indexed:
+                    changes.append((INDEX + position[8:], b"" if new_flags & LIVE else None))
+            if (new_flags | old_flags) & HAS_PURGEABLE:
+                self.deadlines.add_changes(changes, RECORDS + position, old, new)
             if new_flags & HAS_PURGEABLE:
                 changes.append((PURGEABLE + position, self._purgeable_since(position, new).to_bytes(8)))
             elif old_flags & HAS_PURGEABLE:
@@ -144,7 +167,11 @@ class Records:
 
     def _purgeable_since(self, position: bytes, data: bytes | None) -> int:
         record, now_ms = decode(data), max(0, self._now_ms())
-        times = [version.expires_ms for version in record.versions if version.expires_ms > 0]
+        times = [
+            v.written_ms if v.expires_ms == RELEASED else v.expires_ms
+            for v in record.versions
+            if v.expires_ms > 0
+        ]
         if record.versions and has_dead_entries(record):
             # Later writes do not restart the wait, or a key in daily use would never be pruned.
             since = self._store.get(PURGEABLE + position)

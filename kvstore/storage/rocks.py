@@ -116,8 +116,8 @@ class RocksDisk:
             return unflushed >= BEHIND_MEMTABLES or unmerged >= BEHIND_TABLES
         return False
 
-    def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
-        return engine.scan(self._db, start, end)
+    def scan(self, start: bytes, end: bytes, descending: bool = False) -> Iterator[tuple[bytes, bytes]]:
+        return engine.scan(self._db, start, end, descending)
 
     def write(self, changes: Sequence[Change]) -> None:
         self._commit(changes, ())

@@ -99,14 +99,14 @@ class Store:
         return self._disk.warm(cold)
 
     def scan(
-        self, prefix: bytes, start: bytes = b"", end: bytes | None = None
+        self, prefix: bytes, start: bytes = b"", end: bytes | None = None, descending: bool = False
     ) -> Iterator[tuple[bytes, bytes]]:
         """Keys under a prefix, without it. Must not be kept across an `await`."""
         self._check_readable()
         skip = len(prefix)
         try:
             for key, value in self._disk.scan(
-                prefix + start, end_of(prefix) if end is None else prefix + end
+                prefix + start, end_of(prefix) if end is None else prefix + end, descending
             ):
                 yield key[skip:], value
         except DiskError as error:

@@ -51,9 +51,10 @@ class SimulatedDisk:
     def is_behind(self):
         return False
 
-    def scan(self, start, end):
-        bad = self.bad_block and self.bad_block[0] < end and start < self.bad_block[1]
-        for key in self.data.irange(start, self.bad_block[0] if bad else end, inclusive=(True, False)):
+    def scan(self, start, end, descending=False):
+        if bad := self.bad_block and self.bad_block[0] < end and start < self.bad_block[1]:
+            start, end = (self.bad_block[1], end) if descending else (start, self.bad_block[0])
+        for key in self.data.irange(start, end, inclusive=(True, False), reverse=descending):
             yield key, self.data[key]
         if bad:
             raise DiskDamaged("block checksum mismatch")

@@ -239,6 +239,13 @@ class Faults:
         for machine in old:
             self._later(0.5, lambda machine=machine: self._command("leave", machine.name), after_s=0.5)
 
+    def hand_over_to_new_members(self, _):
+        old = self._world.members()
+        if len(self._world.machines) + len(old) <= MACHINES_MAX:
+            for machine in old:
+                self._new_machine(machine.settings.zone, 1 << 20)
+                self._later(0.2, lambda machine=machine: self._command("leave", machine.name), after_s=0.5)
+
     def reweight(self, machine):
         self._command("reweight", machine.name, self._rng.choice([0.5, 1.0, 2.0]))
 

@@ -66,15 +66,10 @@ class Load:
             size = MAJORITY
         quorum = Quorum(size, strict=rng.random() < 0.5)
         majority = size <= 0 or 2 * size > machine.topology.replicas
-        if action < 0.03:
-            op = history.listing(rng.choice(["", "cart/"]))
-            with suppress(Problem):
-                keys = await machine.keys(op.key, rng.choice([3, 100]))
-                history.answered(
-                    op, strict=True, values=[key for key in keys if not key.startswith(("large", "atomic/"))]
-                )
+        if action < 0.05:
+            await self._list(machine)
             return
-        if action < 0.1:
+        if action < 0.11:
             await self.read(machine, history.get(rng.choice(STILL_KEYS), majority=majority), quorum)
             return
         with_context = key.startswith("cart") or (key.startswith("mixed") and rng.random() < 0.6)
@@ -88,6 +83,24 @@ class Load:
             op = await self.write(machine, history.put(key, basis, ttl_s=ttl_s, majority=majority), quorum)
         if op.context:
             last[key] = op
+
+    async def _list(self, machine):
+        rng, order = self._rng, self._rng.choice([None, "asc", "desc"])
+        start, end = (rng.choice(["", "", *KEYS, *STILL_KEYS]) if order else "" for _ in range(2))
+        op = self.history.listing(rng.choice(["", "", "cart/", "still/"]), start, end, order)
+        with suppress(Problem):
+            keys = await machine.keys(
+                op.key,
+                rng.choice([1, 3, 100]),
+                start=start,
+                end=end,
+                descending=order == "desc",
+                is_sorted=bool(order),
+            )
+            self.history.answered(
+                op, strict=True, values=[k for k in keys if not k.startswith(("large", "atomic/"))]
+            )
+            self._invariants.paths["a sorted listing"] += bool(order)
 
     async def _watched(self, machine, op, quorum, request):
         """The answer, if there is one. Whether there had to be one is checked too."""

@@ -12,8 +12,10 @@ from cluster.membership.spread import TopologySpread
 from cluster.moves.hashtree import digest_of
 from cluster.moves.rebalancer import Rebalancer
 from cluster.placement import safety
+from cluster.placement.ring import position_of
 from cluster.rpc import peers
 from cluster.rpc.peers import Peers
+from kvstore.healing.expiry import Expirer
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Candidate, Candidates, Purger
 from kvstore.model import atomic, versions
@@ -24,10 +26,15 @@ from kvstore.requests.atomic.proposer import Proposer
 from kvstore.requests.atomic.reads import LinearizableReader
 from kvstore.requests.atomic.routing import AtomicRouter
 from kvstore.requests.calls import Copies
+from kvstore.requests.listing import by_key
 from kvstore.requests.quorum import Placement
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
 from kvstore.requests.tally import Tally
+from kvstore.requests.watch import logs, stream
+from kvstore.requests.watch.feed import Feed
+from kvstore.requests.watch.reads import SettledReader
+from kvstore.requests.watch.stream import Stream
 from kvstore.requests.writes import Storer, Writer
 from kvstore.storage.damage import Damage
 from kvstore.storage.hints import Hints
@@ -293,3 +300,63 @@ def let_a_doubting_owner_vote(patch):
         set_up(self, mesh, SimpleNamespace(read=read), records, SimpleNamespace(spans=[]), state)
 
     patch.setattr(Acceptor, "__init__", sure_of_itself)
+
+
+def list_as_the_replies_came(patch):
+    def unsorted(self, keys, stretch=by_key._Gathering.stretch):
+        records, edge = stretch(self, keys)
+        return by_key.Stretch(dict(sorted(records.items(), key=lambda item: position_of(item[0]))), edge)
+
+    patch.setattr(by_key._Gathering, "stretch", unsorted)
+
+
+def list_past_a_reply_that_was_cut_short(patch):
+    def furthest(self, keys, edge=by_key._Gathering._edge):
+        is_any_whole = any(reply.edge is None for reply in self._replies.values())
+        return None if is_any_whole else edge(self, keys._replace(descending=not keys.descending))
+
+    patch.setattr(by_key._Gathering, "_edge", furthest)
+
+
+def skip_the_key_at_a_page_boundary(patch):
+    patch.setattr(by_key.Range, "edge_before", lambda self, key: key)
+
+
+def trust_one_owners_index(patch):
+    patch.setattr(by_key._Gathering, "_record", lambda self, key, copies: next(iter(copies.values())))
+
+
+def send_an_event_without_writing_back(patch):
+    patch.setattr(SettledReader, "_agree", lambda self, copies: True)
+
+
+def give_out_an_unsynced_log(patch):
+    for method in (logs.READ_LOG, logs.AWAIT_LOG):
+        patch.setattr(method, "durable", False)
+
+
+def pass_over_a_silent_log(patch):
+    def owing_nothing(self, place, move_to=Stream._move_to):
+        self._owed = {}
+        move_to(self, place)
+
+    patch.setattr(Stream, "_move_to", owing_nothing)
+
+
+def resume_past_a_trimmed_log(patch):
+    patch.setattr(logs.LogServer, "_is_gone", lambda self, offset: False)
+
+
+def resume_past_a_purge_by_former_owners(patch):
+    patch.setattr(stream, "PURGE_MARGIN_S", -1e9)
+
+
+def resume_into_a_running_batch(patch):
+    patch.setattr(Feed, "join", lambda *arguments, join=Feed.join: join(*arguments) - 1)
+
+
+def release_by_the_own_clock(patch):
+    def early(self, passed_ms, release=Expirer._release_some):
+        return release(self, int(self._clock._wall() * 1000))
+
+    patch.setattr(Expirer, "_release_some", early)

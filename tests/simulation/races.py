@@ -8,6 +8,7 @@ import asyncio
 from kvstore.requests.quorum import Quorum
 from tests.simulation.atomic_load import PREFIX
 from tests.simulation.atomic_races import ON_ANY_RING, AtomicRaces
+from tests.simulation.watch_races import WatchRaces
 
 RACES = [
     "hint_after_purge",
@@ -21,9 +22,9 @@ RACES = [
 STRICT = Quorum(strict=True)
 
 
-class Races(AtomicRaces):
-    def __init__(self, world, load, atomic_load, faults):
-        self._atomic = atomic_load
+class Races(AtomicRaces, WatchRaces):
+    def __init__(self, world, load, atomic_load, watcher, faults):
+        self._atomic, self._watcher = atomic_load, watcher
         self._world, self._rng, self._network = world, world.rng, world.network
         self._load, self._history, self._faults = load, load.history, faults
         self._running = None

@@ -16,6 +16,8 @@ from tests.simulation.faults import DAMAGE, OUTAGES, RING_CHANGES, Faults
 from tests.simulation.invariants import Invariants, lacks_a_write_quorum
 from tests.simulation.load import STILL_KEYS, Load
 from tests.simulation.races import RACES, Races
+from tests.simulation.watch_races import WATCH_RACES
+from tests.simulation.watcher import Watcher
 from tests.simulation.world import World
 from tests.support.history import divergences
 
@@ -26,6 +28,7 @@ OPERATOR_AFTER_S = 2
 
 # Rare paths that only a node sees, by the counter that it keeps of each.
 COUNTED_PATHS = {
+    "a released value": "expired_records",
     "a purge": "purged_records",
     "a purge that met a move": "purges_interrupted",
     "a salvage": "damage_found",
@@ -47,6 +50,7 @@ class RandomRun:
     def __init__(self, seed, only=None, **settings):
         """`only` names the faults to draw on. It and any setting that is not given come from the seed."""
         self._only = only
+        self._is_watched = settings.pop("watched", not only)
         draw = Random(f"settings {seed}").choice
         self._size = settings.pop("size", None) or draw([1, 2, 3, 3, 3, 3, 4, 4, 5, 6])
         self._held = not only and draw([True, *[False] * 9])
@@ -57,6 +61,7 @@ class RandomRun:
             "give_up_move_after_s": draw([1, 2, 5]),
             "repair_interval_s": draw([2, 4]),
             "scrub_interval_s": 3,
+            "change_retention_s": draw([1, 3600, 3600, 3600]),
         }
         self.world = world = World(seed, **drawn | settings)
         self.rng = world.rng
@@ -65,7 +70,8 @@ class RandomRun:
         self._load = Load(world, self._invariants, self._clocks)
         self._faults = Faults(world, self._invariants, self._clocks, self._is_whole)
         self._atomic = AtomicLoad(world, self._invariants.paths)
-        self._races = Races(world, self._load, self._atomic, self._faults)
+        self._watcher = Watcher(world, self._load, self._invariants.paths)
+        self._races = Races(world, self._load, self._atomic, self._watcher, self._faults)
         self.history = self._load.history
         self._last_copies = {}  # By node: the still keys that it held when whole quorums were removed.
         self._invariants.on_epoch = self._on_epoch
@@ -98,6 +104,8 @@ class RandomRun:
             await load.write(world.machines[0], self.history.put(key), Quorum())
         clients = [asyncio.ensure_future(load.client()) for _ in range(CLIENTS)]
         clients.append(asyncio.ensure_future(self._atomic.client()))
+        if self._is_watched:
+            clients += map(asyncio.ensure_future, (self._watcher.client(), self._watcher.write_rarely()))
         kinds = self._only or self._draw_kinds()
         end = world.now + rng.uniform(*FAULTY_S)
         while world.now < end and not self._invariants.violations:
@@ -110,7 +118,7 @@ class RandomRun:
                 self._races.start(kind)
             else:
                 self._faults.inflict(kind, machine)
-        load.ending = self._atomic.ending = True
+        load.ending = self._atomic.ending = self._watcher.ending = True
         await asyncio.gather(self._faults.end(), *clients)
         await asyncio.gather(load.finish(), self._atomic.finish())
         if self._invariants.violations:
@@ -130,6 +138,8 @@ class RandomRun:
             kinds += rng.choices(RACES) * 2
         if rng.random() < 0.3:
             kinds += rng.choices(ATOMIC_RACES) * 2
+        if rng.random() < 0.15:
+            kinds += rng.choices(WATCH_RACES) * 2
         return kinds
 
     async def _heal(self):
@@ -218,10 +228,25 @@ class RandomRun:
             held = {key for m in world.members() for key in self._last_copies.get(m.id, ())}
             return [f"destroyed: the last copy of {key}" for key in sorted(held) if not finals[key].values]
         await self._atomic.read_all()
+        gaps = (
+            await self._check_the_watcher() if self._is_watched and self._invariants.newest.level > 1 else []
+        )
         history.clock_error_s = self._atomic.history.clock_error_s = self._clocks.error_s
         if self._clocks.majority_was_wrong:
             history.ordered_by_clocks.clear()
-        return history.violations() + self._atomic.history.violations()
+        return history.violations() + self._atomic.history.violations() + gaps
+
+    async def _check_the_watcher(self):
+        gaps, world = await self._watcher.gaps(), self.world
+        may_expire = (
+            world.machines[0].settings.change_retention_s < 60
+            or self._invariants.newest.removed
+            or len(world.machines) > self._size
+            or any(node.stats.damage_found for node in world.nodes)
+        )
+        return gaps + ["expired: a cursor, with no log lost"] * bool(
+            self._watcher.expiries and not may_expire
+        )
 
     def _on_epoch(self, before, after):
         self._clocks.review(after)

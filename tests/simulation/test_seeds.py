@@ -26,6 +26,7 @@ NONLINEAR = ("nonlinear", "mistagged", "diverged")
 THREE = {"size": 3, "replicas": 3}
 FIVE = {"size": 5, "replicas": 3}
 PURGING = {"tombstone_grace_s": 0, "request_timeout_s": 0.3}
+WATCHED = THREE | {"watched": True, "change_retention_s": 3600}
 DUELS = ["duel", "crash_between_rounds"]
 
 # Each with the faults that provoke it, the settings that it needs, and how it is reported.
@@ -85,6 +86,21 @@ PLANTED = {
         NONLINEAR,
     ),
     planted.leave_an_expiry_unsettled: (["expiry_by_wrong_clocks"], {"size": 1}, NONLINEAR),
+    planted.list_as_the_replies_came: (["heal_all"], THREE, "unsorted"),
+    planted.list_past_a_reply_that_was_cut_short: (["heal_all"], {"size": 4, "replicas": 1}, "listing: lost"),
+    planted.skip_the_key_at_a_page_boundary: (["heal_all"], THREE, "listing: lost"),
+    planted.trust_one_owners_index: (["listing_beside_a_stale_owner"], THREE, "listing"),
+    planted.send_an_event_without_writing_back: (["event_from_one_owner"], WATCHED, "backward"),
+    planted.give_out_an_unsynced_log: (["log_lost_with_the_power"], WATCHED, ("gap", "expired")),
+    planted.pass_over_a_silent_log: (["logs_out_of_reach"], WATCHED, "gap"),
+    planted.resume_past_a_trimmed_log: (["heal_all"], WATCHED | {"change_retention_s": 1}, "gap"),
+    planted.resume_past_a_purge_by_former_owners: (
+        ["delete_purged_by_former_owners"],
+        WATCHED | PURGING,
+        "gap",
+    ),
+    planted.resume_into_a_running_batch: (["resume_into_a_running_batch"], WATCHED, "backward"),
+    planted.release_by_the_own_clock: (["expiry_beside_a_late_clock"], THREE, LOST),
 }
 
 

@@ -14,6 +14,7 @@ from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import NotReady, Problem
 from kvstore.node import Node
+from kvstore.requests.listing.pages import Listing
 from kvstore.requests.quorum import Quorum
 from kvstore.settings import Settings
 from kvstore.storage.disk import HINTS, RECORDS, end_of
@@ -144,11 +145,11 @@ class Machine:
     def delete(self, key, context=None, quorum=SLOPPY):
         return self.put(key, None, context, quorum)
 
-    async def keys(self, prefix="", limit=100):
-        keys, cursor = [], b""
+    async def keys(self, prefix="", limit=100, **listing):
+        keys, cursor, listing = [], "", Listing(prefix, **listing)
         while cursor is not None:
             items, cursor = await self.call(
-                lambda node, at=cursor: node.service.page(EVERYTHING, at, prefix, limit, values=False)
+                lambda node, at=cursor: node.service.page(EVERYTHING, listing, at, limit)
             )
             keys += [key.decode() for key, _ in items]
         return keys

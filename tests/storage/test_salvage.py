@@ -30,7 +30,7 @@ def opened(path):
         try:
             store = Store(disk, stats)
             damage = Damage(store, stats, monotonic)
-            yield disk, store, Records(store, damage, lambda: 0)
+            yield disk, store, Records(store, damage, lambda: 0, lambda: True)
         finally:
             disk.close()
 

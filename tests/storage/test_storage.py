@@ -33,7 +33,7 @@ def open_on(disk):
     disk.loop = asyncio.get_running_loop()
     stats = Stats()
     store = Store(disk, stats)
-    return store, Records(store, Damage(store, stats, lambda: 0), lambda: 0), stats
+    return store, Records(store, Damage(store, stats, lambda: 0), lambda: 0, lambda: True), stats
 
 
 @given(st.lists(st.tuples(cells, st.integers(0, 2**64 - 1)), max_size=20), cells, cells)

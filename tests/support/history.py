@@ -28,12 +28,18 @@ class Op:
     end: float = inf  # Stays infinite for a request whose outcome is unknown.
     strict: bool = False
     values: tuple = ()  # What a get or a list returned.
+    bounds: tuple = ("", "")  # Of a listing; an empty end is none.
+    order: str | None = None  # That a listing asked for.
     context: object = field(default=None, repr=False)
 
     @property
     def ordered(self):
         """Whether quorum overlap, and not a clock, gives this operation its place."""
         return self.strict and self.majority
+
+    def covers(self, key):
+        start, end = (bound.encode() for bound in self.bounds)
+        return key.startswith(self.key) and start <= key.encode() < (end or b"\xff")
 
     @property
     def seen(self):
@@ -53,6 +59,7 @@ class History:
         # Keys that were only written under right clocks, which then order what quorums do not.
         self.ordered_by_clocks = set()
         self._refused = set()
+        self._events = defaultdict(list)
 
     def put(self, key, based_on=None, *, ttl_s=None, majority=True):
         return self._begin(
@@ -65,8 +72,12 @@ class History:
     def get(self, key, *, majority=True, final=False):
         return self._begin("get", key, majority=majority, final=final)
 
-    def listing(self, prefix=""):
-        return self._begin("list", prefix)
+    def listing(self, prefix="", start="", end="", order=None):
+        return self._begin("list", prefix, bounds=(start, end), order=order)
+
+    def event(self, watcher, key, values):
+        """What a watcher was told of a key, over whichever connection."""
+        self._events[watcher, key].append((self._now(), tuple(values)))
 
     def answered(self, op, *, strict, context=None, values=()):
         """A 204, 200, 404 or siblings. For a listing, `values` are the keys of all its pages."""
@@ -92,6 +103,14 @@ class History:
             f"listing: a key appears twice in {op}" for op in listings if len(set(op.values)) < len(op.values)
         ]
         found += [f"phantom: {key} in {op}" for op in listings for key in op.values if key not in by_key]
+        found += [f"outside: {key} in {op}" for op in listings for key in op.values if not op.covers(key)]
+        found += [
+            f"unsorted: {op}"
+            for op in listings
+            if op.order and list(op.values) != sorted(op.values, key=str.encode, reverse=op.order == "desc")
+        ]
+        for (watcher, key), events in self._events.items():
+            found += [f"{line}, to watcher {watcher}" for line in _check_events(by_key.get(key, ()), events)]
         for key, ops in by_key.items():
             checker = _KeyChecker(ops, self.clock_error_s)
             if key in self.ordered_by_clocks:
@@ -100,7 +119,7 @@ class History:
                 if op.kind == "get" and op.end < inf:
                     found += checker.check_read(op)
             for op in listings:
-                if key.startswith(op.key):
+                if op.covers(key):
                     found += checker.check_listed(op, key)
         return found
 
@@ -190,6 +209,25 @@ class _KeyChecker:
 
     def _surely_expired(self, put, read):
         return put.ttl_s is not None and read.start > put.end + put.ttl_s + self._clock_error_s
+
+
+def _check_events(ops, events):
+    puts = {op.value: op for op in ops if op.kind == "put"}
+    first_shown, before = {}, ()
+    for at, values in events:
+        for value in set(values).difference(before):
+            put = puts.get(value)
+            if put is None or put.start > at:
+                yield f"phantom: nobody wrote {value} before the event at {at}"
+                continue
+            # A value with a context that was shown before its own write was answered may reappear once.
+            is_back = put in first_shown and (
+                put.based_on is None or (put.ordered and put.end < first_shown[put])
+            )
+            if is_back or any(later.based_on is None and _must_replace(later, put) for later in first_shown):
+                yield f"backward: {put} was shown at {at}, after a later state"
+            first_shown.setdefault(put, at)
+        before = values
 
 
 def _may_replace(write, put):

@@ -22,11 +22,10 @@ from kvstore.requests.tally import Tally
 from kvstore.stats import Stats
 
 
-class LinearizableReader(Reader):
-    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
-        super().__init__(mesh, stats)
-        self._router = router
-        self._watermark = 0  # The highest that any owner has reported.
+class SyncedReader(Reader):
+    """Asks only for what owners have synced."""
+
+    _watermark = 0  # The highest that any owner has reported.
 
     def ask(
         self,
@@ -46,6 +45,12 @@ class LinearizableReader(Reader):
 
         positions = Positions([read.position for read in operations])
         self.mesh.peers.call(node, READ_SYNCED, positions, on_copies, epoch, deadline)
+
+
+class LinearizableReader(SyncedReader):
+    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
+        super().__init__(mesh, stats)
+        self._router = router
 
     def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
         settled = []

@@ -1,4 +1,4 @@
-"""Pages of keys in ring order, each as fresh as a strict read at a majority.
+"""Pages of keys in ring order.
 
 Every owner of the next stretch of the ring scans from the cursor. The page ends where the first of them
 stopped, and is given out once each arc in it has its quorum.
@@ -15,8 +15,8 @@ from cluster.placement.ring import CELLS, NodeId, cell_at, cell_start, key_at, o
 from cluster.rpc.methods import Message, Method
 from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.problems import NotReady, time_unknown
-from kvstore.model.versions import Version
-from kvstore.requests.quorum import STRICT, Needs, Placements
+from kvstore.requests.quorum import STRICT, CurrentPlacements, Needs
+from kvstore.requests.reads import Reading
 from kvstore.requests.tally import Tally
 from kvstore.storage.damage import Damage, refusal
 from kvstore.storage.records import Records
@@ -45,17 +45,17 @@ SCAN = Method("scan", Scan, Scanned, same_epoch=True, bulk=True)
 
 
 class Page(NamedTuple):
-    items: list[tuple[bytes, list[Version]]]
+    items: list[tuple[bytes, Reading]]
     cursor: bytes | None
 
 
-class Lister:
+class RingLister:
     def __init__(self, mesh: Mesh, records: Records, damage: Damage, timeout_s: float) -> None:
         self._mesh = mesh
         self._records = records
         self._damage = damage
         self._timeout_s = timeout_s
-        self._placements = Placements(mesh.membership.topology, mesh.membership.me.id)
+        self._placements = CurrentPlacements(mesh.membership)
         mesh.peers.serve(SCAN, self._scan)
 
     async def page(self, cursor: bytes, prefix: bytes, limit: int, *, values: bool = False) -> Page:
@@ -79,13 +79,11 @@ class Lister:
     def _gather(
         self, cursor: bytes, prefix: bytes, limit: int, values: bool, deadline: float
     ) -> "_Gathering":
-        topology = self._mesh.membership.topology
-        if self._placements.topology is not topology:
-            self._placements = Placements(topology, self._mesh.membership.me.id)
+        topology, placements = self._mesh.membership.topology, self._placements()
         spans = list(islice(spans_of(*topology.rings, start=_cell_of(cursor)), ARCS_PER_PAGE))
         first_cells: dict[Needs, int] = {}
         for start, _ in spans:
-            first_cells.setdefault(self._placements.needs(start, STRICT), start)
+            first_cells.setdefault(placements.needs(start, STRICT), start)
         gathering = _Gathering(first_cells, cell_start(spans[-1][1]))
         # Each node holds only its share of the page.
         share = min(limit, limit * topology.ring.copies * 5 // (4 * max(1, len(gathering.awaited))) + 16)
@@ -101,7 +99,7 @@ class Lister:
         for position, data in gathering.rows:
             if position < end:
                 merged[position] = merge_encoded(merged.get(position), data)
-        items: list[tuple[bytes, list[Version]]] = []
+        items: list[tuple[bytes, Reading]] = []
         now_ms, time_known = clock.now_ms(), clock.known
         for position in sorted(merged):
             if len(items) == limit:
@@ -110,7 +108,7 @@ class Lister:
             if not time_known and any(version.expires_ms for version in record.versions):
                 return None
             if versions := record.visible(now_ms):
-                items.append((key_at(position), versions))
+                items.append((key_at(position), Reading(record.clock, versions, True)))
         return Page(items, None if end == cell_start(CELLS) else end)
 
     def _scan(self, scan: Scan) -> Scanned:
@@ -134,7 +132,7 @@ class Lister:
                 last = position
                 scanned_bytes += len(data)
                 if position.startswith(scan.prefix, 8):
-                    rows.append((position, data if scan.with_values else _without_values(data)))
+                    rows.append((position, data if scan.with_values else without_values(data)))
                     reply_bytes += len(rows[-1][1])
         except CallFailed as failure:
             if failure.reason != Reason.DAMAGED or last <= scan.start:
@@ -179,7 +177,7 @@ def _cell_of(cursor: bytes) -> int:
     return cell_at(cursor.ljust(3, b"\0"))
 
 
-def _without_values(data: bytes) -> bytes:
+def without_values(data: bytes) -> bytes:
     record = decode(data)
     versions = tuple(version.without_value() for version in record.versions)
     return encode(record._replace(versions=versions, slot=None))

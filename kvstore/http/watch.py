@@ -1,0 +1,181 @@
+"""`/v1/watch` as server-sent events, and the long poll of one key."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from functools import partial
+from time import monotonic
+
+import msgspec
+
+from kvstore.http.answers import NO_STORE, SMALL_ANSWER_BYTES, Answer, Send
+from kvstore.http.exchange import Exchange
+from kvstore.http.kv import WAITING_GET_PARAMETERS
+from kvstore.http.params import is_true, key_in_path, seconds_in
+from kvstore.http.results import described
+from kvstore.model.problems import NotReady, Problem
+from kvstore.model.tags import etag
+from kvstore.requests.service import Service
+from kvstore.requests.watch.channels import Event
+from kvstore.requests.watch.stream import Update
+from kvstore.stats import Stats
+
+WAIT_S_MAX = 300
+HEARTBEAT_S = 30  # Below the minute after which proxies give up on a silent answer.
+RETRY_MS = 500
+POLL_S = 0.5
+SENDING_BYTES_MAX = 64 << 20
+_HEADERS = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no", **NO_STORE}
+
+
+class WatchRoutes:
+    def __init__(self, service: Service, stats: Stats) -> None:
+        self._service = service
+        self._stats = stats
+        self._sending = _Sending()
+
+    async def get(self, exchange: Exchange) -> Answer:
+        """What may pass is no error, since a browser gives up for good on any status but 200."""
+        query = exchange.query(("prefix", "initial", "cursor", "heartbeat"))
+        cursor, initial = exchange.headers.last_event_id or query.get("cursor", ""), is_true(query, "initial")
+        heartbeat_s = seconds_in(query, "heartbeat", 1, HEARTBEAT_S) if "heartbeat" in query else HEARTBEAT_S
+        exchange.wait_for_changes()
+        try:
+            updates = self._service.watch(
+                exchange.grant, query.get("prefix", ""), cursor, initial=initial, heartbeat_s=heartbeat_s
+            )
+            exchange.cleanup.push_async_callback(updates.aclose)
+            first = [await anext(updates)]
+        except Problem as problem:
+            if problem.status != NotReady.status:
+                raise
+            return Answer(200, _HEADERS, _farewell(problem))
+        return Answer(
+            200, _HEADERS, stream=partial(self._send_all, exchange, cursor.encode(), first, updates)
+        )
+
+    async def polled(self, get: Callable[[Exchange], Awaitable[Answer]], exchange: Exchange) -> Answer:
+        """Repeats `get` whenever the key may have changed."""
+        query = exchange.query(WAITING_GET_PARAMETERS)
+        if "wait" not in query:
+            return await get(exchange)
+        wait_s = seconds_in(query, "wait", 0, WAIT_S_MAX)
+        deadline, unchanged = monotonic() + wait_s, 304 if exchange.headers.if_none_match else 404
+        watch = partial(
+            self._service.watch_key, exchange.grant, key_in_path(exchange.tail), heartbeat_s=WAIT_S_MAX
+        )
+        await watch().aclose()  # Refuses what it cannot wait for, also if the key has changed already.
+        answer = await get(exchange)
+        exchange.wait_for_changes()
+        with suppress(TimeoutError):
+            while answer.status == unchanged and (left_s := deadline - monotonic()) > 0:
+                async with asyncio.timeout(left_s):
+                    with suppress(NotReady):
+                        async with aclosing(watch()) as updates:
+                            async for _ in updates:
+                                if (answer := await get(exchange)).status != unchanged:
+                                    return answer
+                    if self._service.watches.is_closed:
+                        raise NotReady("the node is stopping; use another")
+                    await asyncio.sleep(POLL_S)  # The key's own owners may still answer.
+                    answer = await get(exchange)
+        return answer
+
+    async def _send_all(
+        self,
+        exchange: Exchange,
+        last_id: bytes,
+        first: list[Update],
+        updates: AsyncGenerator[Update, None],
+        send: Send,
+    ) -> None:
+        try:
+            while True:
+                last_id = await self._send(
+                    exchange, first.pop() if first else await anext(updates), last_id, send
+                )
+        except Problem as problem:
+            self._stats.watches_cut_off += 1
+            await send(_farewell(problem))
+
+    async def _send(self, exchange: Exchange, update: Update, last_id: bytes, send: Send) -> bytes:
+        """The cursor holds only after the last event. The others repeat the one before it."""
+        new_id = self._service.cursor_text(update.cursor) if update.cursor else b""
+        if not update.events:
+            await send(_end(new_id, b"event: ready\ndata: {}\n" if update.is_ready else b":\n"))
+            return new_id
+        self._stats.watch_events += len(update.events)
+        parts = [part for event in update.events for part in (_text_of(event), _end(last_id))]
+        parts[-1] = _end(new_id)
+        if (size := sum(map(len, parts))) <= SMALL_ANSWER_BYTES:
+            await send(b"".join(parts))
+        else:
+            with self._sending.holding(update.events, size, exchange.request.transport):
+                for piece in _pieces(parts):
+                    await send(piece)
+        return new_id
+
+
+class _Sending:
+    """Bounds the large events that are on their way, by cutting off those who have taken longest."""
+
+    def __init__(self) -> None:
+        self._holders: dict[int, tuple[int, set[asyncio.Transport | None]]] = {}
+        self._bytes = 0
+
+    @contextmanager
+    def holding(
+        self, events: Sequence[Event], size: int, transport: asyncio.Transport | None
+    ) -> Iterator[None]:
+        name = id(events)  # Watchers of the same prefixes share them.
+        if name not in self._holders:
+            while self._holders and self._bytes + size > SENDING_BYTES_MAX:
+                for slow in filter(None, self._drop(next(iter(self._holders)))):
+                    slow.abort()
+            self._holders[name], self._bytes = (size, set()), self._bytes + size
+        holder = self._holders[name]
+        holder[1].add(transport)
+        try:
+            yield
+        finally:
+            holder[1].discard(transport)
+            if not holder[1] and self._holders.get(name) is holder:
+                self._drop(name)
+
+    def _drop(self, name: int) -> list[asyncio.Transport | None]:
+        size, transports = self._holders.pop(name)
+        self._bytes -= size
+        return list(transports)
+
+
+def _text_of(event: Event) -> bytes:
+    if not event.text:
+        data: dict[str, object] = {"key": event.key.decode()}
+        if len(event.versions) == 1:
+            data |= {"etag": etag(event.versions[0].tag), **described(event.versions[0])}
+        elif event.versions:
+            data |= {"etag": None, "siblings": list(map(described, event.versions))}
+        event.text = b"event: %b\ndata: %b\n" % (
+            b"put" if event.versions else b"delete",
+            msgspec.json.encode(data),
+        )
+    return event.text
+
+
+def _end(event_id: bytes, text: bytes = b"") -> bytes:
+    return b"%bid: %b\n\n" % (text, event_id) if event_id else text + b"\n"
+
+
+def _pieces(parts: list[bytes]) -> Iterator[bytes]:
+    piece = b""
+    for part in parts:
+        for start in range(0, len(part), SMALL_ANSWER_BYTES):
+            piece += part[start : start + SMALL_ANSWER_BYTES]
+            if len(piece) >= SMALL_ANSWER_BYTES:
+                yield piece
+                piece = b""
+    yield piece
+
+
+def _farewell(problem: Problem) -> bytes:
+    return f": {' '.join(problem.detail.split())}\nretry: {RETRY_MS}\n\n".encode()

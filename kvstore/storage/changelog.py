@@ -1,0 +1,80 @@
+"""Which keys this node has changed, for watchers. It is kept from level 2 on.
+
+An entry is written with its records, and is named by the offset of its end. Offsets count bytes. After damage
+or a wipe they start again in a new era, above all earlier ones, so a reader can always tell that it has lost
+some.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+
+from kvstore.storage.disk import CHANGES, MARKS, Change
+from kvstore.storage.store import Store
+
+FLOOR = MARKS + b"changes"  # The entries up to this offset are gone.
+BYTES_MAX = 1 << 30
+ERA_BITS = 48
+ENTRY_BYTES = 16  # About what one takes besides its keys.
+TRIMS_PER_RETENTION = 16
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+class ChangeLog:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._head: int | None = None  # Not known until it is first needed.
+        self._heads: deque[tuple[float, int]] = deque()  # By monotonic time, so no wrong clock trims the log.
+        self._grown = asyncio.Event()
+        store.on_reload(self.forget)
+
+    @property
+    def floor(self) -> int:
+        if (stored := self._store.get(FLOOR)) is None:
+            era = int.from_bytes(self._store.load("eras") or b"")
+            self._store.save("eras", (era + 1).to_bytes(2))
+            self._store.write([(FLOOR, stored := (era << ERA_BITS).to_bytes(8))])
+            self.forget()
+        return int.from_bytes(stored)
+
+    @property
+    def end(self) -> int:
+        """The offset after the last entry."""
+        floor, last = self.floor, next(self._store.scan(CHANGES, descending=True), None)
+        return max(floor, int.from_bytes(last[0])) if last else floor
+
+    def entry(self, keys: list[bytes]) -> Change:
+        """To be written at once."""
+        data = _encode(keys)
+        head = self._head = (self.end if self._head is None else self._head) + ENTRY_BYTES + len(data)
+        self._grown.set()
+        return CHANGES + head.to_bytes(8), data
+
+    def after(self, offset: int) -> Iterator[tuple[int, list[bytes]]]:
+        for end, data in self._store.scan(CHANGES, (offset + 1).to_bytes(8)):
+            yield int.from_bytes(end), _decode(data)
+
+    async def grown(self) -> None:
+        self._grown.clear()
+        await self._grown.wait()
+
+    def trim(self, now: float, retention_s: float) -> None:
+        """Time in which the node did not run does not count."""
+        floor, end, heads = self.floor, self.end, self._heads
+        if not heads or now - heads[-1][0] >= retention_s / TRIMS_PER_RETENTION:
+            heads.append((now, end))
+        kept_after = end - BYTES_MAX * 7 // 8 if end - floor > BYTES_MAX else floor
+        while heads and now - heads[0][0] > retention_s:
+            kept_after = max(kept_after, heads.popleft()[1])
+        if kept_after > floor:
+            self._store.write([(FLOOR, kept_after.to_bytes(8))])
+            self._store.delete_ranges([(CHANGES, CHANGES + (kept_after + 1).to_bytes(8))])
+
+    def forget(self) -> None:
+        """The stored log has changed underneath."""
+        self._head = None
+        self._heads.clear()

@@ -1,0 +1,49 @@
+"""The keys that have a value here, in the order of their bytes. It is kept from level 2 on.
+
+A write changes it only when a key appears or goes. Records from before are added in the background.
+"""
+
+from collections.abc import Callable, Iterator
+
+from cluster.moves.records import first_batch
+from cluster.placement.ring import CELLS, cell_at, cell_start, key_at
+from kvstore.model.encoding import LIVE
+from kvstore.storage.damage import Damage
+from kvstore.storage.deadlines import Deadlines
+from kvstore.storage.disk import INDEX, MARKS, RECORDS, Change
+from kvstore.storage.store import Store
+
+BUILT_BELOW = MARKS + b"index"  # A position.
+BUILD_RECORDS = 1000
+BUILD_BYTES = 2 << 20
+_END = cell_start(CELLS)
+
+
+class KeyIndex:
+    def __init__(
+        self, store: Store, damage: Damage, deadlines: Deadlines, is_kept: Callable[[], bool]
+    ) -> None:
+        self._store, self._damage, self._deadlines = store, damage, deadlines
+        self._is_kept = is_kept
+        self.share_built = 0.0
+
+    def build_some(self) -> bool:
+        """Add the next records, and their deadlines. Returns whether the index is whole."""
+        self._damage.check_counted()
+        if not self._is_kept():
+            return False
+        built_below = self._store.get(BUILT_BELOW) or b""
+        if built_below != _END:
+            rows = first_batch(self._store.scan(RECORDS, built_below), BUILD_RECORDS, BUILD_BYTES)
+            changes: list[Change] = []
+            for position, record in rows:
+                if record[2] & LIVE:
+                    changes.append((INDEX + key_at(position), b""))
+                    self._deadlines.add_changes(changes, RECORDS + position, None, record)
+            built_below = rows[-1][0] + b"\0" if rows else _END
+            self._store.write([*changes, (BUILT_BELOW, built_below)])
+        self.share_built = 1 if built_below == _END else min(0.9999, cell_at(built_below) / CELLS)
+        return built_below == _END
+
+    def keys(self, start: bytes, end: bytes, descending: bool) -> Iterator[bytes]:
+        return (key for key, _ in self._store.scan(INDEX, start, end, descending))

@@ -1,0 +1,135 @@
+"""Races for listings and watches. `races.py` says what a race is."""
+
+import asyncio
+from contextlib import contextmanager, suppress
+
+from cluster.placement.ring import position_of
+from kvstore.model.problems import Problem
+from tests.simulation.disk import SYNC_S
+
+WATCH_RACES = [
+    "listing_beside_a_stale_owner",
+    "event_from_one_owner",
+    "log_lost_with_the_power",
+    "logs_out_of_reach",
+    "resume_into_a_running_batch",
+    "delete_purged_by_former_owners",
+    "expiry_beside_a_late_clock",
+]
+
+
+class WatchRaces:
+    async def listing_beside_a_stale_owner(self, key, sound, other, stale):
+        await self._write(sound, self._history.put(key))
+        self._cut_off(stale)
+        await self._write(sound, self._history.delete(key))
+        self._cut_off(other)
+        op = self._history.listing(key, order="asc")
+        with suppress(Problem):
+            self._history.answered(op, strict=True, values=await stale.keys(key, is_sorted=True))
+        self._faults.inflict("heal_all", stale)
+
+    async def event_from_one_owner(self, key, lone, one, other):
+        """A failed write is on one owner. The watcher meets it, and then starts again without that owner."""
+        with self._scripted():
+            await self._write(lone, self._history.put(key))
+            self._faults.intercept(
+                lambda source, _, frame: 30 * (b"store" in frame and key.encode() in frame)
+            )
+            self._network.mute(lone, b"root", b"deliver")
+            self._faults.errand(self._write(lone, self._history.put(key)))
+            await self._watcher.visit(lone, 0.2)
+            self._cut_off(lone)
+            self._watcher.cursor = ""
+            await self._watcher.visit(one, 0.3)
+
+    async def log_lost_with_the_power(self, key, *owners):
+        """The watcher is past entries that no disk has synced. Later ones get their offsets."""
+        with self._scripted():
+            self._faults.disturb()
+            visit = self._faults.errand(self._watcher.visit(owners[0], 1.5))
+            await asyncio.sleep(0.1)
+            for owner in owners:
+                owner.disk.sync_s = 4
+            self._faults.errand(
+                self._write(owners[0], self._history.put(self._new_key(f"un{key}/of-some-length")))
+            )
+            await visit
+            for owner in owners:
+                owner.disk.sync_s = SYNC_S
+                self._faults.inflict("restart", owner)
+            await self._write(owners[0], self._history.put(key))
+
+    async def logs_out_of_reach(self, key, first, second, third):
+        """A write reaches its owners one by one, and at each resume the last of them is out of reach."""
+        with self._scripted():
+            await self._watcher.visit(first, 0.1)
+            visits = [self._faults.errand(self._watcher.visit(owner, 0.01)) for owner in (second, third)]
+            await asyncio.gather(*visits)
+            self._faults.intercept(lambda _, __, frame: 30 * (b"store" in frame and key.encode() in frame))
+            for owner in (first, second, third):
+                self._network.mute(owner, b"root", b"deliver")
+            await self._write(first, self._history.put(key))
+            for holder, via in ((first, second), (second, third), (third, first)):
+                await self._pass_on(key, first, holder)
+                self._faults.disturb()
+                self._network.mute(holder, b"read_log", b"read_synced")
+                await self._watcher.visit(via, 1.3)
+                self._network.muted -= {(holder.address, b"read_log"), (holder.address, b"read_synced")}
+
+    async def resume_into_a_running_batch(self, key, slow, one, other):
+        """A node's feed has read a key, but waits for another. A watcher that has seen more resumes there."""
+        with self._scripted():
+            await self._watcher.visit(slow, 0.1)
+            self._faults.errand(self._watcher.loiter(slow, 1))
+            await asyncio.sleep(0.05)
+            self._faults.intercept(lambda _, to, frame: 0.25 * (to == slow.address and first.value in frame))
+            first = self._history.put(key)
+            await self._write(one, first)
+            await asyncio.sleep(0.02)
+            await self._write(one, self._history.put(key))
+            await self._watcher.visit(one, 0.05)
+            await self._watcher.visit(slow, 0.5)
+
+    async def delete_purged_by_former_owners(self, key, *owners):
+        with self._scripted():
+            await self._write(owners[0], self._history.put(key))
+            await self._watcher.visit(owners[0], 0.2)
+            await self._write(owners[0], self._history.delete(key))
+            await asyncio.sleep(2.5)
+            self._faults.inflict("hand_over_to_new_members", owners[0])
+            await asyncio.sleep(4)
+
+    async def expiry_beside_a_late_clock(self, key, ahead, *_):
+        await self._write(ahead, self._history.put(key, ttl_s=900))
+        self._faults.inflict("clock_jump", ahead)
+        await asyncio.sleep(1.2)
+
+    def _cut_off(self, machine):
+        self._faults.disturb()
+        self._network.cut = set()
+        self._network.partition([machine], [m for m in self._world.machines if m is not machine])
+        self._network.mute(machine, b"root", b"deliver")
+
+    def _new_key(self, key):
+        self._load.keys.append(key)
+        return key
+
+    async def _pass_on(self, key, source, target):
+        """As anti-entropy would, at a moment of the race's choosing."""
+
+        async def merge(node):
+            if record := source.record(key):
+                node.records.merge([(position_of(key.encode()), record)])
+
+        await target.call(merge)
+        await asyncio.sleep(0.01)
+
+    @contextmanager
+    def _scripted(self):
+        self._watcher.is_scripted = True
+        try:
+            yield
+        finally:
+            self._watcher.is_scripted = False
+            self._faults.inflict("heal_all", self._world.machines[0])
