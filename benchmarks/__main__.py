@@ -11,12 +11,14 @@ from benchmarks.scenarios import (
     damage,
     healing,
     idle,
+    listing,
     mixes,
     moves,
     overload,
     peers,
     planning,
     scale,
+    watchers,
 )
 
 app = typer.Typer(
@@ -28,6 +30,8 @@ for command in (
     peers.peers,
     chart,
     atomic.atomic,
+    listing.listing,
+    watchers.watchers,
     mixes.mixes,
     overload.overload,
     clients.clients,

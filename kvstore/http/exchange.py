@@ -1,8 +1,8 @@
 """One request that aiohttp serves: its body, and its part of the node's memory."""
 
 import asyncio
-from collections.abc import Collection, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncGenerator, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol, TypeVar, cast
@@ -48,15 +48,14 @@ class Exchange:
     grant: Grant
     load: Load
     large: LargeRequests
-    cleanup: AsyncExitStack  # Unwound once the answer has been sent.
     held_bytes: int = 0
     is_waiting: bool = False
+    updates: AsyncGenerator[object, None] | None = None  # Those of a watch, to be closed with the request.
 
     def wait_for_changes(self) -> None:
         """From here on, the request ends when its client hangs up, and its time is no latency."""
         self.is_waiting = True
         cast(HangUps, self.request.protocol).cancel_on_hang_up = asyncio.current_task()
-        self.cleanup.callback(setattr, self.request.protocol, "cancel_on_hang_up", None)
         if self.request.transport is None:
             raise asyncio.CancelledError
 
@@ -79,11 +78,15 @@ class Exchange:
         self.load.held_bytes += size
         self.held_bytes += size
 
-    def release(self) -> None:
+    async def end(self) -> None:
         self.load.held_bytes -= self.held_bytes
         self.load.released_bytes += self.held_bytes
         if self.request.transport is None or self.request.transport.is_closing():
             self.load.abandoned_bytes += self.held_bytes
+        if self.is_waiting:
+            cast(HangUps, self.request.protocol).cancel_on_hang_up = None
+        if self.updates:
+            await self.updates.aclose()
 
     async def body(self, limit: int, what: str) -> bytes:
         """Whatever refuses a body by its stated length does so before any of it is read."""

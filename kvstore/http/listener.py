@@ -23,6 +23,7 @@ BACKLOG = 4096
 ACCEPTS_PER_TICK = 64
 HANDSHAKE_S = 10.0
 SWEEP_S = 0.5
+SWEEP_S_EACH = 0.0005  # More for each connection, so that thousands of idle ones cost little.
 CLOSED_AT_ONCE = 1 / 16  # Of the limit, so that the search for the idlest is rare.
 STUCK_S = 1.0  # A request that has run this long may be cut off too, if no connection is idle.
 
@@ -35,7 +36,9 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._sockets: list[socket.socket] = []
-        self._connections: dict[Connection, asyncio.Task[None]] = {}  # Each with the task that opens it.
+        self._connections: dict[
+            Connection, asyncio.Task[None] | None
+        ] = {}  # With the task that is opening it.
         # The other half is for the database and the links to peers, which clients must not starve.
         self._connections_max = _raise_file_limit(2 * CONNECTIONS_MAX) // 2
 
@@ -96,6 +99,8 @@ class Listener:
         except OSError:
             accepted.close()
             self._forget(connection)
+        if connection in self._connections:
+            self._connections[connection] = None
 
     def _forget(self, connection: Connection) -> None:
         self._connections.pop(connection, None)
@@ -111,7 +116,8 @@ class Listener:
         # One that has only just come may not have been read yet, so it goes after those that are stuck.
         spare.sort(key=lambda c: (c.active_at >= stuck_since, c.is_busy, c.active_at))
         for connection in spare[: int(self._connections_max * CLOSED_AT_ONCE) + 1]:
-            self._connections[connection].cancel()
+            if opening := self._connections[connection]:
+                opening.cancel()
             connection.abort()
             self._forget(connection)
         return bool(spare)
@@ -120,6 +126,7 @@ class Listener:
         now = monotonic()
         for connection in list(self._connections):
             connection.check_patience(now)
+        await asyncio.sleep(len(self._connections) * SWEEP_S_EACH)
 
 
 def _close_if_cancelled(accepted: socket.socket, opening: asyncio.Task[None]) -> None:

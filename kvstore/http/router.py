@@ -6,7 +6,7 @@ It routes on the raw path, because a general router would normalise or decode ke
 import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 from http import HTTPStatus
 from time import monotonic
@@ -104,30 +104,21 @@ class Router:
         exchange = None
         self.load.requests += 1
         try:
-            async with AsyncExitStack() as held:
-                try:
-                    headers = headers_of(request.raw_headers)
-                    grant = self.access.grant(headers, endpoint.role if endpoint else Role.NONE)
-                    exchange = Exchange(
-                        request,
-                        path[len(route) :],
-                        raw_query,
-                        headers,
-                        grant,
-                        self.load,
-                        self.admission.large,
-                        held,
-                    )
-                    held.callback(exchange.release)
-                    result = prepared or (await _run(endpoint, exchange) if endpoint else self._refuse(route))
-                    # Not for a POST, since `overloaded` promises that nothing was changed.
-                    if len(result.body) > SMALL_ANSWER_BYTES and request.method != "POST":
-                        exchange.hold(len(result.body))
-                except Problem as problem:
-                    result = problem_answer(problem)
-                del prepared
-                status = result.status
-                yield result
+            try:
+                headers = headers_of(request.raw_headers)
+                grant = self.access.grant(headers, endpoint.role if endpoint else Role.NONE)
+                exchange = Exchange(
+                    request, path[len(route) :], raw_query, headers, grant, self.load, self.admission.large
+                )
+                result = prepared or (await _run(endpoint, exchange) if endpoint else self._refuse(route))
+                # Not for a POST, since `overloaded` promises that nothing was changed.
+                if len(result.body) > SMALL_ANSWER_BYTES and request.method != "POST":
+                    exchange.hold(len(result.body))
+            except Problem as problem:
+                result = problem_answer(problem)
+            del prepared
+            status = result.status
+            yield result
         except asyncio.CancelledError:
             status = HUNG_UP if status == HTTPStatus.INTERNAL_SERVER_ERROR else status
             raise
@@ -136,6 +127,8 @@ class Router:
             took_s = None if exchange and exchange.is_waiting else monotonic() - started
             # A client must not be able to invent labels.
             self.count(route, request.method if endpoint else "other", status, took_s)
+            if exchange:
+                await exchange.end()
 
     def _refuse(self, route: str) -> Answer:
         if not route:

@@ -21,7 +21,7 @@ from kvstore.requests.watch.stream import Update
 from kvstore.stats import Stats
 
 WAIT_S_MAX = 300
-HEARTBEAT_S = 30  # Below the minute after which proxies give up on a silent answer.
+HEARTBEAT_S = 45  # Below the minute after which proxies give up on a silent answer.
 RETRY_MS = 500
 POLL_S = 0.5
 SENDING_BYTES_MAX = 64 << 20
@@ -44,7 +44,7 @@ class WatchRoutes:
             updates = self._service.watch(
                 exchange.grant, query.get("prefix", ""), cursor, initial=initial, heartbeat_s=heartbeat_s
             )
-            exchange.cleanup.push_async_callback(updates.aclose)
+            exchange.updates = updates
             first = [await anext(updates)]
         except Problem as problem:
             if problem.status != NotReady.status:

@@ -76,14 +76,13 @@ def scan(
     database: Rdict, start: bytes, end: bytes, descending: bool = False
 ) -> Iterator[tuple[bytes, bytes]]:
     bounds = ReadOptions()
-    bounds.set_iterate_lower_bound(start)
     bounds.set_iterate_upper_bound(end)
     try:
         cursor = database.iter(bounds)
         try:
             cursor.seek_to_last() if descending else cursor.seek(start)
-            while cursor.valid():
-                yield cursor.key(), cursor.value()
+            while cursor.valid() and (key := cursor.key()) >= start:  # rocksdict ignores a lower bound.
+                yield key, cursor.value()
                 cursor.prev() if descending else cursor.next()
             cursor.status()  # Without this, a damaged block would look like the end.
         finally:

@@ -7,6 +7,7 @@ from random import Random
 
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
+from tests.chaos.watcher import Watcher
 from tests.support.history import History
 from tests.support.linearizability import AtomicHistory
 from tests.support.processes import wait_until
@@ -35,11 +36,15 @@ class Outcome:
 
 def run(cluster, seed, duration_s):
     """Takes five nodes with `FLAGS`. Lasts at least until each kind of ring change has been made."""
-    with Load([node.url for node in cluster], seed=seed, atomic=True) as load:
-        chaos = Chaos(cluster, load, Random(seed))
-        chaos.play(duration_s)
-    cluster.wait_settled(chaos.members, SETTLE_S)
-    violations = audit(load, {node.name: node.url for node in chaos.members})
+    load = Load([node.url for node in cluster], seed=seed, atomic=True)
+    chaos = Chaos(cluster, load, Random(seed))
+    with Watcher(lambda: [node.url for node in chaos.members], load.history, seed) as watcher:
+        with load:
+            chaos.play(duration_s)
+        cluster.wait_settled(chaos.members, SETTLE_S)
+        gaps = watcher.gaps()
+    print(f"the watcher got {watcher.events:,} events")
+    violations = audit(load, {node.name: node.url for node in chaos.members}) + gaps
     return Outcome(chaos.faults, load.history, load.atomic_history, len(load.failures), violations)
 
 

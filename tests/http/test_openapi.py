@@ -22,6 +22,16 @@ response_schema_conformance.enabled = true
 [[operations]]
 include-operation-id = ["get", "getLocal", "increment", "touch"]
 checks.content_type_conformance.enabled = false
+parameters = { wait = "0" }
+
+# A watch never ends.
+[[operations]]
+include-operation-id = "watch"
+enabled = false
+
+[[operations]]
+include-operation-id = "deletePrefix"
+parameters = { prefix = "fuzzed/" }
 
 # Schemathesis learns the members' names, and would drain them.
 [[operations]]

@@ -31,6 +31,11 @@ def test_atomic_operations_keep_a_shop_right(cluster):
     ]
 
 
+def test_a_copy_of_feature_flags_follows_writes_deletes_and_expiry(cluster):
+    printed = lines_printed_by("feature_flags.py", cluster[0])
+    assert printed == ["loaded: True", "removed: True", "sale began: True", "sale expired: True"]
+
+
 def test_concurrent_writers_lose_no_item_of_the_cart(cluster):
     assert lines_printed_by("shopping_cart.py", cluster[0]) == ["5 apple", "5 bread", "5 milk"]
 

@@ -331,7 +331,7 @@ def send_an_event_without_writing_back(patch):
 
 
 def give_out_an_unsynced_log(patch):
-    for method in (logs.READ_LOG, logs.AWAIT_LOG):
+    for method in (logs.READ_LOG, logs.CONFIRM_LOG):
         patch.setattr(method, "durable", False)
 
 

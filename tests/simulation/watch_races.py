@@ -20,13 +20,17 @@ WATCH_RACES = [
 
 class WatchRaces:
     async def listing_beside_a_stale_owner(self, key, sound, other, stale):
-        await self._write(sound, self._history.put(key))
+        """Deleted keys fill its reply. After them comes a key of which it has the only copy in reach."""
+        deleted = [key, *(self._new_key(f"{key}/{index}") for index in range(2))]
+        await asyncio.gather(*(self._write(sound, self._history.put(each)) for each in deleted))
         self._cut_off(stale)
-        await self._write(sound, self._history.delete(key))
+        await asyncio.gather(*(self._write(sound, self._history.delete(each)) for each in deleted))
+        self._cut_off(sound)
+        await self._write(other, self._history.put(self._new_key(f"{key}/last")))
         self._cut_off(other)
         op = self._history.listing(key, order="asc")
         with suppress(Problem):
-            self._history.answered(op, strict=True, values=await stale.keys(key, is_sorted=True))
+            self._history.answered(op, strict=True, values=await stale.keys(key, 1, is_sorted=True))
         self._faults.inflict("heal_all", stale)
 
     async def event_from_one_owner(self, key, lone, one, other):
@@ -46,14 +50,12 @@ class WatchRaces:
     async def log_lost_with_the_power(self, key, *owners):
         """The watcher is past entries that no disk has synced. Later ones get their offsets."""
         with self._scripted():
-            self._faults.disturb()
-            visit = self._faults.errand(self._watcher.visit(owners[0], 1.5))
+            visit = self._faults.errand(self._watcher.visit(owners[0], 1.2))
             await asyncio.sleep(0.1)
+            self._faults.disturb()
             for owner in owners:
                 owner.disk.sync_s = 4
-            self._faults.errand(
-                self._write(owners[0], self._history.put(self._new_key(f"un{key}/of-some-length")))
-            )
+            self._faults.errand(self._write(owners[0], self._history.put(self._new_key(f"unwatched/{key}"))))
             await visit
             for owner in owners:
                 owner.disk.sync_s = SYNC_S
@@ -86,7 +88,7 @@ class WatchRaces:
             self._faults.intercept(lambda _, to, frame: 0.25 * (to == slow.address and first.value in frame))
             first = self._history.put(key)
             await self._write(one, first)
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.08)
             await self._write(one, self._history.put(key))
             await self._watcher.visit(one, 0.05)
             await self._watcher.visit(slow, 0.5)

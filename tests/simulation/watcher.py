@@ -3,11 +3,13 @@
 import asyncio
 from contextlib import aclosing, suppress
 
-from kvstore.model.grants import EVERYTHING
+from kvstore.model.grants import Grant, Role
 from kvstore.model.problems import CursorExpired, Problem
 from kvstore.requests.quorum import Quorum
 
 PATIENCE_S = 12
+PREFIXES = ("cart/", "mixed/", "plain/", "race/", "rare/", "still/")
+GRANT = Grant((Role.READ, prefix.encode()) for prefix in PREFIXES)
 STRICT = Quorum(strict=True)
 
 
@@ -45,7 +47,7 @@ class Watcher:
 
         async def follow(node):
             self._draft = {}
-            updates = node.service.watch(EVERYTHING, "", self.cursor, initial=True, heartbeat_s=1)
+            updates = node.service.watch(GRANT, "", self.cursor, initial=True, heartbeat_s=1)
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds), aclosing(updates):
                     async for update in updates:
@@ -74,7 +76,7 @@ class Watcher:
             with suppress(TimeoutError):
                 async with (
                     asyncio.timeout(seconds),
-                    aclosing(node.service.watch(EVERYTHING, "", heartbeat_s=1)) as updates,
+                    aclosing(node.service.watch(GRANT, "", heartbeat_s=1)) as updates,
                 ):
                     async for _ in updates:
                         pass
@@ -88,7 +90,7 @@ class Watcher:
             machine = self._rng.choice(world.members())
             await self.visit(machine, 0.1 if world.now < deadline - PATIENCE_S + 0.2 else 1)
             keys = sorted({*self.copy, *self._load.keys})
-            held = {key: (await machine.get(key, STRICT)).values for key in keys if key != "large"}
+            held = {key: (await machine.get(key, STRICT)).values for key in keys if key.startswith(PREFIXES)}
             found = [
                 f"gap: the watcher has {self.copy.get(key)} for {key}, and the store {values}"
                 for key, values in held.items()
@@ -101,8 +103,7 @@ class Watcher:
         for event in update.events:
             key, values = event.key.decode(), sorted(version.value for version in event.versions)
             (self.copy if self.cursor else self._draft)[key] = values
-            if not key.startswith(("large", "atomic/")):
-                self._load.history.event(0, key, values)
+            self._load.history.event(0, key, values)
         if update.cursor:
             if not self.cursor:
                 self.copy = self._draft

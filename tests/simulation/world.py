@@ -146,8 +146,9 @@ class Machine:
         return self.put(key, None, context, quorum)
 
     async def keys(self, prefix="", limit=100, **listing):
+        """It stops at a repeated key, or a broken listing could go round for ever."""
         keys, cursor, listing = [], "", Listing(prefix, **listing)
-        while cursor is not None:
+        while cursor is not None and len(set(keys[-50:])) == len(keys[-50:]):
             items, cursor = await self.call(
                 lambda node, at=cursor: node.service.page(EVERYTHING, listing, at, limit)
             )

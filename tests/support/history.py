@@ -110,7 +110,8 @@ class History:
             if op.order and list(op.values) != sorted(op.values, key=str.encode, reverse=op.order == "desc")
         ]
         for (watcher, key), events in self._events.items():
-            found += [f"{line}, to watcher {watcher}" for line in _check_events(by_key.get(key, ()), events)]
+            if key in by_key:
+                found += [f"{line}, to watcher {watcher}" for line in _check_events(by_key[key], events)]
         for key, ops in by_key.items():
             checker = _KeyChecker(ops, self.clock_error_s)
             if key in self.ordered_by_clocks:

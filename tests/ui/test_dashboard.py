@@ -166,3 +166,20 @@ def test_a_guarded_cluster_asks_for_a_token(dashboard, tmp_path):
             page.get_by_role("button", name="Sign in").click()
         expect(row_of(page, "n1")).to_be_visible()
         assert "reader" not in page.url + page.content()
+
+
+def test_an_event_source_follows_a_stream_through_a_restart(dashboard, tmp_path):
+    with Cluster(tmp_path) as nodes:
+        page = dashboard(nodes[0])
+        page.evaluate("""() => {
+            window.seen = [];
+            const source = new EventSource("/v1/watch?prefix=flag/");
+            for (const kind of ["ready", "put"]) {
+                source.addEventListener(kind, (event) => seen.push(JSON.parse(event.data).key ?? kind));
+            }
+        }""")
+        wait_until(lambda: "ready" in page.evaluate("seen"))
+        nodes[0].kill()
+        nodes[1].http.put("/v1/kv/flag/missed").raise_for_status()
+        nodes[0].start()
+        wait_until(lambda: "flag/missed" in page.evaluate("seen"))

@@ -56,11 +56,28 @@ class Channel:
         self.tail = Link()
         self.audience = 0  # It changes when a watcher joins, for whom nothing is a repeat.
         self.watchers = 0
-        self.stirred = asyncio.Event()
+        self._sleepers: dict[
+            asyncio.Future[None], None
+        ] = {}  # An `Event` and a time-out take twice the memory.
 
     def wake(self) -> None:
-        self.stirred.set()
-        self.stirred.clear()
+        for sleeper in self._sleepers:
+            _wake(sleeper)
+
+    async def sleep(self, loop: asyncio.AbstractEventLoop, until: float) -> None:
+        """Or until the channel is woken."""
+        self._sleepers[sleeper := loop.create_future()] = None
+        timer = loop.call_at(until + 0.001, _wake, sleeper)  # uvloop rounds to milliseconds.
+        try:
+            await sleeper
+        finally:
+            timer.cancel()
+            del self._sleepers[sleeper]
+
+
+def _wake(sleeper: asyncio.Future[None]) -> None:
+    if not sleeper.done():
+        sleeper.set_result(None)
 
 
 class Channels:

@@ -7,7 +7,6 @@ its cursor keeps the old offset, and it catches up when that member answers agai
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from cluster.membership.mesh import Mesh
@@ -56,10 +55,9 @@ class Watches:
             raise Overloaded(f"the node has its limit of {WATCHERS_MAX} watchers; use another")
         with self.feed.channels.watching(prefixes) as channel:
             self.feed.start()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.settings.request_timeout_s):
-                    while not (self.feed.is_whole or self.is_closed):
-                        await channel.stirred.wait()
+            until = self.mesh.loop.time() + self.settings.request_timeout_s
+            while not (self.feed.is_whole or self.is_closed) and self.mesh.loop.time() < until:
+                await channel.sleep(self.mesh.loop, until)
             stream = Stream(self, channel, cursor, heartbeat_s)
             if cursor is None:
                 if initial:
@@ -133,11 +131,9 @@ class Stream:
                 return None
             if loop.time() >= heartbeat_at:
                 return Update((), self._advanced())
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(
-                    min(heartbeat_at, loop.time() + OWED_CHECK_S) if owed else heartbeat_at
-                ):
-                    await self._channel.stirred.wait()
+            await self._channel.sleep(
+                loop, min(heartbeat_at, loop.time() + OWED_CHECK_S) if owed else heartbeat_at
+            )
 
     def _advanced(self) -> Cursor:
         """To the feed's place, if every event before that has been taken."""
