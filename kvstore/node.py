@@ -107,11 +107,11 @@ class Node:
         timeout_s = settings.request_timeout_s
         lister = SortedLister(mesh, reader, records, damage, timeout_s)
         LogServer(mesh, records)
-        feed = Feed(mesh, SettledReader(mesh, stats), tasks, timeout_s)
         acceptor = Acceptor(mesh, replica, records, damage, store)
         atomics = AtomicRouter(
             mesh, Proposer(mesh, acceptor, records, stats, env.rng), settings.request_timeout_s
         )
+        feed = Feed(mesh, SettledReader(mesh, stats, atomics), tasks, timeout_s)
         self.service = Service(
             mesh,
             reader,

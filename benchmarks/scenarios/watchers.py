@@ -23,6 +23,7 @@ from benchmarks.systems.lineup import Contender, available, start
 
 IDLE_WATCHERS = 5000
 IDLE_S = 45  # One heartbeat for each.
+BASE_S = 10
 # Each with its number of writes, and whether all watch the same key.
 SHAPES = {"a key each": (500, False), "all on one key": (15, True)}
 LIVE = re.compile(rb'event: ready|"created":true')
@@ -128,10 +129,14 @@ async def _delays(system, count, writes, is_shared):
 
 
 async def _idle(system):
-    """The CPU is all that the node uses, with its gossip. The memory is what the watchers add."""
+    """What the watchers add to a node that does nothing else."""
     node = psutil.Process(system.pids[0])
-    before_bytes = node.memory_info().rss
+    before_bytes, before_s = node.memory_info().rss, cpu_s([node.pid])
+    await asyncio.sleep(BASE_S)
+    base = (cpu_s([node.pid]) - before_s) / BASE_S
     async with _watching(system, [f"idle/{index}/" for index in range(IDLE_WATCHERS)]):
         before_s = cpu_s([node.pid])
         await asyncio.sleep(IDLE_S)
-        return 100 * (cpu_s([node.pid]) - before_s) / IDLE_S, (node.memory_info().rss - before_bytes) / 2**20
+        return 100 * ((cpu_s([node.pid]) - before_s) / IDLE_S - base), (
+            node.memory_info().rss - before_bytes
+        ) / 2**20

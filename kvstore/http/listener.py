@@ -23,7 +23,7 @@ BACKLOG = 4096
 ACCEPTS_PER_TICK = 64
 HANDSHAKE_S = 10.0
 SWEEP_S = 0.5
-SWEEP_S_EACH = 0.0005  # More for each connection, so that thousands of idle ones cost little.
+SWEEP_S_EACH = 0.001  # More for each connection, so that thousands of idle ones cost little.
 CLOSED_AT_ONCE = 1 / 16  # Of the limit, so that the search for the idlest is rare.
 STUCK_S = 1.0  # A request that has run this long may be cut off too, if no connection is idle.
 

@@ -72,7 +72,9 @@ class WatchRoutes:
                 async with asyncio.timeout(left_s):
                     with suppress(NotReady):
                         async with aclosing(watch()) as updates:
-                            async for _ in updates:
+                            async for update in updates:
+                                if update.events and query.get("quorum") != "linearizable":
+                                    exchange.raw_query = "quorum=strict"  # A smaller one could miss it.
                                 if (answer := await get(exchange)).status != unchanged:
                                     return answer
                     if self._service.watches.is_closed:
@@ -91,6 +93,11 @@ class WatchRoutes:
     ) -> None:
         try:
             while True:
+                while (
+                    not (first or last_id) and self._sending.is_crowded
+                ):  # Existing keys can wait their turn.
+                    await send(b":\n\n")
+                    await asyncio.sleep(POLL_S)
                 last_id = await self._send(
                     exchange, first.pop() if first else await anext(updates), last_id, send
                 )
@@ -122,6 +129,10 @@ class _Sending:
     def __init__(self) -> None:
         self._holders: dict[int, tuple[int, set[asyncio.Transport | None]]] = {}
         self._bytes = 0
+
+    @property
+    def is_crowded(self) -> bool:
+        return self._bytes > SENDING_BYTES_MAX // 4
 
     @contextmanager
     def holding(

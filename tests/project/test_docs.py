@@ -13,7 +13,7 @@ from tests.support.processes import Cluster
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/consistency.md", "docs/atomic.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/consistency.md", "docs/atomic.md", "docs/watching.md"])
 def test_the_console_examples_print_what_they_show(cluster, missing, tmp_path, page):
     if not (shutil.which("curl") and shutil.which("jq")):
         missing("needs curl and jq")

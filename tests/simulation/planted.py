@@ -331,7 +331,7 @@ def send_an_event_without_writing_back(patch):
 
 
 def give_out_an_unsynced_log(patch):
-    for method in (logs.READ_LOG, logs.CONFIRM_LOG):
+    for method in (logs.READ_LOG, logs.AWAIT_LOG):
         patch.setattr(method, "durable", False)
 
 
@@ -360,3 +360,7 @@ def release_by_the_own_clock(patch):
         return release(self, int(self._clock._wall() * 1000))
 
     patch.setattr(Expirer, "_release_some", early)
+
+
+def tell_of_an_unsettled_expiry(patch):
+    patch.setattr(SettledReader, "_has_expired", lambda self, record: False)

@@ -100,7 +100,8 @@ PLANTED = {
         "gap",
     ),
     planted.resume_into_a_running_batch: (["resume_into_a_running_batch"], WATCHED, "backward"),
-    planted.release_by_the_own_clock: (["expiry_beside_a_late_clock"], THREE, LOST),
+    planted.tell_of_an_unsettled_expiry: (["expiry_under_a_touch"], WATCHED, "backward"),
+    planted.release_by_the_own_clock: (["expiry_beside_a_wrong_clock"], THREE, LOST),
 }
 
 

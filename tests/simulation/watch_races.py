@@ -4,7 +4,9 @@ import asyncio
 from contextlib import contextmanager, suppress
 
 from cluster.placement.ring import position_of
+from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import Problem
+from kvstore.requests.quorum import LINEARIZABLE
 from tests.simulation.disk import SYNC_S
 
 WATCH_RACES = [
@@ -14,7 +16,8 @@ WATCH_RACES = [
     "logs_out_of_reach",
     "resume_into_a_running_batch",
     "delete_purged_by_former_owners",
-    "expiry_beside_a_late_clock",
+    "expiry_beside_a_wrong_clock",
+    "expiry_under_a_touch",
 ]
 
 
@@ -102,7 +105,23 @@ class WatchRaces:
             self._faults.inflict("hand_over_to_new_members", owners[0])
             await asyncio.sleep(4)
 
-    async def expiry_beside_a_late_clock(self, key, ahead, *_):
+    async def expiry_under_a_touch(self, key, via, *_):
+        """A touch is accepted but not committed before the deadline. A later read finishes it."""
+        with self._scripted():
+            key = f"atomic/touched/{key}"
+            await via.put(key, b"1", ttl_s=1)
+            first, *others = self._world.owners(key)
+            self._faults.intercept(lambda _, __, frame: 30 * (b"commit_keys" in frame))
+            self._faults.errand(first.call(lambda node: node.service.touch(EVERYTHING, key, 900).ended()))
+            await asyncio.sleep(0.05)
+            self._faults.intercept(None)
+            self._cut_off(first)
+            await self._watcher.visit(self._rng.choice(others or [via]), 2.5)
+            self._faults.inflict("heal_all", first)
+            await via.get(key, LINEARIZABLE)
+            await self._watcher.visit(via, 0.3)
+
+    async def expiry_beside_a_wrong_clock(self, key, ahead, *_):
         await self._write(ahead, self._history.put(key, ttl_s=900))
         self._faults.inflict("clock_jump", ahead)
         await asyncio.sleep(1.2)

@@ -8,7 +8,7 @@ from kvstore.model.problems import CursorExpired, Problem
 from kvstore.requests.quorum import Quorum
 
 PATIENCE_S = 12
-PREFIXES = ("cart/", "mixed/", "plain/", "race/", "rare/", "still/")
+PREFIXES = ("atomic/touched/", "cart/", "mixed/", "plain/", "race/", "rare/", "still/")
 GRANT = Grant((Role.READ, prefix.encode()) for prefix in PREFIXES)
 STRICT = Quorum(strict=True)
 
@@ -19,6 +19,8 @@ class Watcher:
         self.copy, self._draft = {}, {}
         self.cursor = ""
         self.expiries = 0
+        self._shown, self._ended = set(), set()
+        self.revivals = []
         self.is_scripted = self.ending = False
         self._visit = None
 
@@ -97,13 +99,17 @@ class Watcher:
                 if self.copy.get(key, []) != values
             ]
             if not found or world.now > deadline:
-                return found
+                return found + self.revivals
 
     def _take(self, update, service):
         for event in update.events:
             key, values = event.key.decode(), sorted(version.value for version in event.versions)
             (self.copy if self.cursor else self._draft)[key] = values
             self._load.history.event(0, key, values)
+            if key.startswith("atomic/"):  # Each is written once, and the history does not know its touch.
+                self.revivals += [f"backward: {key} came back"] * bool(values and key in self._ended)
+                self._ended.update([key] * (not values and key in self._shown))
+                self._shown.add(key)
         if update.cursor:
             if not self.cursor:
                 self.copy = self._draft

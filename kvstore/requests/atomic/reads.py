@@ -25,7 +25,10 @@ from kvstore.stats import Stats
 class SyncedReader(Reader):
     """Asks only for what owners have synced."""
 
-    _watermark = 0  # The highest that any owner has reported.
+    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
+        super().__init__(mesh, stats)
+        self._router = router
+        self._watermark = 0  # The highest that any owner has reported.
 
     def ask(
         self,
@@ -46,12 +49,18 @@ class SyncedReader(Reader):
         positions = Positions([read.position for read in operations])
         self.mesh.peers.call(node, READ_SYNCED, positions, on_copies, epoch, deadline)
 
+    def _settle(self, read: Read, size: int) -> None:
+        if read.allowance:
+            read.allowance.bytes_left -= size
+            if read.allowance.bytes_left < 0:
+                self.submit(read)  # Which refuses it.
+                return
+        operation = Atomic(read.key, LINEARIZABLE, read.deadline, Change("get"))
+        operation.on_done = partial(_pass_on, read)
+        self._router.start(operation)
+
 
 class LinearizableReader(SyncedReader):
-    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
-        super().__init__(mesh, stats)
-        self._router = router
-
     def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
         settled = []
         for tally in tallies:
@@ -62,16 +71,6 @@ class LinearizableReader(SyncedReader):
                 self._settle(read, max(len(copy or b"") for copy in copies))
         if settled:
             super().decided(settled)
-
-    def _settle(self, read: Read, size: int) -> None:
-        if read.allowance:
-            read.allowance.bytes_left -= size
-            if read.allowance.bytes_left < 0:
-                self.submit(read)  # Which refuses it.
-                return
-        operation = Atomic(read.key, LINEARIZABLE, read.deadline, Change("get"))
-        operation.on_done = partial(_pass_on, read)
-        self._router.start(operation)
 
     def _agree(self, copies: list[Copy]) -> bool:
         return len(copies) == 1

@@ -14,14 +14,13 @@ from typing import NamedTuple
 from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
-from cluster.rpc.methods import NOTHING
 from cluster.tasks import Tasks
 from kvstore.model.problems import Problem
 from kvstore.requests.quorum import CurrentPlacements
 from kvstore.requests.reads import Reader, Reading
 from kvstore.requests.watch.channels import Channel, Channels, Event, Repeats
 from kvstore.requests.watch.cursors import Checkpoint, Cursor
-from kvstore.requests.watch.logs import AWAIT_LOG, CONFIRM_LOG, READ_LOG, Since
+from kvstore.requests.watch.logs import AWAIT_LOG, READ_LOG, Changes, Since
 
 NOTED_KEYS_MAX = 2000
 READ_KEYS = 500
@@ -124,22 +123,18 @@ class Feed:
             while len(self._noted) >= NOTED_KEYS_MAX:
                 self._has_room.clear()
                 await self._has_room.wait()
+            method = AWAIT_LOG if node in self._ended_ms else READ_LOG
             try:
-                await self._follow_once(node)
+                self._note(node, await self._mesh.peers.ask(node, method, Since(self._offsets.get(node))))
             except CallFailed:
                 self._ended_ms.pop(node, None)
                 await asyncio.sleep(RETRY_S)
 
-    async def _follow_once(self, node: NodeId) -> None:
-        ask, since, waits = self._mesh.peers.ask, Since(self._offsets.get(node)), node in self._ended_ms
-        changes = await ask(node, AWAIT_LOG if waits else READ_LOG, since)
-        self._noted.update(dict.fromkeys(changes.keys))
-        self._has_work.set()
-        if waits and changes.offset != since.offset and await ask(node, CONFIRM_LOG, NOTHING) != changes.life:
-            return
+    def _note(self, node: NodeId, changes: Changes) -> None:
         self._offsets[node] = changes.offset
         self._ended_ms[node] = self._mesh.clock.now_ms() if changes.is_end else self._ended_ms.get(node, 0)
         self._jumps += changes.is_gap
+        self._noted.update(dict.fromkeys(changes.keys))
         self._has_work.set()
 
     async def _run_batch(self) -> None:

@@ -1,8 +1,4 @@
-"""Serves this node's change log.
-
-An offset may go into a cursor only once it is synced, or a crash could reuse it. A follower gets the keys
-sooner, so that its reads share the sync with the writes, and has the offset confirmed afterwards.
-"""
+"""Serves this node's change log. Only synced entries are given out, or a crash could reuse their offsets."""
 
 import asyncio
 from contextlib import suppress
@@ -20,7 +16,6 @@ REPLY_KEYS = 500
 SCAN_KEYS = 20_000
 
 Offset = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-Life = tuple[int, int]  # It changes whenever unsynced entries may have been lost.
 
 
 class Since(Message):
@@ -33,12 +28,10 @@ class Changes(Message):
     offset: int
     is_end: bool = True
     is_gap: bool = False  # Whether entries after the offset that was asked for are gone.
-    life: Life = (0, 0)
 
 
 READ_LOG = Method("read_log", Since, Changes, durable=True, timeout_s=1)
-AWAIT_LOG = Method("await_log", Since, Changes, waits=True, timeout_s=WAIT_S + 2)
-CONFIRM_LOG = Method("confirm_log", Message, tuple[int, int], durable=True)
+AWAIT_LOG = Method("await_log", Since, Changes, durable=True, waits=True, timeout_s=WAIT_S + 2)
 
 
 class LogServer:
@@ -46,19 +39,14 @@ class LogServer:
         self._membership, self._records = mesh.membership, records
         mesh.peers.serve(READ_LOG, self._read)
         mesh.peers.serve_slowly(AWAIT_LOG, self._await)
-        mesh.peers.serve(CONFIRM_LOG, lambda _: self._life())
 
     async def _await(self, since: Since) -> Changes:
-        if (changes := self._read(since)).offset == since.offset:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(WAIT_S):
-                    await self._records.changes.grown()
-            changes = self._read(since)
-        changes.life = self._life()
-        return changes
-
-    def _life(self) -> Life:
-        return self._membership.boot, self._records.lapses
+        if (changes := self._read(since)).offset != since.offset:
+            return changes
+        with suppress(TimeoutError):
+            async with asyncio.timeout(WAIT_S):
+                await self._records.changes.grown()
+        return self._read(since)
 
     def _read(self, since: Since) -> Changes:
         if self._membership.topology.level < 2:

@@ -7,6 +7,7 @@ from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.problems import Problem
 from kvstore.model.versions import RELEASED, Record, released
 from kvstore.requests.atomic.reads import SyncedReader
+from kvstore.requests.atomic.routing import AtomicRouter
 from kvstore.requests.atomic.steps import Attempt, Committing
 from kvstore.requests.reads import Copy, Read, Reading
 from kvstore.requests.tally import Tally
@@ -16,8 +17,8 @@ from kvstore.stats import Stats
 class SettledReader(SyncedReader):
     """A value counts until it is released. Nodes differ a little on the time, so a deadline could go back."""
 
-    def __init__(self, mesh: Mesh, stats: Stats) -> None:
-        super().__init__(mesh, stats)
+    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
+        super().__init__(mesh, stats, router)
         self._committing = Committing(mesh, stats)
 
     def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
@@ -32,13 +33,19 @@ class SettledReader(SyncedReader):
                     continue
             held = decode(merged)
             record = released(held, passed_ms)
-            if record == held and self._agree(copies):
+            if self._has_expired(record):
+                self._settle(read, 0)
+            elif record == held and self._agree(copies):
                 _conclude(read, record, True)
             else:
                 write_back = Attempt(read.key, read.deadline, 0, 0)
                 write_back.record = encode(record)
                 write_back.size, write_back.on_done = len(write_back.record), partial(_conclude, read, record)
                 self._committing.submit(write_back)
+
+    def _has_expired(self, record: Record) -> bool:
+        """A touch that some owner has accepted could still keep it alive, so Paxos must decide."""
+        return bool(record.versions) and not record.visible(RELEASED)
 
     def _agree(self, copies: list[Copy]) -> bool:
         return copies.count(copies[0]) == len(copies)

@@ -24,6 +24,7 @@ WATCHERS_MAX = 6000
 CATCHING_UP_MAX = 32  # Watchers that fetch or read for themselves at one time.
 MISSED_KEYS_MAX = 1000
 OWED_CHECK_S = 0.5
+STRAGGLERS_S = 0.1  # A log that a first cursor has no offset in counts as lost.
 PURGE_MARGIN_S = 60.0  # For the lag of a release, of a checkpoint, and of the clocks.
 
 
@@ -58,6 +59,9 @@ class Watches:
             until = self.mesh.loop.time() + self.settings.request_timeout_s
             while not (self.feed.is_whole or self.is_closed) and self.mesh.loop.time() < until:
                 await channel.sleep(self.mesh.loop, until)
+            until = self.mesh.loop.time() + STRAGGLERS_S
+            while self._awaits_a_member() and self.mesh.loop.time() < until:
+                await channel.sleep(self.mesh.loop, until)
             stream = Stream(self, channel, cursor, heartbeat_s)
             if cursor is None:
                 if initial:
@@ -73,6 +77,10 @@ class Watches:
                     yield Update((), stream.cursor, is_ready=True)
                 while live := await stream.next_update():
                     yield live
+
+    def _awaits_a_member(self) -> bool:
+        offsets = self.feed.place.cursor.offsets
+        return any(offset is None and self.mesh.gossip.is_up(node) for node, offset in offsets.items())
 
 
 class Stream:
@@ -175,7 +183,9 @@ class Stream:
             async for events in self._read(list(keys)):
                 yield Update(list(filter(repeats.is_new, events)), self.cursor)
             self.cursor = Cursor({**self.cursor.offsets, **offsets}, self.cursor.checkpoint)
-            if keys:
+            if keys or any(
+                map(is_behind, targets.keys() - silent)
+            ):  # A long search must not be a silent one.
                 yield Update((), self.cursor)
         self._check_nothing_is_lost(offsets)
         self._owed = {node: offsets[node] for node in targets if is_behind(node)}
