@@ -39,6 +39,7 @@ class AtomicLoad:
         self._world, self._rng, self._paths = world, world.rng, paths
         self.history = AtomicHistory(lambda: world.now)
         self.keys = {}
+        self.unchecked_keys = []  # Of races that keep no history here.
         self.ending = False
         self._requests = []
 

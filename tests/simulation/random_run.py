@@ -209,7 +209,10 @@ class RandomRun:
             return ailing
         if miscounted := [f"miscounted: the hash tree of {m}" for m in members if not m.has_a_true_tree()]:
             return miscounted
-        owners = {key: world.owners(key) for key in [*self._load.keys, *self._atomic.keys, "large"]}
+        owners = {
+            key: world.owners(key)
+            for key in [*self._load.keys, *self._atomic.keys, *self._atomic.unchecked_keys, "large"]
+        }
         strays = [f"stray: {key} on {m}" for m in members for key in m.stored_keys() if m not in owners[key]]
         strays += [f"stray: hints on {m}" for m in members if m.hint_count()]
         return strays + divergences(

@@ -109,6 +109,7 @@ class WatchRaces:
         """A touch is accepted but not committed before the deadline. A later read finishes it."""
         with self._scripted():
             key = f"atomic/touched/{key}"
+            self._atomic.unchecked_keys.append(key)
             await via.put(key, b"1", ttl_s=1)
             first, *others = self._world.owners(key)
             self._faults.intercept(lambda _, __, frame: 30 * (b"commit_keys" in frame))
