@@ -12,6 +12,7 @@ from benchmarks.scenarios import (
     healing,
     idle,
     listing,
+    memcached,
     mixes,
     moves,
     overload,
@@ -22,7 +23,7 @@ from benchmarks.scenarios import (
 )
 
 app = typer.Typer(
-    help="Benchmarks on loopback. With no command, runs `peers`. Tables go to standard output.",
+    help="Benchmarks on loopback. With no command, runs `memcached` and `peers`. Tables go to standard output.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -32,6 +33,7 @@ for command in (
     atomic.atomic,
     listing.listing,
     watchers.watchers,
+    memcached.memcached,
     mixes.mixes,
     overload.overload,
     clients.clients,
@@ -50,6 +52,8 @@ arguments = sys.argv[1:]
 if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
     arguments.insert(0, "peers")
 try:
+    if arguments != sys.argv[1:] and not {"--system", "--workload", "--clients"} & set(arguments):
+        memcached.memcached()
     app(arguments, prog_name="python -m benchmarks")
 except BenchmarkError as error:
     sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))

@@ -14,6 +14,6 @@ RUN useradd --uid 10001 --no-create-home kvstore \
 COPY --from=build /opt/kvstore /opt/kvstore
 ENV PATH=/opt/kvstore/bin:$PATH KVSTORE_DATA_DIR=/data KVSTORE_LISTEN=0.0.0.0:7001
 USER 10001
-EXPOSE 7001
+EXPOSE 7001 11211
 ENTRYPOINT ["kvstore"]
 CMD ["node"]

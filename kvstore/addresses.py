@@ -15,6 +15,14 @@ def split_address(address: str) -> tuple[str, int]:
     return host, port
 
 
+def host_of(address: str) -> str:
+    """In lower case. The port may be left out."""
+    try:
+        return urlsplit(f"//{address}").hostname or ""
+    except ValueError:
+        return ""
+
+
 def is_loopback(address: str) -> bool:
     """The port may be left out."""
     ip = _ip_of(address)
@@ -28,6 +36,6 @@ def is_wildcard(address: str) -> bool:
 
 def _ip_of(address: str) -> IPv4Address | IPv6Address | None:
     try:
-        return ip_address(urlsplit(f"//{address}").hostname or "")
+        return ip_address(host_of(address))
     except ValueError:
         return None

@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import gc
 
-from kvstore.http.exchange import Load
+from kvstore.requests.load import Load
 
 CHECK_S = 1.0
 WORTH_BYTES = 16 << 20

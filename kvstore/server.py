@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -17,14 +18,19 @@ from cluster.errors import CallFailed
 from cluster.placement.ring import CELLS
 from cluster.ports import Environment, synced
 from cluster.rpc.links import WebSocketNetwork
-from kvstore.addresses import is_loopback, is_wildcard
-from kvstore.http.access import Access, Token
-from kvstore.http.exchange import Load
-from kvstore.http.listener import Listener
+from kvstore.access import Access, Token
+from kvstore.addresses import host_of, is_loopback, is_wildcard
+from kvstore.http.front import HttpConnection
+from kvstore.http.general import GeneralServer
 from kvstore.http.metrics import Metrics
 from kvstore.http.router import Router
+from kvstore.listener import Front, Listener
+from kvstore.memcached.backend import Backend
+from kvstore.memcached.connection import MemcachedConnection
 from kvstore.memory import give_back_memory, tune_collector
+from kvstore.model.grants import Role
 from kvstore.node import Node
+from kvstore.requests.load import Load
 from kvstore.settings import Settings, SettingsError
 from kvstore.storage.directory import DirectoryError, claimed
 from kvstore.storage.disk import DiskDamaged, DiskError
@@ -49,9 +55,12 @@ class ServerSettings:
     data_dir: Path
     listen: str | None = None  # None: where it listened last, or else the default.
     advertise: str | None = None
+    memcached_listen: str | None = None
+    memcached_prefix: str = "memcached/"
     secrets: tuple[str, ...] = ()
     tokens: tuple[Token, ...] = ()
     allow_anonymous: bool = False
+    hosts: tuple[str, ...] = ()
     server_tls: ssl.SSLContext | None = None
     peer_tls: ssl.SSLContext | None = None
 
@@ -88,16 +97,20 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         stack.push_async_callback(network.close)
         env = Environment(time.time, time.monotonic, Random(), network, asyncio.to_thread)
         node = Node(replace(settings, address=advertise), disk, env)
-        access = Access(server.secrets, server.tokens, on_loopback=is_loopback(listen))
+        access = Access(
+            on_loopback=is_loopback(listen), hosts=server.hosts and (*server.hosts, host_of(advertise))
+        )
+        access.set(server.secrets, server.tokens)
         load = Load()
         router = Router(node, access, load, Metrics(node, disk, load), env.offload)
-        listener = Listener(router, network, server.server_tls)
+        listener, general = Listener(load, server.server_tls), GeneralServer(router, network)
         stack.push_async_callback(listener.close)
+        stack.push_async_callback(general.close)
         stack.callback(network.hang_up)
-        try:
-            listener.start(listen)
-        except OSError as error:
-            raise StartupError(f"cannot listen on {listen}: {error.strerror or error}") from error
+        _listen(listener, listen, partial(HttpConnection, router, general))
+        if server.memcached_listen:
+            backend = Backend(node, access, load, server.memcached_prefix)
+            _listen(listener, server.memcached_listen, partial(MemcachedConnection, backend))
         node.store.save("listen", listen.encode())
         node.store.save("advertise", advertise.encode())
         node.store.save("join", ",".join(settings.join).encode())
@@ -111,7 +124,14 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         log.info("node %s of zone %s serves at %s://%s", me.name, me.zone, scheme, advertise)
         await stop.wait()
         log.info("stopping")
-        await _drain(router, listener)
+        await _drain(node, load, listener)
+
+
+def _listen(listener: Listener, address: str, front: Front) -> None:
+    try:
+        listener.start(address, front)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {address}: {error.strerror or error}") from error
 
 
 def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> tuple[str, str]:
@@ -136,6 +156,11 @@ def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> t
             raise SettingsError(
                 f"a new node on {listen} needs --join; to found a cluster alone, name only itself"
             )
+    memcached = server.memcached_listen
+    if memcached and not (is_loopback(memcached) or server.tokens or server.allow_anonymous):
+        raise SettingsError(
+            f"listening on {memcached} needs --tokens-file, or --allow-anonymous to let anyone in"
+        )
     return listen, advertise
 
 
@@ -150,7 +175,7 @@ def _link_secrets(server: ServerSettings) -> Sequence[str]:
     """With tokens and no secret, the tokens stand in for it, or the peer link would bypass them."""
     if server.secrets or not server.tokens:
         return server.secrets
-    unlimited = [token.value for token in server.tokens if token.role == "admin" and not token.prefix]
+    unlimited = [token.value for token in server.tokens if token.grant(0).everywhere is Role.ADMIN]
     return unlimited or ["".join(sorted(token.value for token in server.tokens))]
 
 
@@ -168,13 +193,14 @@ async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
             disk.note_live_bytes(node.records.tree.size([(0, CELLS)]) + node.hints.size_bytes)
 
 
-async def _drain(router: Router, listener: Listener) -> None:
-    router.stop()
+async def _drain(node: Node, load: Load, listener: Listener) -> None:
+    load.is_stopping = True
+    node.service.watches.close()
     await asyncio.sleep(NOTICE_S)
     listener.stop_accepting()
     for _ in range(int(FINISH_S / 0.02)):
         await asyncio.sleep(0.02)
-        if not router.load.requests:
+        if not load.requests:
             return
 
 

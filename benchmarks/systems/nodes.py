@@ -44,8 +44,8 @@ class Nodes(System):
 
 
 @contextmanager
-def nodes(size=3, flags=()):
-    with scratch() as root, Cluster(root, size, flags) as cluster:
+def nodes(size=3, flags=(), **options):
+    with scratch() as root, Cluster(root, size, flags, **options) as cluster:
         yield Nodes(cluster)
 
 

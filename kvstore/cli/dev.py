@@ -23,23 +23,28 @@ def dev(
     nodes: Annotated[int, typer.Option(help="How many nodes.", min=1, max=64)] = 3,
     port: Annotated[int, typer.Option(help="The first of the consecutive ports.", min=1, max=65000)] = 7001,
     data_dir: Annotated[Path, typer.Option(help="Gets one folder for each node.")] = Path(".kvstore"),
+    memcached_port: Annotated[
+        int | None, typer.Option(help="Also speak Memcached, from this port on.", min=1, max=65000)
+    ] = None,
 ) -> None:
     """Run a local cluster in three zones. Ctrl-C stops it; the data stays."""
-    _check_free(range(port, port + nodes))
-    if not asyncio.run(_supervise(nodes, port, data_dir)):
+    _check_free(range(port, port + nodes), "--port")
+    if memcached_port:
+        _check_free(range(memcached_port, memcached_port + nodes), "--memcached-port")
+    if not asyncio.run(_supervise(nodes, port, memcached_port, data_dir)):
         fail("the cluster stopped by itself; the lines above say why")
 
 
-def _check_free(ports: range) -> None:
+def _check_free(ports: range, flag: str) -> None:
     """Otherwise the other nodes would join whichever cluster has the port."""
     for port in ports:
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except OSError as error:
-            fail(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another with --port")
+            fail(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another with {flag}")
 
 
-async def _supervise(count: int, port: int, data_dir: Path) -> bool:
+async def _supervise(count: int, port: int, memcached_port: int | None, data_dir: Path) -> bool:
     """False if the nodes ended without being asked to."""
     stop = asyncio.Event()
     for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -52,9 +57,14 @@ async def _supervise(count: int, port: int, data_dir: Path) -> bool:
     try:
         for index, address in enumerate(addresses):
             name, zone = f"n{index + 1}", ZONES[index % len(ZONES)]
-            processes.append(await _start(name, zone, address, addresses, data_dir / name))
+            flags = {"name": name, "zone": zone, "listen": address, "join": ",".join(addresses)}
+            flags |= {"data-dir": str(data_dir / name), "allow-host": "localhost"}
+            if memcached_port:
+                flags["memcached-listen"] = f"127.0.0.1:{memcached_port + index}"
+            processes.append(await _start(flags))
             relays.append(asyncio.create_task(_relay(name, processes[-1], stop, data_dir / name)))
-            print(f"{name}  zone {zone}  http://{address}  pid {processes[-1].pid}", flush=True)
+            also = f"  memcached {flags['memcached-listen']}" if memcached_port else ""
+            print(f"{name}  zone {zone}  http://{address}{also}  pid {processes[-1].pid}", flush=True)
         await asyncio.wait([ready, stopped, *relays], return_when=asyncio.FIRST_COMPLETED)
         if ready.done():
             await asyncio.wait(
@@ -68,9 +78,8 @@ async def _supervise(count: int, port: int, data_dir: Path) -> bool:
         await asyncio.gather(*relays)
 
 
-async def _start(name: str, zone: str, address: str, founders: list[str], directory: Path) -> Process:
-    flags = {"name": name, "zone": zone, "listen": address, "data-dir": directory, "join": ",".join(founders)}
-    arguments = [part for flag, value in flags.items() for part in (f"--{flag}", str(value))]
+async def _start(flags: dict[str, str]) -> Process:
+    arguments = [part for flag, value in flags.items() for part in (f"--{flag}", value)]
     # Without -P, a `cluster.py` in the user's folder would be imported in place of ours.
     python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
     return await asyncio.create_subprocess_exec(

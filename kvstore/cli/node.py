@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from kvstore.addresses import split_address
+from kvstore.addresses import host_of, split_address
 from kvstore.cli.parsing import Exit, credentials, duration, fail, flag, read_text, size
 from kvstore.logs import LogFormat, LogLevel, configure
 from kvstore.model.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
 
 if TYPE_CHECKING:
-    from kvstore.http.access import Token
+    from kvstore.access import Token
 
 DEFAULT_ADDRESS = "127.0.0.1:7001"
 NAME_LENGTH_MAX = 64
@@ -66,6 +66,12 @@ def node(
     advertise: Annotated[
         str | None, flag("advertise", "Where peers reach this node, if not at --listen.", _NODE, **_ADDRESS)
     ] = None,
+    memcached_listen: Annotated[
+        str | None, flag("memcached-listen", "Also speak the Memcached protocol, here.", _NODE, **_ADDRESS)
+    ] = None,
+    memcached_prefix: Annotated[
+        str, flag("memcached-prefix", "Put before its keys; the same on every node.", _NODE, **_LABEL)
+    ] = "memcached/",
     join: Annotated[
         str | None,
         flag(
@@ -129,6 +135,10 @@ def node(
     ] = None,
     tokens_file: Annotated[Path | None, flag("tokens-file", "Client tokens, in TOML.", _ACCESS)] = None,
     allow_anonymous: Annotated[bool, flag("allow-anonymous", "Let anyone read and write.", _ACCESS)] = False,
+    allow_host: Annotated[
+        str | None,
+        flag("allow-host", "Answer only to these host names, and loopback.", _ACCESS, metavar="HOST,..."),
+    ] = None,
     tls_cert: Annotated[Path | None, flag("tls-cert", "This node's certificate, in PEM.", _ACCESS)] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its private key.", _ACCESS)] = None,
     tls_ca: Annotated[
@@ -157,9 +167,12 @@ def node(
         data_dir=data_dir,
         listen=listen,
         advertise=advertise,
+        memcached_listen=memcached_listen,
+        memcached_prefix=memcached_prefix,
         secrets=credentials("secret", secret, secret_file),
         tokens=_tokens(tokens_file) if tokens_file else (),
         allow_anonymous=allow_anonymous,
+        hosts=tuple(host_of(host.strip()) for host in allow_host.split(",")) if allow_host else (),
         server_tls=server_tls,
         peer_tls=peer_tls,
     )
@@ -191,7 +204,7 @@ def node(
 
 
 def _tokens(path: Path) -> "tuple[Token, ...]":
-    from kvstore.http.access import TokensFile
+    from kvstore.access import TokensFile
 
     try:
         tokens = msgspec.toml.decode(read_text(path), type=TokensFile).token

@@ -14,11 +14,10 @@ from aiohttp.http import HttpProcessingError
 from kvstore.http.headers import Headers
 from kvstore.http.params import query_of
 from kvstore.model.grants import Grant
-from kvstore.model.problems import BadRequest, Overloaded, SlowRequest, TooLarge
+from kvstore.model.problems import BadRequest, SlowRequest, TooLarge
 from kvstore.requests.admission import SMALL_BYTES_MAX, LargeRequests, SmallRequests, overloaded
+from kvstore.requests.load import Load
 
-HELD_BYTES_MAX = 128 << 20
-SMALL_ROOM_BYTES = 16 << 20  # Beyond that, for requests that hold little.
 CLIENT_PATIENCE_S = 30.0
 
 T = TypeVar("T")
@@ -26,17 +25,6 @@ T = TypeVar("T")
 
 class HangUps(Protocol):
     cancel_on_hang_up: "asyncio.Task[object] | None"
-
-
-@dataclass(slots=True)
-class Load:
-    """What all clients hold together."""
-
-    connections: int = 0
-    requests: int = 0
-    held_bytes: int = 0
-    released_bytes: int = 0  # All that was ever held and let go.
-    abandoned_bytes: int = 0  # Of those, by clients that hung up.
 
 
 @dataclass(slots=True)
@@ -73,8 +61,8 @@ class Exchange:
             queue.leave(monotonic() - started, monotonic())
 
     def hold(self, size: int) -> None:
-        """Count bytes against the node's limit until this request ends. One alone is always let through."""
-        self._check_room(size)
+        """Count bytes against the node's limit until this request ends."""
+        self.load.check_room(size, self.held_bytes)
         self.load.held_bytes += size
         self.held_bytes += size
 
@@ -94,7 +82,7 @@ class Exchange:
         _check_size(stated, limit, what)
         if stated > SMALL_BYTES_MAX:
             self.large.check_room()
-            self._check_room(stated)
+            self.load.check_room(stated, self.held_bytes)
         try:
             if content.is_eof():  # A small body arrives with its headers, and needs no timer.
                 body = content.read_nowait()
@@ -122,11 +110,6 @@ class Exchange:
             return msgspec.json.decode(body or b"{}", type=shape)
         except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
             raise BadRequest(f"{what} is not valid: {str(error)[:300]}") from error
-
-    def _check_room(self, size: int) -> None:
-        room = HELD_BYTES_MAX + (SMALL_ROOM_BYTES if self.held_bytes + size <= SMALL_BYTES_MAX else 0)
-        if self.load.held_bytes + size > room and self.load.held_bytes > self.held_bytes:
-            raise Overloaded("the node holds too much data for other requests; try again shortly")
 
     async def _read_body(self, limit: int, what: str) -> bytes:
         request = self.request

@@ -16,11 +16,13 @@ from time import monotonic, time
 from typing import cast
 
 from kvstore.http import exchange, kv
+from kvstore.http.access import grant_of
 from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
 from kvstore.http.general import SLICE_BYTES, GeneralHandler, GeneralServer
 from kvstore.http.headers import Headers
 from kvstore.http.heads import LEAN_LINE, Head, may_become_a_head, parse_head
 from kvstore.http.router import Router
+from kvstore.listener import Connection
 from kvstore.model.atomic import Effect
 from kvstore.model.grants import Role
 from kvstore.model.problems import Problem
@@ -39,14 +41,14 @@ _OVERLOADED = problem_answer(overloaded())
 _METHODS = {b"GET": "GET", b"PUT": "PUT", b"DELETE": "DELETE"}
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(Connection):
     _transport: asyncio.Transport
     _read: Read
     _if_none_match: str | None
     _write: Write | Atomic
 
     def __init__(
-        self, router: Router, general: GeneralServer, on_closed: Callable[["Connection"], None]
+        self, router: Router, general: GeneralServer, on_closed: Callable[[Connection], None]
     ) -> None:
         self._router, self._general, self._on_closed = router, general, on_closed
         self._keys, self._admission = router.keys, router.admission
@@ -58,8 +60,7 @@ class Connection(asyncio.Protocol):
         self._method = ""
         self._is_open = self._reading_paused = False
         self._stalled_at = 0.0  # When the client stopped taking answers.
-        self.is_busy = False
-        self.active_at = monotonic()  # When a request last began or ended.
+        self.active_at = monotonic()
 
     @property
     def is_peer_link(self) -> bool:
@@ -130,7 +131,7 @@ class Connection(asyncio.Protocol):
                     self._known_lines, self._known_head = lines, parse_head(unread[:head_end])
                 body_bytes, headers = self._known_head
             end = TO_THE_END if body_bytes is None else head_end + body_bytes
-            if line and headers and not self._router.stopping:
+            if line and headers and not self._router.load.is_stopping:
                 if len(unread) < end and patient:
                     break
                 if len(unread) >= end and self._start(line.groups(b""), headers, unread[head_end:end]):
@@ -147,7 +148,7 @@ class Connection(asyncio.Protocol):
         is_get = method == "GET"
         queue = self._admission.reads if is_get else self._admission.writes
         try:
-            grant = router.access.grant(headers, Role.READ if is_get else Role.WRITE)
+            grant = grant_of(router.access, headers, Role.READ if is_get else Role.WRITE)
         except Problem:
             return False
         if is_get and not router.key_budget.has_room:

@@ -28,6 +28,10 @@ class GeneralServer(web.Server):
         self._router = router
         self._network = network
 
+    async def close(self) -> None:
+        self.pre_shutdown()
+        await self.shutdown(0.5)
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         handler = cast(GeneralHandler, request.protocol)
         handler.is_idle = False
@@ -43,7 +47,7 @@ class GeneralServer(web.Server):
                 else _whole(answer)
             )
             # What is left of a body would have to be read before the next request.
-            if self._router.stopping or not request.content.is_eof():
+            if self._router.load.is_stopping or not request.content.is_eof():
                 response.force_close()
             if answer.stream:
                 response.force_close()

@@ -9,8 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from kvstore.http.answers import Answer
-from kvstore.http.exchange import Exchange, Load
+from kvstore.http.exchange import Exchange
 from kvstore.node import Node
+from kvstore.requests.load import Load
 from kvstore.stats import BUCKETS_S, Durations
 from kvstore.storage.rocks import RocksDisk
 
@@ -35,7 +36,7 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"kvstore_{name}", help_text, level)
 
         requests = CounterMetricFamily(
-            "kvstore_requests", "HTTP requests.", labels=["route", "method", "status"]
+            "kvstore_requests", "HTTP requests and Memcached commands.", labels=["route", "method", "status"]
         )
         for (route, method, status), count in stats.requests.items():
             requests.add_metric([route, method, str(status)], count)

@@ -15,14 +15,14 @@ from typing import NamedTuple
 from aiohttp import web
 
 from cluster.ports import Offload
+from kvstore.access import Access
 from kvstore.http import kv
-from kvstore.http.access import Access
+from kvstore.http.access import grant_of
 from kvstore.http.admin import AdminRoute
 from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, answer, problem_answer
 from kvstore.http.batch import BatchRoute
 from kvstore.http.bulk import BulkRoutes
-from kvstore.http.exchange import Exchange, Load
-from kvstore.http.fetch_budget import FetchBudget
+from kvstore.http.exchange import Exchange
 from kvstore.http.headers import headers_of
 from kvstore.http.metrics import Metrics
 from kvstore.http.views import ViewRoutes
@@ -30,6 +30,8 @@ from kvstore.http.watch import WatchRoutes
 from kvstore.model.grants import Role
 from kvstore.model.problems import MethodNotAllowed, NoRoute, NotReady, Problem
 from kvstore.node import Node
+from kvstore.requests.fetch_budget import FetchBudget
+from kvstore.requests.load import Load
 
 Handler = Callable[[Exchange], Awaitable[Answer]]
 
@@ -48,7 +50,6 @@ class Router:
         self._stats = node.stats
         self._service = service = node.service
         self.access, self.admission, self.load = access, service.admission, load
-        self.stopping = False
         self.keys = keys = kv.KeyRoutes(service, node.stats)
         bulk, views = BulkRoutes(service, node.stats), ViewRoutes(node, offload)
         write = Endpoint(keys.write, Role.WRITE)
@@ -83,11 +84,6 @@ class Router:
         }
         self._open_ended = [route for route in self._routes if route.endswith("/")]
 
-    def stop(self) -> None:
-        """Fail /readyz, and send watchers to other nodes."""
-        self.stopping = True
-        self._service.watches.close()
-
     def count(self, route: str, method: str, status: int, took_s: float | None) -> None:
         self._stats.requests[route, method, status] += 1
         if took_s is not None:
@@ -106,7 +102,7 @@ class Router:
         try:
             try:
                 headers = headers_of(request.raw_headers)
-                grant = self.access.grant(headers, endpoint.role if endpoint else Role.NONE)
+                grant = grant_of(self.access, headers, endpoint.role if endpoint else Role.NONE)
                 exchange = Exchange(
                     request, path[len(route) :], raw_query, headers, grant, self.load, self.admission.large
                 )
@@ -140,7 +136,7 @@ class Router:
         return answer({"status": "ok"})
 
     async def _readyz(self, exchange: Exchange) -> Answer:
-        if self.stopping:
+        if self.load.is_stopping:
             raise NotReady("the node is stopping; use another")
         self._service.check_ready()
         return answer({"status": "ready"})

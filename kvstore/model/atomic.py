@@ -11,14 +11,17 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from kvstore.model import items
 from kvstore.model.versions import NO_DOT, Clock, Dot, Record, Version, overwritten
 
 KEEP = -1  # As a ttl: leave the deadline as it is.
+PAST = -60_000  # As a ttl: expired at once, also for a clock that is behind.
 NUMBER_MIN, NUMBER_MAX = -(1 << 63), (1 << 63) - 1
 
 _NUMBER = re.compile(rb"-?[0-9]{1,19}")
 
 Tags = list[int] | Literal["*"]
+Ttl = Annotated[int, Meta(ge=PAST, le=1 << 50)]
 
 
 class Condition(Struct, array_like=True, gc=False):
@@ -35,19 +38,28 @@ class Condition(Struct, array_like=True, gc=False):
 
 
 class Change(Struct, array_like=True, gc=False):
-    kind: Literal["get", "put", "delete", "increment", "touch"]
+    """The last four kinds are Memcached's. A `count` wraps round at 64 bits, and stops at 0."""
+
+    kind: Literal["get", "put", "delete", "increment", "touch", "append", "prepend", "count", "claim"]
     condition: Condition | None = None
-    ttl_ms: Annotated[int, Meta(ge=KEEP, le=1 << 50)] = 0  # 0 for no deadline.
+    ttl_ms: Ttl = 0  # 0 for no deadline.
     value: bytes = b""
     content_type: str = ""
     content_encoding: str = ""
     by: int = 0
     least: int = NUMBER_MIN
-    most: int = NUMBER_MAX
+    most: int = NUMBER_MAX  # For an append or a prepend, in bytes.
+    is_downwards: bool = False  # For a count, since `by` may need all its 64 bits.
+    creation_ttl_ms: Ttl | None = None  # With this, a count or a claim stores `value` in an absent key.
+    claim_within_ms: int = 0  # A claim is granted if the deadline is nearer than this.
+
+    @property
+    def needs_the_time(self) -> bool:
+        return self.ttl_ms not in (0, KEEP) or bool(self.creation_ttl_ms)
 
     @property
     def returns_the_value(self) -> bool:
-        return self.kind not in ("put", "delete")
+        return self.kind not in ("put", "delete", "append", "prepend")
 
 
 class Refusal(StrEnum):
@@ -64,6 +76,7 @@ class Effect(Struct, array_like=True, gc=False):
     versions: list[Version]
     refusal: Refusal | None = None
     fence: int = 0
+    has_claimed: bool = False
 
     @property
     def strict(self) -> bool:
@@ -88,13 +101,14 @@ def applied(
             shown = live if result == Refusal.NO_SINGLE_VALUE else _without_values(live)
             effects.append(Effect(state.clock, shown, result))
             continue
-        if change.kind == "get":
+        if change.kind == "get" or (live and result == live[0] and change.kind == "claim"):
             effects.append(Effect(state.clock, live))
             continue
         state = overwritten(next_dot(state, watermark if not live else None), result)
         creates = change.kind == "put" and change.condition and change.condition.if_none_match == "*"
         shown = list(state.versions) if change.returns_the_value else _without_values(state.versions)
-        effects.append(Effect(state.clock, shown, None, fence if creates else 0))
+        has_claimed = change.kind == "claim" and _is_claimed(shown) and not _is_claimed(live)
+        effects.append(Effect(state.clock, shown, None, fence if creates else 0, has_claimed))
     return state, effects
 
 
@@ -120,6 +134,8 @@ def _without_values(versions: Sequence[Version]) -> list[Version]:
 
 def _result(change: Change, live: list[Version], now_ms: int) -> Version | Refusal | None:
     """What is to be stored; None deletes."""
+    if change.kind in ("append", "prepend", "count", "claim"):
+        return _item_result(change, live, now_ms)
     if change.kind == "touch" and len(live) != 1:
         return Refusal.NO_SINGLE_VALUE
     if change.condition and not change.condition.holds(live):
@@ -149,3 +165,40 @@ def _incremented(old: Version, change: Change, now_ms: int) -> Version | Refusal
     if not change.least <= number <= change.most:
         return Refusal.OUT_OF_RANGE
     return old._replace(attempt=0, value=b"%d" % number, written_ms=now_ms)
+
+
+def _item_result(change: Change, live: list[Version], now_ms: int) -> Version | Refusal:
+    if not live and change.creation_ttl_ms is not None:
+        content_type = items.UNTYPED + items.CLAIMED if change.kind == "claim" else ""
+        expires_ms = change.creation_ttl_ms and now_ms + change.creation_ttl_ms
+        return Version(NO_DOT, 0, change.value, content_type, "", now_ms, expires_ms)
+    if len(live) != 1:
+        return Refusal.NO_SINGLE_VALUE
+    old = live[0]
+    if change.kind == "count" and not old.value:
+        return Refusal.NOT_A_NUMBER
+    if change.condition and not change.condition.holds(live):
+        return Refusal.CONDITION
+    expires_ms = old.expires_ms if change.ttl_ms == KEEP else change.ttl_ms and now_ms + change.ttl_ms
+    if change.kind == "claim":
+        if not _is_claimed(live) and 0 < old.expires_ms < now_ms + change.claim_within_ms:
+            return old.touched(expires_ms)._replace(
+                content_type=(old.content_type or items.UNTYPED) + items.CLAIMED
+            )
+        return old if expires_ms == old.expires_ms else old.touched(expires_ms)
+    if change.kind == "count":
+        if (held := items.counter_in(old.value)) is None:
+            return Refusal.NOT_A_NUMBER
+        value = b"%d" % (
+            max(0, held - change.by) if change.is_downwards else (held + change.by) % items.COUNTER_LIMIT
+        )
+    elif len(old.value) + len(change.value) > change.most:
+        return Refusal.OUT_OF_RANGE
+    else:
+        value = old.value + change.value if change.kind == "append" else change.value + old.value
+    content_type = old.content_type.removesuffix(items.CLAIMED)
+    return Version(NO_DOT, 0, value, content_type, old.content_encoding, now_ms, expires_ms)
+
+
+def _is_claimed(live: Sequence[Version]) -> bool:
+    return bool(live) and live[0].content_type.endswith(items.CLAIMED)

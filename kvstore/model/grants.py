@@ -17,7 +17,7 @@ class Role(IntEnum):
 class Grant:
     __slots__ = ("_parts", "everywhere", "name", "role")
 
-    def __init__(self, parts: Iterable[tuple[Role, bytes]], name: str = "anonymous") -> None:
+    def __init__(self, parts: Iterable[tuple[Role, bytes]], name: str = "an anonymous client") -> None:
         self._parts = sorted(parts, key=lambda part: part[1])
         self.name = name  # For the log.
         self.role = max(role for role, _ in self._parts)  # The highest, on some keys at least.

@@ -103,6 +103,8 @@ class Service:
         self, grant: Grant, text: str, quorum: Quorum = DEFAULT_QUORUM, allowance: Allowance | None = None
     ) -> Read:
         key = self.key(grant, text, Role.READ)
+        if quorum.linearizable and self._membership.topology.level < 2:
+            self._require_level_2("linearizable reads wait")
         read = Read(key, quorum, self._now() + self._timeout_s)
         read.allowance = allowance
         self._count(key)
@@ -191,6 +193,15 @@ class Service:
         if ttl is None:
             raise BadRequest("a touch needs a ttl: seconds, or none")
         return self._change(key, Change("touch", condition, 0 if ttl == "none" else _ttl_ms(ttl)), quorum)
+
+    def overwrite(self, grant: Grant, text: str, version: Version, ttl_ms: int) -> Write:
+        """A strict one. This and `change` are for a front that has checked its own kinds of parameter."""
+        write = self._write(self.key(grant, text, Role.WRITE), STRICT, (version,), None)
+        write.ttl_ms = ttl_ms
+        return write
+
+    def change(self, grant: Grant, text: str, change: Change) -> Atomic:
+        return self._change(self.key(grant, text, Role.WRITE), change, STRICT)
 
     def restore(
         self, grant: Grant, text: str, versions: Sequence[Version], quorum: Quorum, seen: Clock | None

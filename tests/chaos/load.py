@@ -8,6 +8,7 @@ from random import Random
 
 import aiohttp
 
+from tests.chaos.memcached import PREFIX, perform_memcached, request_for
 from tests.chaos.requests import Failed, Unexpected, perform, perform_atomic, session
 from tests.support.history import NOTHING_SEEN, History
 from tests.support.linearizability import AtomicHistory
@@ -26,8 +27,22 @@ BUSY_KEYS = ("plain/a", "plain/b", "cart/a", "cart/b", "cart/c", "mixed/a")
 class Load:
     """Runs in a thread of its own, for the length of a `with` block."""
 
-    def __init__(self, urls, *, seed=0, quorums=("strict", "sloppy"), ask_if_ready=False, atomic=False):
-        """With `ask_if_ready`, clients act as a load balancer does, and pass over a node that is not."""
+    def __init__(
+        self,
+        urls,
+        *,
+        seed=0,
+        quorums=("strict", "sloppy"),
+        ask_if_ready=False,
+        atomic=False,
+        memcached_port=None,
+    ):
+        """With `ask_if_ready`, clients act as a load balancer does, and pass over a node that is not.
+
+        `memcached_port` gives that of a URL. Half of the atomic calls that suit it then go there.
+        """
+        self._memcached_port = memcached_port
+        self.memcached_calls = 0
         self.history = History(time.monotonic)
         self.atomic_history = AtomicHistory(time.monotonic)
         self._atomic_clients, self._atomic_calls = ATOMIC_CLIENTS * atomic, 0
@@ -77,11 +92,15 @@ class Load:
             await asyncio.sleep(self._rng.expovariate(1 / PAUSE_S))
 
     async def _atomic_request(self):
-        url, key = self._rng.choice(self._urls), f"atomic/{self._atomic_calls // ATOMIC_CALLS_PER_KEY}"
+        url, key = self._rng.choice(self._urls), f"{PREFIX}{self._atomic_calls // ATOMIC_CALLS_PER_KEY}"
         self._atomic_calls += 1
         call, etag = self.atomic_history.random_call(self._rng, key, [1, 900])
         try:
-            await perform_atomic(self._http, url, self.atomic_history, call, etag)
+            if self._memcached_port and self._rng.random() < 0.5 and (request := request_for(call, etag)):
+                await perform_memcached(self._memcached_port(url), self.atomic_history, call, request)
+                self.memcached_calls += 1
+            else:
+                await perform_atomic(self._http, url, self.atomic_history, call, etag)
         except Failed:
             pass
         except Unexpected as error:

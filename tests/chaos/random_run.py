@@ -35,15 +35,20 @@ class Outcome:
 
 
 def run(cluster, seed, duration_s):
-    """Takes five nodes with `FLAGS`. Lasts at least until each kind of ring change has been made."""
-    load = Load([node.url for node in cluster], seed=seed, atomic=True)
+    """Takes five nodes with `FLAGS` and Memcached. Lasts at least until each kind of ring change has been made."""
+
+    def memcached_port(url):
+        return next(node.memcached_port for node in cluster if node.url == url)
+
+    load = Load([node.url for node in cluster], seed=seed, atomic=True, memcached_port=memcached_port)
     chaos = Chaos(cluster, load, Random(seed))
     with Watcher(lambda: [node.url for node in chaos.members], load.history, seed) as watcher:
         with load:
             chaos.play(duration_s)
         cluster.wait_settled(chaos.members, SETTLE_S)
         gaps = watcher.gaps()
-    print(f"the watcher got {watcher.events:,} events")
+    print(f"the watcher got {watcher.events:,} events; {load.memcached_calls:,} calls were Memcached's")
+    assert watcher.events and load.memcached_calls
     violations = audit(load, {node.name: node.url for node in chaos.members}) + gaps
     return Outcome(chaos.faults, load.history, load.atomic_history, len(load.failures), violations)
 

@@ -11,13 +11,13 @@ import pytest
 
 from cluster.ports import Environment
 from cluster.rpc.links import WebSocketNetwork
-from kvstore.http.access import Access, Token
-from kvstore.http.exchange import Load
-from kvstore.http.front import Connection
+from kvstore.access import Access, Token
+from kvstore.http.front import HttpConnection
 from kvstore.http.general import GeneralHandler, GeneralServer
 from kvstore.http.metrics import Metrics
 from kvstore.http.router import Router
 from kvstore.node import Node
+from kvstore.requests.load import Load
 from kvstore.settings import Settings
 from tests.simulation.disk import SimulatedDisk
 from tests.support.processes import request_head
@@ -75,7 +75,7 @@ class Ways:
         return await self._replay(GeneralHandler(self._general, lambda _: None), data, [])
 
     async def lean(self, data, cuts):
-        connection = Connection(self._router, self._general, lambda _: None)
+        connection = HttpConnection(self._router, self._general, lambda _: None)
         send = connection._send
 
         def counting(answer):
@@ -111,7 +111,8 @@ async def ways():
     node.start()
     while node.membership.why_not_ready():  # noqa: ASYNC110 (a node has no event for this)
         await asyncio.sleep(0.01)
-    access = Access((), [Token("w", "write"), Token("r", "read")], on_loopback=True)
+    access = Access(on_loopback=True)
+    access.set((), [Token("w", role="write"), Token("r", role="read")])
     yield Ways(Router(node, access, load, Metrics(node, disk, load), env.offload), network)
     await node.stop()
     await network.close()

@@ -10,9 +10,9 @@ from random import Random
 import pytest
 import trustme
 
-from kvstore.http.exchange import HELD_BYTES_MAX
-from kvstore.http.fetch_budget import FETCH_BYTES_MAX, FetchBudget
 from kvstore.model.problems import Overloaded
+from kvstore.requests.fetch_budget import FETCH_BYTES_MAX, FetchBudget
+from kvstore.requests.load import HELD_BYTES_MAX
 from tests.support.api import read_answer
 from tests.support.processes import (
     Cluster,

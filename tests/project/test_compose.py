@@ -15,6 +15,7 @@ import pytest
 
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
+from tests.support.memcached import Wire
 from tests.support.processes import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +30,10 @@ class Project:
         self.name = f"kvstore-test-{ports['n1']}"
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}
         self._variables = {f"{name.upper()}_PORT": str(port) for name, port in ports.items()}
+        self.memcached_ports = {name: free_port() for name in ports}
+        self._variables |= {
+            f"{name.upper()}_MEMCACHED_PORT": str(at) for name, at in self.memcached_ports.items()
+        }
         self._variables["COMPOSE_PROJECT_NAME"] = self.name
 
     def run(self, *command):
@@ -135,3 +140,8 @@ def test_nothing_is_lost_through_faults_ring_changes_and_a_restart(project):
     project.wait_settled(members)
     assert project.status()["cluster_id"] == cluster_id
     assert audit(load, {name: project.urls[name] for name in members}) == []
+
+
+def test_the_nodes_speak_memcached(project):
+    with Wire(project.memcached_ports["n2"]) as wire:
+        assert wire.text(b"set k 0 5 1\r\nv\r\nmg k v\r\n") == b"STORED\r\nVA 1\r\nv\r\n"

@@ -76,11 +76,14 @@ def tls_flags(directory, issuer, trusted, host="127.0.0.1"):
 
 
 class NodeProcess:
-    def __init__(self, root, name, zone, flags=(), *, command=KVSTORE, scheme="http", **client_options):
+    def __init__(
+        self, root, name, zone, flags=(), *, command=KVSTORE, scheme="http", memcached=False, **client_options
+    ):
         self.name, self.zone, self.flags, self.command = name, zone, list(flags), command
         self.directory = Path(root) / name
         self.log_path = Path(root) / f"{name}.log"
         self.address = f"127.0.0.1:{free_port()}"
+        self.memcached_port = free_port() if memcached else None
         self.scheme = scheme
         self.join = []
         self.process = None
@@ -99,6 +102,8 @@ class NodeProcess:
     def start(self, *flags, bare=False):
         """With `bare`, pass only the data directory and `flags`."""
         own = ["--name", self.name, "--zone", self.zone, "--listen", self.address, *self.flags]
+        if self.memcached_port:
+            own += ["--memcached-listen", f"127.0.0.1:{self.memcached_port}"]
         if self.join:
             own += ["--join", ",".join(self.join)]
         arguments = ["node", "--data-dir", self.directory, *([] if bare else own), *flags]

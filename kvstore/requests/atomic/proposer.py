@@ -10,7 +10,7 @@ from random import Random
 
 from cluster.membership.mesh import Mesh
 from kvstore.model import atomic
-from kvstore.model.atomic import Change, Effect
+from kvstore.model.atomic import PAST, Change, Effect
 from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.problems import Problem, QuorumFailed, time_unknown
 from kvstore.model.versions import ORIGINS_KEPT, Record, Slot, proposed_state
@@ -73,7 +73,7 @@ class Proposer:
         taken: list[Atomic] = []
         while queue and len(taken) < RUN_OPERATIONS_MAX:
             # A proposal has one fence, so nothing may create the key a second time.
-            if taken and (taken[-1].change.kind == "delete" or taken[-1].quorum != queue[0].quorum):
+            if taken and (_may_remove(taken[-1].change) or taken[-1].quorum != queue[0].quorum):
                 break
             self._waiting -= 1
             if (operation := queue.popleft()).deadline > now:
@@ -122,7 +122,7 @@ class Proposer:
             return state, origins
         clock, changes = self._mesh.clock, [operation.change for operation in run.operations]
         if not clock.known and (
-            any(c.ttl_ms > 0 for c in changes) or any(v.expires_ms for v in state.versions)
+            any(c.needs_the_time for c in changes) or any(v.expires_ms for v in state.versions)
         ):
             raise time_unknown()
         result, run.effects = atomic.applied(
@@ -163,6 +163,10 @@ class Proposer:
             ended = run.effects[index] if outcome is True else _failure(run, index, outcome)
             loop.call_soon(operation.conclude, ended)  # So that no caller's failure can block the key.
         loop.call_soon(self._next_run, run.key)
+
+
+def _may_remove(change: Change) -> bool:
+    return change.kind == "delete" or PAST in (change.ttl_ms, change.creation_ttl_ms)
 
 
 def not_applied(cause: str, **facts: object) -> QuorumFailed:

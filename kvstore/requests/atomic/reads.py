@@ -9,7 +9,7 @@ from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from kvstore.model.atomic import Change, Effect
 from kvstore.model.encoding import decode
-from kvstore.model.problems import Problem
+from kvstore.model.problems import Problem, time_unknown
 from kvstore.model.versions import Record
 from kvstore.requests.atomic.acceptor import READ_SYNCED, SyncedCopies
 from kvstore.requests.atomic.proposer import Atomic
@@ -20,6 +20,8 @@ from kvstore.requests.reads import Copy, Read, Reader, Reading
 from kvstore.requests.rounds import OnAnswers
 from kvstore.requests.tally import Tally
 from kvstore.stats import Stats
+
+EXPIRY_MARGIN_MS = 100  # A value this close to its deadline is read through Paxos.
 
 
 class SyncedReader(Reader):
@@ -49,12 +51,18 @@ class SyncedReader(Reader):
         positions = Positions([read.position for read in operations])
         self.mesh.peers.call(node, READ_SYNCED, positions, on_copies, epoch, deadline)
 
-    def _settle(self, read: Read, size: int) -> None:
+    def _fits(self, read: Read, size: int) -> bool:
+        """If not, it is refused."""
         if read.allowance:
             read.allowance.bytes_left -= size
             if read.allowance.bytes_left < 0:
-                self.submit(read)  # Which refuses it.
-                return
+                self.submit(read)
+                return False
+        return True
+
+    def _settle(self, read: Read, size: int) -> None:
+        if not self._fits(read, size):
+            return
         operation = Atomic(read.key, LINEARIZABLE, read.deadline, Change("get"))
         operation.on_done = partial(_pass_on, read)
         self._router.start(operation)
@@ -62,33 +70,30 @@ class SyncedReader(Reader):
 
 class LinearizableReader(SyncedReader):
     def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
-        settled = []
+        clock = self.mesh.clock
+        now_ms, time_known = clock.now_ms(), clock.known
         for tally in tallies:
-            read, copies = tally.subject, dict.fromkeys(tally.answers.values())
-            if self._agree(list(copies)) and self._is_settled(decode(next(iter(copies)))):
-                settled.append(tally)
-            else:
+            read, copies = tally.subject, list(tally.answers.values())
+            record = decode(copies[0])
+            if not (self._agree(copies) and self._is_settled(record, now_ms)):
                 self._settle(read, max(len(copy or b"") for copy in copies))
-        if settled:
-            super().decided(settled)
+            elif not time_known and any(version.expires_ms for version in record.versions):
+                self.retry(read, time_unknown())
+            elif self._fits(read, len(copies[0] or b"")):
+                read.conclude(Reading(record.clock, record.visible(now_ms), True))
 
     def _agree(self, copies: list[Copy]) -> bool:
-        return len(copies) == 1
+        return copies.count(copies[0]) == len(copies)
 
-    def _is_settled(self, record: Record) -> bool:
+    def _is_settled(self, record: Record, now_ms: int) -> bool:
         if not record.versions:
             return True
-        return not self._may_expire(record) and not self._may_be_passed_over(record)
-
-    def _may_expire(self, record: Record) -> bool:
-        """With a margin, since the clock is read again for the answer."""
-        return not record.visible(self.mesh.clock.now_ms() + 100)
+        return bool(record.visible(now_ms + EXPIRY_MARGIN_MS)) and not self._may_be_passed_over(record)
 
     def _may_be_passed_over(self, record: Record) -> bool:
         """A failed write from below the watermark could turn up under a proposal that creates the key."""
-        slot = record.slot
-        is_committed = slot and slot.is_chosen and slot.dot == record.clock.last
-        return record.clock.highest <= self._watermark and not is_committed
+        slot, last = record.slot, record.clock.last
+        return last[0] <= self._watermark and not (slot and slot.is_chosen and slot.dot == last)
 
 
 def _pass_on(read: Read, outcome: Effect | Problem) -> None:

@@ -26,11 +26,8 @@ class SettledReader(SyncedReader):
         for tally in tallies:
             read, copies = tally.subject, list(tally.answers.values())
             merged = reduce(merge_encoded, filter(None, copies)) if any(copies) else None
-            if read.allowance:
-                read.allowance.bytes_left -= len(merged or b"")
-                if read.allowance.bytes_left < 0:
-                    self.submit(read)  # Which refuses it.
-                    continue
+            if not self._fits(read, len(merged or b"")):
+                continue
             held = decode(merged)
             record = released(held, passed_ms)
             if self._has_expired(record):

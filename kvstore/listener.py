@@ -7,16 +7,15 @@ import asyncio
 import resource
 import socket
 import ssl
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from cluster.rpc.links import WebSocketNetwork
 from cluster.tasks import Tasks
 from kvstore.addresses import split_address
-from kvstore.http.front import Connection
-from kvstore.http.general import GeneralServer
-from kvstore.http.router import Router
+from kvstore.requests.load import Load
 
 CONNECTIONS_MAX = 8192
 BACKLOG = 4096
@@ -28,40 +27,56 @@ CLOSED_AT_ONCE = 1 / 16  # Of the limit, so that the search for the idlest is ra
 STUCK_S = 1.0  # A request that has run this long may be cut off too, if no connection is idle.
 
 
+class Connection(asyncio.Protocol, ABC):
+    is_busy = False
+    active_at: float  # When a request last began or ended.
+
+    @property
+    def is_peer_link(self) -> bool:
+        return False
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+    @abstractmethod
+    def check_patience(self, now: float) -> None:
+        """Give up on a client that has stalled."""
+
+
+Front = Callable[[Callable[[Connection], None]], Connection]  # It is given what to call once it has closed.
+
+
 class Listener:
-    def __init__(self, router: Router, network: WebSocketNetwork, tls: ssl.SSLContext | None) -> None:
-        self._router = router
-        self._general = GeneralServer(router, network)
-        self._tls = tls
+    def __init__(self, load: Load, tls: ssl.SSLContext | None) -> None:
+        self._load = load
+        self.tls = tls
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
-        self._sockets: list[socket.socket] = []
+        self._sockets: dict[socket.socket, Front] = {}
         self._connections: dict[
             Connection, asyncio.Task[None] | None
         ] = {}  # With the task that is opening it.
         # The other half is for the database and the links to peers, which clients must not starve.
-        self._connections_max = _raise_file_limit(2 * CONNECTIONS_MAX) // 2
+        self.connections_max = _raise_file_limit(2 * CONNECTIONS_MAX) // 2
+        self._tasks.every(SWEEP_S, self._sweep)
 
-    def start(self, address: str) -> None:
+    def start(self, address: str, front: Front) -> None:
         """Raises `OSError` if the address cannot be had."""
         found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
         for family, place in dict.fromkeys((family, place) for family, *_, place in found):
-            self._sockets.append(listening := socket.create_server(place, family=family, backlog=BACKLOG))
+            self._sockets[listening := socket.create_server(place, family=family, backlog=BACKLOG)] = front
             listening.setblocking(False)
             self._watch(listening)
-        self._tasks.every(SWEEP_S, self._sweep)
 
     def stop_accepting(self) -> None:
         while self._sockets:
-            listening = self._sockets.pop()
+            listening, _ = self._sockets.popitem()
             self._loop.remove_reader(listening)
             listening.close()
 
     async def close(self) -> None:
         self.stop_accepting()
         await self._tasks.close()
-        self._general.pre_shutdown()
-        await self._general.shutdown(0.5)
         for connection in list(self._connections):
             connection.abort()
 
@@ -70,7 +85,7 @@ class Listener:
             self._loop.add_reader(listening, self._accept, listening)
 
     def _accept(self, listening: socket.socket) -> None:
-        for _ in range(min(ACCEPTS_PER_TICK, self._connections_max // 8 + 1)):
+        for _ in range(min(ACCEPTS_PER_TICK, self.connections_max // 8 + 1)):
             try:
                 accepted, _ = listening.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -80,21 +95,21 @@ class Listener:
                 self._loop.remove_reader(listening)
                 self._loop.call_later(0.05, self._watch, listening)
                 return
-            if len(self._connections) >= self._connections_max and not self._close_the_idlest():
+            if len(self._connections) >= self.connections_max and not self._close_the_idlest():
                 accepted.close()
                 continue
-            connection = Connection(self._router, self._general, self._forget)
+            connection = self._sockets[listening](self._forget)
             self._connections[connection] = opening = self._tasks.spawn(self._open(connection, accepted))
             opening.add_done_callback(partial(_close_if_cancelled, accepted))
-            self._router.load.connections = len(self._connections)
+            self._load.connections = len(self._connections)
 
     async def _open(self, connection: Connection, accepted: socket.socket) -> None:
         try:
             await self._loop.connect_accepted_socket(
                 lambda: connection,
                 accepted,
-                ssl=self._tls,
-                ssl_handshake_timeout=HANDSHAKE_S if self._tls else None,
+                ssl=self.tls,
+                ssl_handshake_timeout=HANDSHAKE_S if self.tls else None,
             )
         except OSError:
             accepted.close()
@@ -104,7 +119,7 @@ class Listener:
 
     def _forget(self, connection: Connection) -> None:
         self._connections.pop(connection, None)
-        self._router.load.connections = len(self._connections)
+        self._load.connections = len(self._connections)
 
     def _close_the_idlest(self) -> bool:
         stuck_since = monotonic() - STUCK_S
@@ -115,7 +130,7 @@ class Listener:
         ]
         # One that has only just come may not have been read yet, so it goes after those that are stuck.
         spare.sort(key=lambda c: (c.active_at >= stuck_since, c.is_busy, c.active_at))
-        for connection in spare[: int(self._connections_max * CLOSED_AT_ONCE) + 1]:
+        for connection in spare[: int(self.connections_max * CLOSED_AT_ONCE) + 1]:
             if opening := self._connections[connection]:
                 opening.cancel()
             connection.abort()

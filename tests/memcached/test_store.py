@@ -1,0 +1,111 @@
+"""What only this store does behind the protocol."""
+
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import trustme
+
+from tests.support.memcached import Wire, packet
+from tests.support.processes import Cluster, memory_bytes, tls_flags, wait_until
+
+
+def ask(node, request):
+    with Wire(node.memcached_port) as wire:
+        return wire.text(request)
+
+
+def test_an_item_is_a_key_with_the_same_bytes_deadline_and_tag(nodes):
+    ask(nodes[0], b"set same%\xff 7 100 2\r\nhi\r\n")
+    answer = nodes[1].http.get("/v1/kv/memcached/same%2525%25FF")
+    assert answer.text == "hi" and answer.headers["KV-Expires"]
+    (held,) = {ask(node, b"gets same%\xff\r\n") for node in nodes}
+    assert held.startswith(b"VALUE same%%\xff 7 2 %d\r\n" % (int(answer.headers["ETag"][1:-1], 16) + 1))
+    records = nodes[0].http.get("/v1/export?prefix=memcached/same").json()["records"]
+    nodes[0].http.post("/v1/import", json={"records": [{**records[0], "key": "memcached/copy"}]})
+    assert ask(nodes[2], b"mg copy f\r\n") == b"HD f7\r\n"
+    assert b"STAT get_hits 0" not in ask(nodes[2], b"stats\r\n")
+    assert nodes[0].metric('kvstore_requests_total{method="set",route="memcached",status="200"}')
+
+
+def test_counting_through_three_nodes_at_once_misses_no_number(nodes):
+    ask(nodes[0], b"set counter 0 0 1\r\n0\r\n")
+    with ThreadPoolExecutor(12) as pool:
+        answers = pool.map(lambda index: ask(nodes[index % 3], b"incr counter 1\r\n" * 25), range(12))
+    assert sorted(map(int, b"".join(answers).split())) == list(range(1, 301))
+
+
+def test_a_flush_takes_its_prefix_alone_and_can_wait(nodes):
+    nodes[0].http.put("/v1/kv/memcached")
+    ask(nodes[0], b"".join(b"set f%d 0 0 0 noreply\r\n\r\n" % index for index in range(1200)))
+    assert ask(nodes[1], b"flush_all 1\r\nmg f999\r\n") == b"OK\r\nHD\r\n"
+    wait_until(lambda: nodes[2].http.get("/v1/keys?prefix=memcached").json()["keys"] == ["memcached"])
+
+
+def test_commands_that_were_sent_before_a_close_are_carried_out(nodes):
+    with Wire(nodes[0].memcached_port) as wire:
+        wire.socket.sendall(
+            b"set last 0 0 0 noreply\r\n\r\n" + b"append last 0 0 1 noreply\r\nx\r\n" * 20 + b"mg last s\r\n"
+        )
+        wire.socket.shutdown(socket.SHUT_WR)
+        assert wire.file.read() == b"HD s20\r\n"
+
+
+@pytest.mark.parametrize("start", [b"POST / HTTP/1.1\r\n\r\nflush_all\r\n", b"x" * 9000, packet(0x01, b"k")])
+def test_a_connection_that_cannot_stay_in_step_is_closed(nodes, start):
+    with Wire(nodes[0].memcached_port) as wire:
+        wire.socket.sendall(start)
+        assert wire.file.read()[24:] in (b"", b"Invalid arguments")
+
+
+def test_many_large_values_come_in_order_and_in_bounded_memory(nodes):
+    keys, size = [b"big%d" % index for index in range(40)], 1 << 20
+    assert (
+        ask(nodes[0], b"".join(b"set %b 0 0 %d\r\n%b\r\n" % (key, size, bytes(size)) for key in keys))
+        == b"STORED\r\n" * 40
+    )
+    before = memory_bytes(nodes[1])
+    with Wire(nodes[1].memcached_port) as wire:
+        wire.socket.sendall(b"get %b\r\n" % b" ".join(keys * 10))
+        for key in keys:
+            assert wire.file.readline().split()[1] == key
+            wire.file.read(size + 2)
+        assert memory_bytes(nodes[1]) - before < 150 << 20
+    wait_until(lambda: nodes[1].metric("kvstore_held_bytes") == 0)
+
+
+def test_trouble_is_never_a_miss(tmp_path):
+    with Cluster(tmp_path, 2, memcached=True) as (left, gone):
+        for value in "ab":
+            left.http.put("/v1/kv/memcached/two", content=value, headers={"KV-Context": "none"})
+        assert ask(left, b"get two\r\n").startswith(b"SERVER_ERROR siblings")
+        gone.kill()
+        answers = ask(left, b"get a b\r\nmg a q\r\nset c 0 0 0\r\n\r\ndelete d\r\n").splitlines()
+        assert [line[:26] for line in answers] == [b"SERVER_ERROR quorum_failed"] * 4
+
+
+def test_tokens_and_tls_guard_this_port_too(tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(tls)
+    (tmp_path / "tokens").write_text(
+        '[[token]]\nvalue = "s3cret"\nrole = "write"\nprefix = "memcached/app"\n'
+    )
+    flags = [*tls_flags(tmp_path / "tls", authority, authority), "--tokens-file", tmp_path / "tokens"]
+    headers = {"Authorization": "Bearer s3cret"}
+    with Cluster(tmp_path, 1, flags, memcached=True, scheme="https", headers=headers) as (node,):
+        with Wire(node.memcached_port, tls) as wire:
+            assert wire.text(b"get app\r\nstats\r\nflush_all\r\n") == b"CLIENT_ERROR unauthenticated\r\n" * 3
+            assert wire.text(b"set x 0 0 5\r\nme no\r\n") == b"CLIENT_ERROR authentication failure\r\n"
+            assert wire.text(b"set x 0 0 9\r\nme s3cret\r\nset app 0 0 1\r\nv\r\n") == b"STORED\r\n" * 2
+            assert wire.text(b"get other\r\nflush_all\r\n").count(b"CLIENT_ERROR forbidden") == 2
+        with Wire(node.memcached_port, tls) as wire:
+            get, log_in = packet(0x00, b"app"), packet(0x21, b"PLAIN", value=b"\0me\0s3cret")
+            answers = wire.binary(get + packet(0x20) + log_in + get)
+            assert [(answer[1], answer[-1][-5:]) for answer in answers[1:]] == [
+                (0, b"PLAIN"),
+                (0, b"cated"),
+                (0, b"\0\0\0\0v"),
+            ]
+            assert answers[0][1] == 0x20
+        assert "s3cret" not in node.log() and "refused the Memcached command flush to token 1" in node.log()
