@@ -23,7 +23,7 @@ from benchmarks.scenarios import (
 )
 
 app = typer.Typer(
-    help="Benchmarks on loopback. With no command, runs `memcached` and `peers`. Tables go to standard output.",
+    help="Benchmarks on loopback, with tables on standard output. The default is `memcached` and `peers`.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )

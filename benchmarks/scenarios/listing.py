@@ -15,29 +15,32 @@ from benchmarks.systems.nodes import nodes_holding
 FEW = 10_000
 PAGE = 20
 PAGES = 200
+KINDS = {"keys": "false", "keys and values": "true"}
 
 
 def listing(keys: Keys = 10_000_000, rounds: Rounds = 3, cache: Cache = BUILD):
-    """Pages of 20 keys with their values, from random places and in both directions."""
+    """Pages of 20 keys, from random places and in both directions."""
     results, rng = Results("listing"), Random(0)
     with ExitStack() as stack:
         systems = {count: stack.enter_context(nodes_holding(count, cache)) for count in (FEW, keys)}
-        for _, count in product(range(rounds), systems):
-            times_s = [_timed_page(systems[count].cluster[0].http, rng, count) for _ in range(PAGES)]
-            results.add(f"{count:,} keys", {"p50_ms": 1000 * statistics.median(times_s)})
-    table(["Among", "p50 ms"], ([case, results.spread(case, "p50_ms")] for case in results.cases))
-    ratio = results.ratio(f"{keys:,} keys", f"{FEW:,} keys", "p50_ms")
-    table(TARGET_COLUMNS, [at_most(f"A page among {keys:,} keys over one among {FEW:,}", ratio, 2)])
+        for _, kind, count in product(range(rounds), KINDS, systems):
+            times_s = [
+                _timed_page(systems[count].cluster[0].http, rng, count, KINDS[kind]) for _ in range(PAGES)
+            ]
+            results.add(f"{kind} among {count:,}", {"p50_ms": 1000 * statistics.median(times_s)})
+    table(["A page of", "p50 ms"], ([case, results.spread(case, "p50_ms")] for case in results.cases))
+    cases = [(f"{kind} among {keys:,}", f"{kind} among {FEW:,}") for kind in KINDS]
+    table(TARGET_COLUMNS, (at_most(" over ".join(pair), results.ratio(*pair, "p50_ms"), 2) for pair in cases))
 
 
-def _timed_page(http, rng, count):
+def _timed_page(http, rng, count, values):
     first = rng.randrange(count - PAGE)
     expected = [key_name(index) for index in range(first, first + PAGE)]
     query = {"start": expected[0]}
     if rng.random() < 0.5:
         query, expected = {"end": key_name(first + PAGE), "order": "desc"}, expected[::-1]
     started = time.perf_counter()
-    page = http.get("/v1/keys", params={**query, "limit": PAGE, "values": "true"})
+    page = http.get("/v1/keys", params={**query, "limit": PAGE, "values": values})
     took_s = time.perf_counter() - started
     if page.json().get("keys") != expected:
         raise BenchmarkError(f"the page for {query} is wrong: {page.text[:300]}")

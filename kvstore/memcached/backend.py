@@ -145,7 +145,9 @@ class Backend:
         if version.content_type:
             result.flags = items.flags_in(version.content_type)
             if version.content_type.endswith(items.CLAIMED):
-                result.claim = b"W" if has_claimed else b"Z"
+                result.claim = b"Z"
+        if has_claimed:
+            result.claim = b"W"
         return result
 
 

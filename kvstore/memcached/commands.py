@@ -93,7 +93,8 @@ class Unread:
 
 
 def stored_key(key: bytes) -> str:
-    return _NEEDS_ESCAPES.sub(_escaped, key.decode(errors="surrogateescape"))
+    text = key.decode("utf-8", "surrogateescape")
+    return text if text.isprintable() and "%" not in text else _NEEDS_ESCAPES.sub(_escaped, text)
 
 
 def _escaped(found: re.Match[str]) -> str:

@@ -121,7 +121,7 @@ class _Request:
         if outcome.status is Status.NOT_A_NUMBER:
             return lines.NOT_A_NUMBER + b"\r\n"
         is_get, is_done = self._name == b"mg", outcome.status is Status.DONE
-        if "q" in self._flags and is_done != is_get:
+        if "q" in self._flags and is_done != is_get and not outcome.claim:  # A new counter is never quiet.
             return b""
         wanted = _RETURNED[self._name][not is_done]
         returned = b"".join(b" " + self._returned(flag, outcome) for flag in self._flags if flag in wanted)

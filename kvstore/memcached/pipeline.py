@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
+from msgspec import Struct
+
 from kvstore.memcached.backend import Backend
 from kvstore.memcached.commands import Command, Outcome, Result
 from kvstore.model.atomic import Effect
@@ -23,13 +25,11 @@ READ_BYTES = (
 _DONE = Result()
 
 
-class _Job:
-    __slots__ = ("command", "is_put_off", "outcome", "started")
-
-    def __init__(self, command: Command, started: float) -> None:
-        self.command, self.started = command, started
-        self.outcome: Outcome | None = None
-        self.is_put_off = False
+class _Job(Struct, gc=False):
+    command: Command
+    started: float
+    outcome: Outcome | None = None
+    is_put_off: bool = False
 
 
 class Pipeline:
@@ -94,26 +94,28 @@ class Pipeline:
 
     def _run_small(self, job: _Job, allowance: Allowance | None) -> bool:
         """Without an allowance it is the first, and is refused where others would wait."""
-        is_get = job.command.op == "get"
+        backend, is_get = self._backend, job.command.op == "get"
         queue = self._admission.reads if is_get else self._admission.writes
-        if is_get and not self._backend.budget.has_room:
+        if is_get and not backend.budget.enter():
             if not allowance:
                 self._backend.tasks.spawn(self._run_in_turn(job))
             return not allowance
         if not queue.enter():
+            if is_get:
+                backend.budget.leave(0)
             if not allowance:
                 self._end(job, overloaded())
             return not allowance
         try:
-            operation = self._backend.start(job.command, self._grant(), allowance)
+            operation = backend.start(job.command, self.grant or backend.access.anonymous, allowance)
         except Problem as problem:
             queue.running -= 1
+            if is_get:
+                backend.budget.leave(0)
             self._end(job, problem.with_traceback(None))
         else:
             operation.on_done = partial(self._on_done, job, queue)
-            self._backend.load.requests += 1
-            if is_get:
-                self._backend.budget.enter()
+            backend.load.requests += 1
         return True
 
     def _on_done(self, job: _Job, queue: SmallRequests, ended: Reading | Written | Effect | Problem) -> None:
@@ -121,10 +123,15 @@ class Pipeline:
         queue.leave(now - job.started, now)
         backend.load.requests -= 1
         outcome = backend.outcome_of(job.command, ended)
+        size = len(outcome.value) if isinstance(outcome, Result) else -1
         if job.command.op == "get":
-            job.is_put_off = isinstance(outcome, TooLarge)
-            backend.budget.leave(len(outcome.value) if isinstance(outcome, Result) else 0)
-        if not job.is_put_off:
+            backend.budget.leave(size)
+        if 0 <= size <= SMALL_BYTES_MAX:
+            job.outcome = outcome
+            backend.statistics.count(job.command.op, outcome, now - job.started)
+        elif job.command.op == "get" and isinstance(outcome, TooLarge):
+            job.is_put_off = True
+        else:
             self._end(job, outcome)
         if len(self.jobs) == 1:
             self._on_progress()

@@ -76,7 +76,7 @@ class Effect(Struct, array_like=True, gc=False):
     versions: list[Version]
     refusal: Refusal | None = None
     fence: int = 0
-    has_claimed: bool = False
+    has_claimed: bool = False  # Or, for a count, has created the key.
 
     @property
     def strict(self) -> bool:
@@ -108,6 +108,7 @@ def applied(
         creates = change.kind == "put" and change.condition and change.condition.if_none_match == "*"
         shown = list(state.versions) if change.returns_the_value else _without_values(state.versions)
         has_claimed = change.kind == "claim" and _is_claimed(shown) and not _is_claimed(live)
+        has_claimed |= change.kind == "count" and not live
         effects.append(Effect(state.clock, shown, None, fence if creates else 0, has_claimed))
     return state, effects
 

@@ -1,13 +1,14 @@
 """The keys that have a value here, in the order of their bytes. It is kept from level 2 on.
 
-A write changes it only when a key appears or goes. Records from before are added in the background.
+A write changes it only when a key appears or goes, or stops being plain. Older records are added in the
+background.
 """
 
 from collections.abc import Callable, Iterator
 
 from cluster.moves.records import first_batch
 from cluster.placement.ring import CELLS, cell_at, cell_start, key_at
-from kvstore.model.encoding import LIVE
+from kvstore.model.encoding import HAS_PURGEABLE, LIVE, PLAIN
 from kvstore.storage.damage import Damage
 from kvstore.storage.deadlines import Deadlines
 from kvstore.storage.disk import INDEX, MARKS, RECORDS, Change
@@ -17,6 +18,12 @@ BUILT_BELOW = MARKS + b"index"  # A position.
 BUILD_RECORDS = 1000
 BUILD_BYTES = 2 << 20
 _END = cell_start(CELLS)
+
+PLAIN_VALUE = b""  # An overwrite with no deadline. Any merge of such records has a value.
+
+
+def entry_for(flags: int) -> bytes | None:
+    return None if not flags & LIVE else PLAIN_VALUE if flags & (PLAIN | HAS_PURGEABLE) == PLAIN else b"?"
 
 
 class KeyIndex:
@@ -38,12 +45,12 @@ class KeyIndex:
             changes: list[Change] = []
             for position, record in rows:
                 if record[2] & LIVE:
-                    changes.append((INDEX + key_at(position), b""))
+                    changes.append((INDEX + key_at(position), entry_for(record[2])))
                     self._deadlines.add_changes(changes, RECORDS + position, None, record)
             built_below = rows[-1][0] + b"\0" if rows else _END
             self._store.write([*changes, (BUILT_BELOW, built_below)])
         self.share_built = 1 if built_below == _END else min(0.9999, cell_at(built_below) / CELLS)
         return built_below == _END
 
-    def keys(self, start: bytes, end: bytes, descending: bool) -> Iterator[bytes]:
-        return (key for key, _ in self._store.scan(INDEX, start, end, descending))
+    def entries(self, start: bytes, end: bytes, descending: bool) -> Iterator[tuple[bytes, bytes]]:
+        return self._store.scan(INDEX, start, end, descending)

@@ -12,7 +12,7 @@ from kvstore.storage.changelog import ChangeLog
 from kvstore.storage.damage import Damage, refusal
 from kvstore.storage.deadlines import Deadlines
 from kvstore.storage.disk import CHANGES, INDEX, JOURNAL, LEAVES, MARKS, PURGEABLE, RECORDS, Change, whole
-from kvstore.storage.index import KeyIndex
+from kvstore.storage.index import KeyIndex, entry_for
 from kvstore.storage.store import Store
 from kvstore.storage.treelog import TreeLog
 
@@ -153,10 +153,10 @@ class Records:
                 if size < 0 and not new_flags & LIVE:
                     self.freed_bytes -= size
             words += (cell_at(position), digest, size & _MASK)
-            if (new_flags ^ old_flags) & LIVE:
-                live_keys += 1 if new_flags & LIVE else -1
-                if is_indexed:
-                    changes.append((INDEX + position[8:], b"" if new_flags & LIVE else None))
+            if new_flags != old_flags:
+                live_keys += (new_flags & LIVE) - (old_flags & LIVE)
+                if is_indexed and (entry := entry_for(new_flags)) != entry_for(old_flags):
+                    changes.append((INDEX + position[8:], entry))
             if (new_flags | old_flags) & HAS_PURGEABLE:
                 self.deadlines.add_changes(changes, RECORDS + position, old, new)
             if new_flags & HAS_PURGEABLE:

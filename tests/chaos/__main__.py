@@ -88,7 +88,7 @@ def main():
     root = Path(tempfile.mkdtemp(prefix="kvstore-chaos-"))
     print(f"logs and data are in {root}, and stay there if the run fails")
     scenario, size, flags = SCENARIOS[options.scenario]
-    with Cluster(root, size, flags) as cluster:
+    with Cluster(root, size, flags, memcached=True) as cluster:
         violations = scenario(cluster, options)
         print(f"violations: {len(violations)}", *violations, sep="\n")
     if violations:

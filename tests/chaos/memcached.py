@@ -1,4 +1,4 @@
-"""Atomic calls over the Memcached protocol. They share their keys, and their checker, with those over HTTP."""
+"""Atomic calls over the Memcached protocol. They share their keys and their checker with those over HTTP."""
 
 import asyncio
 from contextlib import closing

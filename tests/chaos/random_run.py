@@ -35,7 +35,7 @@ class Outcome:
 
 
 def run(cluster, seed, duration_s):
-    """Takes five nodes with `FLAGS` and Memcached. Lasts at least until each kind of ring change has been made."""
+    """Takes five nodes with `FLAGS` and Memcached. Lasts until each kind of ring change has been made."""
 
     def memcached_port(url):
         return next(node.memcached_port for node in cluster if node.url == url)

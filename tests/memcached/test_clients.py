@@ -29,6 +29,10 @@ if not sys.argv[1:]:
     session.create()
     print(session.session_key)
 else:
+    try:
+        cache.get(session.cache_key)
+    except ConnectionError:
+        pass  # Only the first request meets the dead node.
     print(session["user"])
 """
 DALLI = """
@@ -44,7 +48,7 @@ p client.get_multi("cart", "absent")["cart"].to_a
 """
 PHP = """
 session_id("ada");
-session_start();
+@session_start() or session_start();  // The first may meet a dead node.
 $seen = $_SESSION["n"] ?? 0;
 usleep(20000);
 echo $_SESSION["n"] = $seen + 1;
@@ -79,7 +83,7 @@ def test_dalli(nodes, needs):
 
 def test_sessions_of_django_and_php_survive_the_node_that_took_them(nodes, needs, tmp_path):
     def django(via, *session):
-        return output(sys.executable, "-c", from_the_manual("python", [via]) + DJANGO, *session)
+        return output(sys.executable, "-c", from_the_manual("python", via) + DJANGO, *session)
 
     def php(via):
         settings = [
@@ -89,9 +93,9 @@ def test_sessions_of_django_and_php_survive_the_node_that_took_them(nodes, needs
         ]
         return [needs("php"), *settings, "-r", PHP]
 
-    session = django(nodes[0])
+    session = django(nodes[:1])
     requests = [subprocess.Popen(php(nodes[:1]), stdout=subprocess.PIPE, text=True) for _ in range(4)]
     assert sorted(request.communicate()[0] for request in requests) == ["1", "2", "3", "4"]  # By its lock.
     nodes[0].kill()
-    assert django(nodes[1], session) == "ada"
-    assert [output(*php(nodes[:2])), output(*php(nodes[1::-1]))] == ["5", "6"]
+    assert django(nodes[:], session) == "ada"
+    assert [output(*php(its)) for its in (nodes[:2], nodes[::2], nodes[:])] == ["5", "6", "7"]

@@ -20,17 +20,22 @@ from cluster.membership.mesh import Mesh
 from cluster.moves.records import Row
 from cluster.placement.ring import NodeId, Span, cell_at, position_of
 from cluster.rpc.methods import Message, Method
-from kvstore.model.encoding import decode, merge_encoded
+from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.limits import PAGE_KEYS_MAX
 from kvstore.model.problems import NotImplementedYet, NotReady, Problem, below_level_2, time_unknown
+from kvstore.model.versions import NO_DOT, Version, overwritten
 from kvstore.requests.listing.by_ring import REPLY_BYTES, RETRY_S, SCAN_BYTES, Page, without_values
 from kvstore.requests.quorum import STRICT, CurrentPlacements, Placements, vouching
 from kvstore.requests.reads import Reader, Reading
 from kvstore.requests.tally import Tally
 from kvstore.storage.damage import Damage, refusal
+from kvstore.storage.index import PLAIN_VALUE
 from kvstore.storage.records import Records
 
 AFTER_EVERY_KEY = b"\xff"  # UTF-8 has no such byte.
+SOME_VALUE = encode(
+    overwritten(NO_DOT, Version(NO_DOT, 0, b"", "", "", 0, 0))
+)  # For a record that was not read.
 SCAN_KEYS = 1500
 PAGE_BYTES = 4 << 20
 PAGE_SHARE_OF_TIMEOUT = 0.5  # After this a page starts no further stretch.
@@ -157,7 +162,9 @@ class SortedLister:
     def _warm(self, scan: IndexScan) -> Awaitable[None] | None:
         def positions() -> Iterator[bytes]:
             with suppress(CallFailed):  # The scan itself meets it again.
-                yield from map(position_of, islice(self._records.index.keys(*scan.keys), scan.limit))
+                for key, entry in islice(self._records.index.entries(*scan.keys), scan.limit):
+                    if scan.with_values or entry != PLAIN_VALUE:
+                        yield position_of(key)
 
         return self._records.warm(positions())
 
@@ -167,10 +174,12 @@ class SortedLister:
             return IndexScanned([], None, [], is_whole=False)
         rows: list[Row] = []
         scanned_bytes = reply_bytes = 0
-        for scanned, key in enumerate(index.keys(*scan.keys)):
+        for scanned, (key, entry) in enumerate(index.entries(*scan.keys)):
             if scanned >= scan.limit or scanned_bytes >= SCAN_BYTES or reply_bytes >= REPLY_BYTES:
                 return IndexScanned(rows, scan.keys.edge_before(key), self._damage.spans)
-            if data := self._records.get_unvouched(position_of(key)):
+            if entry == PLAIN_VALUE and not scan.with_values:
+                rows.append((key, SOME_VALUE))
+            elif data := self._records.get_unvouched(position_of(key)):
                 rows.append((key, data if scan.with_values else without_values(data)))
                 scanned_bytes += len(data)
                 reply_bytes += len(rows[-1][1])
@@ -246,7 +255,9 @@ class _Gathering:
         cell = cell_at(position_of(key))
         needs = self._placements.needs(cell, STRICT)
         owners = vouching(needs.placement.owners, copies, self._doubts, cell)
-        return None if needs.shortfall(owners) else reduce(merge_encoded, map(copies.__getitem__, owners))
+        records = dict.fromkeys(copies[owner] for owner in owners)
+        is_unsure = needs.shortfall(owners) or (SOME_VALUE in records and len(records) > 1)
+        return None if is_unsure else reduce(merge_encoded, records)
 
     def _uncovered(self) -> int | None:
         return self._placements.uncovered(self._replies, self._doubts)
