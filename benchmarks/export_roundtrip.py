@@ -3,6 +3,7 @@
 Run `python -m benchmarks.export_roundtrip`. Linux only.
 """
 
+import gzip
 import json
 import subprocess
 import sys
@@ -62,7 +63,7 @@ def measured(command, path, node):
 def compare(first_path, second_path, size):
     """The two exports must agree in every field, and hold just what `fill` wrote."""
     seen = set()
-    with first_path.open("rb") as first, second_path.open("rb") as second:
+    with gzip.open(first_path) as first, second_path.open("rb") as second:
         for ours, theirs in zip_longest(export_file.read(first), export_file.read(second)):
             assert ours == theirs, (ours, theirs)
             number = int(ours.record.key.removeprefix("key:"))
@@ -75,7 +76,7 @@ def compare(first_path, second_path, size):
 
 def round_trip(source, root, size):
     root.mkdir()
-    saved, saved_again = root / "six.jsonl", root / "one.jsonl"
+    saved, saved_again = root / "six.jsonl.gz", root / "one.jsonl"
     exported, export_s, export_mib = measured("export", saved, source[0])
     with Cluster(root, 1) as target:
         imported, import_s, import_mib = measured("import", saved, target[0])

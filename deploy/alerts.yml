@@ -97,3 +97,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is short of CPU"
+
+      - alert: KvstoreWarning
+        expr: max by (code, member) (kvstore_warning) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.member }} has the warning {{ $labels.code }}; `kvstore status` gives the remedy"

@@ -51,8 +51,17 @@ class Cart:
         additions: Additions = json.loads(merge([sibling.value for sibling in siblings]))
         return Counter(item for item in additions.values() if item is not None)
 
-    def check_out(self) -> None:
-        self._client.delete(self._key)
+    def check_out(self) -> Counter[str]:
+        """Returns the order. An item that is added meanwhile is in it, or stays in the cart."""
+        ordered: Additions = {}
+
+        def emptied(value: bytes | None) -> str:
+            nonlocal ordered
+            ordered = json.loads(value or "{}")
+            return json.dumps(dict.fromkeys(ordered))
+
+        self._client.update(self._key, emptied, merge=merge, content_type="application/json")
+        return Counter(item for item in ordered.values() if item is not None)
 
 
 def main(url: str = "http://127.0.0.1:7001") -> None:
@@ -63,9 +72,8 @@ def main(url: str = "http://127.0.0.1:7001") -> None:
         changes.append(devices.submit(cart.remove, "cake"))
         for change in changes:
             change.result()
-        for item, count in sorted(cart.items().items()):
+        for item, count in sorted(cart.check_out().items()):
             print(count, item)
-        cart.check_out()
 
 
 if __name__ == "__main__":

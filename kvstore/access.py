@@ -9,10 +9,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvstore.model.grants import Grant, Role
+from kvstore.stats import LogLimit
 
 log = logging.getLogger(__name__)
 
-REFUSALS_PER_S = 20  # In the log. A flood of them must not fill the disk.
+REFUSALS_PER_S = 20
 
 RoleName = Literal["metrics", "read", "write", "admin"]
 
@@ -52,10 +53,12 @@ class Access:
     def __init__(self, *, on_loopback: bool, hosts: Sequence[str] = ()) -> None:
         self._on_loopback = on_loopback
         self.hosts = hosts  # If there are any, requests must name one of them.
-        self._second = self._refusals = 0
+        self._log_limit = LogLimit(REFUSALS_PER_S)
+        self.generation = 0
         self.set([], [])
 
     def set(self, secrets: Sequence[str], tokens: Sequence[Token]) -> None:
+        self.generation += 1
         self._grants = {
             _fingerprint(token.value): token.grant(number) for number, token in enumerate(tokens, 1)
         }
@@ -67,9 +70,7 @@ class Access:
         return self._grants.get(_fingerprint(credential))
 
     def log_refusal(self, grant: Grant | None, client: object, what: str, cause: str) -> None:
-        second = int(monotonic())
-        self._second, self._refusals = second, self._refusals + 1 if second == self._second else 1
-        if self._refusals <= REFUSALS_PER_S:
+        if self._log_limit.allows(monotonic()):
             log.warning(
                 "refused %s to %s at %s: %s", what, grant.name if grant else "no valid token", client, cause
             )

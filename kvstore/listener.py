@@ -21,6 +21,7 @@ CONNECTIONS_MAX = 8192
 BACKLOG = 4096
 ACCEPTS_PER_TICK = 64
 HANDSHAKE_S = 10.0
+NEW_S = 0.2
 SWEEP_S = 0.5
 SWEEP_S_EACH = 0.001  # More for each connection, so that thousands of idle ones cost little.
 CLOSED_AT_ONCE = 1 / 16  # Of the limit, so that the search for the idlest is rare.
@@ -49,6 +50,7 @@ Front = Callable[[Callable[[Connection], None]], Connection]  # It is given what
 class Listener:
     def __init__(self, load: Load, tls: ssl.SSLContext | None) -> None:
         self._load = load
+        self._accepted_at = 0.0
         self.tls = tls
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
@@ -57,8 +59,17 @@ class Listener:
             Connection, asyncio.Task[None] | None
         ] = {}  # With the task that is opening it.
         # The other half is for the database and the links to peers, which clients must not starve.
-        self.connections_max = _raise_file_limit(2 * CONNECTIONS_MAX) // 2
+        self._connections_max = _raise_file_limit(2 * CONNECTIONS_MAX) // 2
         self._tasks.every(SWEEP_S, self._sweep)
+
+    @property
+    def share_used(self) -> float:
+        return len(self._connections) / self._connections_max
+
+    @property
+    def has_newcomers(self) -> bool:
+        """Whether a connection is so new that its request may still be on its way."""
+        return bool(self._connections) and monotonic() - self._accepted_at < NEW_S
 
     def start(self, address: str, front: Front) -> None:
         """Raises `OSError` if the address cannot be had."""
@@ -70,7 +81,8 @@ class Listener:
 
     def stop_accepting(self) -> None:
         while self._sockets:
-            listening, _ = self._sockets.popitem()
+            self._accept(listening := next(iter(self._sockets)))  # Closing would reset those that wait.
+            del self._sockets[listening]
             self._loop.remove_reader(listening)
             listening.close()
 
@@ -85,7 +97,7 @@ class Listener:
             self._loop.add_reader(listening, self._accept, listening)
 
     def _accept(self, listening: socket.socket) -> None:
-        for _ in range(min(ACCEPTS_PER_TICK, self.connections_max // 8 + 1)):
+        for _ in range(min(ACCEPTS_PER_TICK, self._connections_max // 8 + 1)):
             try:
                 accepted, _ = listening.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -95,9 +107,10 @@ class Listener:
                 self._loop.remove_reader(listening)
                 self._loop.call_later(0.05, self._watch, listening)
                 return
-            if len(self._connections) >= self.connections_max and not self._close_the_idlest():
+            if len(self._connections) >= self._connections_max and not self._close_the_idlest():
                 accepted.close()
                 continue
+            self._accepted_at = monotonic()
             connection = self._sockets[listening](self._forget)
             self._connections[connection] = opening = self._tasks.spawn(self._open(connection, accepted))
             opening.add_done_callback(partial(_close_if_cancelled, accepted))
@@ -130,7 +143,7 @@ class Listener:
         ]
         # One that has only just come may not have been read yet, so it goes after those that are stuck.
         spare.sort(key=lambda c: (c.active_at >= stuck_since, c.is_busy, c.active_at))
-        for connection in spare[: int(self.connections_max * CLOSED_AT_ONCE) + 1]:
+        for connection in spare[: int(self._connections_max * CLOSED_AT_ONCE) + 1]:
             if opening := self._connections[connection]:
                 opening.cancel()
             connection.abort()

@@ -1,6 +1,7 @@
 """Puts a node together from its parts, and runs their background work."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 from cluster.membership.agreement import Agreement
@@ -19,11 +20,16 @@ from cluster.moves.reconcile import Reconciler
 from cluster.moves.throttle import Throttle
 from cluster.placement import changes
 from cluster.placement.ring import CELLS
+from cluster.placement.topology import LEVEL
 from cluster.ports import Environment
 from cluster.rpc.peers import Peers
 from cluster.tasks import Tasks
 from kvstore.admin.commands import Admin
-from kvstore.admin.status import Observer, Report
+from kvstore.admin.latency import Latency
+from kvstore.admin.lookout import Lookout
+from kvstore.admin.report import Report
+from kvstore.admin.status import Observer
+from kvstore.admin.vitals import Vitals, concerns_of
 from kvstore.healing.anti_entropy import AntiEntropy
 from kvstore.healing.expiry import Expirer
 from kvstore.healing.handoff import Handoff
@@ -47,10 +53,11 @@ from kvstore.requests.traffic import WINDOW_S, Traffic
 from kvstore.requests.watch.feed import Feed
 from kvstore.requests.watch.logs import LogServer
 from kvstore.requests.watch.reads import SettledReader
-from kvstore.requests.watch.stream import Watches
+from kvstore.requests.watch.stream import WATCHERS_MAX, Watches
 from kvstore.requests.writes import Storer, Writer
 from kvstore.settings import Settings, identity
 from kvstore.stats import Stats
+from kvstore.storage import changelog
 from kvstore.storage.damage import Damage
 from kvstore.storage.disk import Disk
 from kvstore.storage.hints import Hints
@@ -76,7 +83,8 @@ class Node:
         self.gossip = Gossip(membership, peers, spread, env, tasks)
         self.clock = clock = AgreedClock(membership, peers, env)
         self.gossip.watch_returns(clock.ask)
-        self._mesh = mesh = Mesh(membership, peers, self.gossip, spread, clock, self._loop)
+        self.mesh = mesh = Mesh(membership, peers, self.gossip, spread, clock, self._loop)
+        self.latency = Latency(mesh, stats)
         self.agreement = agreement = Agreement(mesh, store, env)
         self._level_raiser = LevelRaiser(mesh, agreement, store, settings.level_offered)
         self._joining = Joining(
@@ -108,9 +116,8 @@ class Node:
         lister = SortedLister(mesh, reader, records, damage, timeout_s)
         LogServer(mesh, records)
         acceptor = Acceptor(mesh, replica, records, damage, store)
-        atomics = AtomicRouter(
-            mesh, Proposer(mesh, acceptor, records, stats, env.rng), settings.request_timeout_s
-        )
+        self.proposer = Proposer(mesh, acceptor, records, stats, env.rng)
+        atomics = AtomicRouter(mesh, self.proposer, timeout_s)
         feed = Feed(mesh, SettledReader(mesh, stats, atomics), tasks, timeout_s)
         self.service = Service(
             mesh,
@@ -138,6 +145,11 @@ class Node:
         self._scrubber = Scrubber(peers, store, stats, tasks, settings.scrub_interval_s)
 
         self.observer = Observer(mesh, env, self._report, self._rate)
+        self.lookout = Lookout(self.observer)
+        self.examine: Callable[[Report, Vitals], None] = lambda report, vitals: (
+            None
+        )  # Adds what the process knows.
+        self._started = self._loop.time()
         self.admin = Admin(mesh, agreement, self.observer, env, self._rate)
 
     def start(self) -> None:
@@ -145,7 +157,7 @@ class Node:
         tasks.spawn(self._joining.run())
         self.clock.start()
         self.gossip.start(self.settings.join)
-        self._mesh.spread.start(self.settings.join)
+        self.mesh.spread.start(self.settings.join)
         self._rebalancer.start()
         self._scrubber.start()
         tasks.every(0.25, self._director.step)
@@ -192,6 +204,31 @@ class Node:
             self.store.reclaim()
 
     def _report(self) -> Report:
+        report, vitals = self._own_report(), self._vitals()
+        self.examine(report, vitals)
+        report.concerns = list(concerns_of(vitals))
+        return report
+
+    def _vitals(self) -> Vitals:
+        progress = self._rebalancer.progress()
+        is_moving = (
+            progress
+            and progress.move == self.membership.topology.move
+            and progress.bytes_done < progress.bytes_total
+        )
+        return Vitals(
+            uptime_s=self._loop.time() - self._started,
+            clock_error_s=self.clock.own_error_s if self.clock.known else 0,
+            clock_known=self.clock.known,
+            disk_problem=self.store.problem,
+            hints_share=self.hints.size_bytes / self.settings.hint_bytes_max,
+            watchers_share=self.service.watches.feed.channels.watchers / WATCHERS_MAX,
+            change_log_share=self.records.changes.size_bytes / changelog.BYTES_MAX,
+            holds_level=self.settings.hold_level and self.membership.topology.level < LEVEL,
+            move_error=progress.last_error if progress and is_moving else None,
+        )
+
+    def _own_report(self) -> Report:
         return Report(
             version=VERSION,
             epoch=self.membership.topology.epoch,
@@ -211,7 +248,11 @@ class Node:
             scrubbing=self._scrubber.requested,
             damage=self._damage_status(),
             share_indexed=self.records.index.share_built,
-            split_warning=self._mesh.spread.split_warning,
+            settings=self.settings.shared,
+            sync_s=self.latency.sync_s,
+            loop_lag_s=self.latency.loop_lag_s,
+            pings_s=self.latency.pings_s,
+            split_warning=self.mesh.spread.split_warning,
         )
 
     def _damage_status(self) -> DamageStatus | None:

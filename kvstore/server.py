@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import signal
-import ssl
 import time
-from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,8 +16,14 @@ from cluster.errors import CallFailed
 from cluster.placement.ring import CELLS
 from cluster.ports import Environment, synced
 from cluster.rpc.links import WebSocketNetwork
-from kvstore.access import Access, Token
+from kvstore import credentials
+from kvstore.access import Access
 from kvstore.addresses import host_of, is_loopback, is_wildcard
+from kvstore.admin import lookout
+from kvstore.admin.report import Report
+from kvstore.admin.vitals import Vitals
+from kvstore.credentials import Credentials, Sources
+from kvstore.guard import Guard
 from kvstore.http.front import HttpConnection
 from kvstore.http.general import GeneralServer
 from kvstore.http.metrics import Metrics
@@ -28,7 +32,6 @@ from kvstore.listener import Front, Listener
 from kvstore.memcached.backend import Backend
 from kvstore.memcached.connection import MemcachedConnection
 from kvstore.memory import give_back_memory, tune_collector
-from kvstore.model.grants import Role
 from kvstore.node import Node
 from kvstore.requests.load import Load
 from kvstore.settings import Settings, SettingsError
@@ -39,7 +42,6 @@ from kvstore.storage.store import stored_state
 
 log = logging.getLogger(__name__)
 
-NOTICE_S = 0.5  # Between failing /readyz and closing the port, so that balancers can steer away.
 FINISH_S = 4.0
 LAG_PROBE_S = 0.25
 SHRINK_PROBE_S = 2.0
@@ -57,16 +59,16 @@ class ServerSettings:
     advertise: str | None = None
     memcached_listen: str | None = None
     memcached_prefix: str = "memcached/"
-    secrets: tuple[str, ...] = ()
-    tokens: tuple[Token, ...] = ()
+    sources: Sources
     allow_anonymous: bool = False
+    allow_open_peers: bool = False
     hosts: tuple[str, ...] = ()
-    server_tls: ssl.SSLContext | None = None
-    peer_tls: ssl.SSLContext | None = None
+    drain_s: float = 0.5  # Between failing /readyz and closing the port, so that balancers can steer away.
+    slow_request_s: float = 0.5
 
 
 def run(server: ServerSettings, settings: Settings) -> None:
-    """Serve until SIGTERM or SIGINT. Raises `SettingsError` or `StartupError` if it cannot start."""
+    """Serve until SIGTERM or SIGINT. Its start may raise `FileError`, `SettingsError` or `StartupError`."""
     try:
         uvloop.run(_serve(server, settings))
     except (DirectoryError, OSError) as error:
@@ -84,26 +86,31 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    first = credentials.load(server.sources)
     async with AsyncExitStack() as stack:
         disk = RocksDisk(stack.enter_context(claimed(server.data_dir)))
         stack.callback(disk.close)
         settings = replace(settings, join=_seeds(settings, disk))
-        listen, advertise = _addresses(server, settings, disk)
+        listen, advertise = _addresses(server, first, settings, disk)
         network = WebSocketNetwork(
-            cluster_secrets=_link_secrets(server),
-            tls=server.peer_tls,
+            cluster_secrets=first.link_secrets,
+            tls=first.peer_tls,
             frame_bytes_max=max(64 << 20, FRAME_VALUES_MAX * settings.value_bytes_max),
         )
+        network.allows_open_peers = server.allow_open_peers
         stack.push_async_callback(network.close)
         env = Environment(time.time, time.monotonic, Random(), network, asyncio.to_thread)
         node = Node(replace(settings, address=advertise), disk, env)
         access = Access(
             on_loopback=is_loopback(listen), hosts=server.hosts and (*server.hosts, host_of(advertise))
         )
-        access.set(server.secrets, server.tokens)
         load = Load()
         router = Router(node, access, load, Metrics(node, disk, load), env.offload)
-        listener, general = Listener(load, server.server_tls), GeneralServer(router, network)
+        listener, general = Listener(load, first.server_tls), GeneralServer(router, network)
+        guard = Guard(server.sources, first, node, access, network, listener)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, guard.reload)
+        node.examine = partial(_examine, server, guard, disk, listener)
+        node.latency.slow_request_s = server.slow_request_s or float("inf")
         stack.push_async_callback(listener.close)
         stack.push_async_callback(general.close)
         stack.callback(network.hang_up)
@@ -116,15 +123,16 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         node.store.save("join", ",".join(settings.join).encode())
         stack.push_async_callback(_stop_node, node)
         node.start()
+        node.tasks.every(lookout.INTERVAL_S, node.lookout.run)
         node.tasks.spawn(_measure_lag(node))
         node.tasks.spawn(_compact_when_shrunk(node, disk))
         node.tasks.spawn(give_back_memory(load))
         tune_collector()
-        me, scheme = node.membership.me, "https" if server.server_tls else "http"
+        me, scheme = node.membership.me, "https" if first.server_tls else "http"
         log.info("node %s of zone %s serves at %s://%s", me.name, me.zone, scheme, advertise)
         await stop.wait()
         log.info("stopping")
-        await _drain(node, load, listener)
+        await _drain(node, load, listener, server.drain_s)
 
 
 def _listen(listener: Listener, address: str, front: Front) -> None:
@@ -134,7 +142,9 @@ def _listen(listener: Listener, address: str, front: Front) -> None:
         raise StartupError(f"cannot listen on {address}: {error.strerror or error}") from error
 
 
-def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> tuple[str, str]:
+def _addresses(
+    server: ServerSettings, given: Credentials, settings: Settings, disk: RocksDisk
+) -> tuple[str, str]:
     """Where to listen and what to advertise, once it is clear that this is safe."""
     last_listen, last_advertise = (stored_state(disk, name).decode() for name in ("listen", "advertise"))
     listen = server.listen or last_listen or settings.address
@@ -144,11 +154,11 @@ def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> t
     if is_wildcard(advertise):
         raise SettingsError(f"peers cannot connect to {advertise}; pass --advertise HOST:PORT")
     if not is_loopback(listen):
-        if not server.secrets:
+        if not given.secrets:
             raise SettingsError(
                 f"listening on {listen} needs a cluster secret; pass --secret-file or --secret"
             )
-        if not (server.tokens or server.allow_anonymous):
+        if not (given.tokens or server.allow_anonymous):
             raise SettingsError(
                 f"listening on {listen} needs --tokens-file, or --allow-anonymous to let anyone in"
             )
@@ -157,7 +167,7 @@ def _addresses(server: ServerSettings, settings: Settings, disk: RocksDisk) -> t
                 f"a new node on {listen} needs --join; to found a cluster alone, name only itself"
             )
     memcached = server.memcached_listen
-    if memcached and not (is_loopback(memcached) or server.tokens or server.allow_anonymous):
+    if memcached and not (is_loopback(memcached) or given.tokens or server.allow_anonymous):
         raise SettingsError(
             f"listening on {memcached} needs --tokens-file, or --allow-anonymous to let anyone in"
         )
@@ -171,19 +181,22 @@ def _seeds(settings: Settings, disk: RocksDisk) -> tuple[str, ...]:
     return tuple(filter(None, stored_state(disk, "join").decode().split(",")))
 
 
-def _link_secrets(server: ServerSettings) -> Sequence[str]:
-    """With tokens and no secret, the tokens stand in for it, or the peer link would bypass them."""
-    if server.secrets or not server.tokens:
-        return server.secrets
-    unlimited = [token.value for token in server.tokens if token.grant(0).everywhere is Role.ADMIN]
-    return unlimited or ["".join(sorted(token.value for token in server.tokens))]
+def _examine(
+    server: ServerSettings, guard: Guard, disk: RocksDisk, listener: Listener, report: Report, vitals: Vitals
+) -> None:
+    guard.examine(report, vitals)
+    if server.memcached_listen:
+        report.settings["--memcached-prefix"] = server.memcached_prefix
+    with suppress(OSError):  # A failing disk has a warning of its own.
+        vitals.disk_free_bytes, vitals.disk_used_bytes = disk.free_bytes(), disk.used_bytes()
+    vitals.connections_share = listener.share_used
 
 
 async def _measure_lag(node: Node) -> None:
     while True:
         due = time.monotonic() + LAG_PROBE_S
         await asyncio.sleep(LAG_PROBE_S)
-        node.stats.loop_lag_seconds.observe(max(0, time.monotonic() - due))
+        node.latency.on_loop_lag(max(0, time.monotonic() - due))
 
 
 async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
@@ -193,14 +206,14 @@ async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
             disk.note_live_bytes(node.records.tree.size([(0, CELLS)]) + node.hints.size_bytes)
 
 
-async def _drain(node: Node, load: Load, listener: Listener) -> None:
+async def _drain(node: Node, load: Load, listener: Listener, notice_s: float) -> None:
     load.is_stopping = True
     node.service.watches.close()
-    await asyncio.sleep(NOTICE_S)
+    await asyncio.gather(asyncio.sleep(notice_s), node.gossip.announce_stop())
     listener.stop_accepting()
     for _ in range(int(FINISH_S / 0.02)):
         await asyncio.sleep(0.02)
-        if not load.requests:
+        if not (load.requests or listener.has_newcomers or node.proposer.is_busy):
             return
 
 

@@ -41,6 +41,16 @@ class Settings:
     hold_level: bool = False
 
     @property
+    def shared(self) -> dict[str, str]:
+        """Those that should be the same on every member, by their flags."""
+        return {
+            "--max-value": f"{self.value_bytes_max} bytes",
+            "--request-timeout": f"{self.request_timeout_s:g}s",
+            "--tombstone-grace": f"{self.tombstone_grace_s:g}s",
+            "--change-retention": f"{self.change_retention_s:g}s",
+        }
+
+    @property
     def level_offered(self) -> int:
         return LEVEL - 1 if self.hold_level else LEVEL
 

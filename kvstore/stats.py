@@ -1,7 +1,8 @@
 """Plain counters that the data path updates. They become Prometheus metrics only when scraped."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
@@ -17,12 +18,39 @@ class Durations:
         self.total_s += seconds
 
 
+class Recent:
+    """The last few durations, as long as they are not old."""
+
+    def __init__(self, count: int, age_s: float) -> None:
+        self._samples: deque[tuple[float, float]] = deque(maxlen=count)
+        self._age_s = age_s
+
+    def observe(self, now: float, seconds: float) -> None:
+        self._samples.append((now, seconds))
+
+    def quantile(self, now: float, share: float, at_least: int = 1) -> float | None:
+        durations = sorted(seconds for at, seconds in self._samples if now - at <= self._age_s)
+        return durations[int(share * len(durations))] if len(durations) >= at_least else None
+
+
+class LogLimit:
+    """A flood of one kind of line must not fill the disk."""
+
+    def __init__(self, lines_per_s: int) -> None:
+        self._lines_per_s = lines_per_s
+        self._second = self._lines = 0
+
+    def allows(self, now: float) -> bool:
+        self._second, self._lines = int(now), self._lines + 1 if int(now) == self._second else 1
+        return self._lines <= self._lines_per_s
+
+
 @dataclass(slots=True)
 class Stats:
     requests: Counter[tuple[str, str, int]] = field(default_factory=Counter)  # By route, method and status.
     request_seconds: defaultdict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))
-    sync_seconds: Durations = field(default_factory=Durations)
-    loop_lag_seconds: Durations = field(default_factory=Durations)
+    on_sync: Callable[[float], None] = lambda seconds: None
+    slow_requests: int = 0
     operations: int = 0
     pages: int = 0
     atomic_operations: int = 0

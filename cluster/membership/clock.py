@@ -61,6 +61,7 @@ class AgreedClock:
 
     @property
     def own_error_s(self) -> float:
+        self.now_s()  # Which notices a jump.
         return 0.0 - self._correction_s
 
     def now_s(self) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from types import NoneType
 
 from cluster.errors import CallFailed
 from cluster.membership.health import Health, HealthTable, Rumour
@@ -33,8 +34,14 @@ class Suspect(Message):
     node: NodeId
 
 
+class Stopping(Message):
+    node: NodeId
+    incarnation: int
+
+
 PING = Method("ping", News, News, timeout_s=0.35)
 PING_FOR = Method("ping_for", Suspect, bool, timeout_s=0.55)
+STOPPING = Method("stopping", Stopping, NoneType, timeout_s=0.3)
 
 
 class Gossip:
@@ -48,10 +55,12 @@ class Gossip:
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._table = HealthTable(Rumour(membership.me.id, membership.boot, False, membership.me.address))
+        self._stopping: dict[NodeId, int] = {}  # Each with the incarnation that said so.
         self._unprobed: list[NodeId] = []
         self._return_watchers: list[Callable[[NodeId], None]] = []
         self._track(membership.topology)
         membership.watch(self._track)
+        peers.serve(STOPPING, self._on_stopping)
         peers.serve(PING, self._on_ping)
         peers.serve_slowly(PING_FOR, lambda suspect: self._ping(suspect.node))
 
@@ -75,6 +84,18 @@ class Gossip:
 
     def is_up(self, node: NodeId) -> bool:
         return self._table.health(node) == "up"
+
+    def is_stopping(self, node: NodeId) -> bool:
+        return node in self._stopping
+
+    async def announce_stop(self) -> None:
+        """So that the others send it nothing that they could not send again elsewhere."""
+        stopping = Stopping(self._table.me.node, self._table.me.incarnation)
+        await outcomes(*(self._peers.ask(node, STOPPING, stopping) for node in self._others()))
+
+    def _on_stopping(self, stopping: Stopping) -> None:
+        if stopping.node in self._membership.topology.nodes:
+            self._stopping[stopping.node] = stopping.incarnation
 
     async def answers(self, node: NodeId) -> bool:
         """Whether the node answers a ping now, from here or through others."""
@@ -135,6 +156,8 @@ class Gossip:
             before, was = self._table.belief(rumour.node), self._table.health(rumour.node)
             if not self._table.hear(rumour) or not before:
                 continue
+            if rumour.incarnation > self._stopping.get(rumour.node, rumour.incarnation):
+                del self._stopping[rumour.node]
             if rumour.incarnation:
                 self._membership.note_address(rumour.node, rumour.address)
             if rumour.suspected and was == "up":

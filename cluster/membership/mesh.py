@@ -7,7 +7,7 @@ from cluster.membership.clock import AgreedClock
 from cluster.membership.gossip import Gossip
 from cluster.membership.spread import TopologySpread
 from cluster.membership.view import Membership
-from cluster.placement.ring import NodeId
+from cluster.placement.ring import NodeId, majority
 from cluster.rpc.peers import Peers
 
 
@@ -21,7 +21,22 @@ class Mesh:
     loop: asyncio.AbstractEventLoop
 
     def is_responsive(self, node: NodeId) -> bool:
-        return self.gossip.is_up(node) and not self.peers.is_late(node)
+        return self.gossip.is_up(node) and not (self.peers.is_late(node) or self.gossip.is_stopping(node))
+
+    def why_not_serving(self) -> str | None:
+        """Why a write with the default quorum would fail here. Stand-ins count, so any members will do."""
+        if obstacle := self.membership.why_not_ready():
+            return obstacle
+        topology, me = self.membership.topology, self.membership.me.id
+        needed = max(majority(ring.copies) for ring in topology.rings)
+        others = [node for node in topology.nodes if node != me]
+        missing = [node for node in others if node not in self.peers.heard or not self.gossip.is_up(node)]
+        if len(topology.nodes) - len(missing) >= min(needed, len(topology.nodes)):
+            return None
+        return (
+            f"this node reaches too few others for a write, which needs {needed} nodes; start "
+            f"{', '.join(sorted(map(topology.name_of, missing)))}, or check the network and the secret"
+        )
 
     def is_down(self, node: NodeId) -> bool:
         return self.gossip.health(node) == "down"

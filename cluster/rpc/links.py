@@ -58,18 +58,24 @@ class WebSocketNetwork:
     def __init__(
         self, *, cluster_secrets: Sequence[str], tls: ssl.SSLContext | None, frame_bytes_max: int
     ) -> None:
-        self._secrets = [secret.encode() for secret in cluster_secrets]
-        self._tls = tls
+        self.use(cluster_secrets, tls)
+        self.also_accepted: Callable[[], Sequence[str]] = tuple  # Secrets that this node never proves.
+        self.allows_open_peers = False
         self._frame_bytes_max = frame_bytes_max
         self._tasks = Tasks()
         self._closed = False
         self._links: dict[tuple[str, bool], _Link] = {}
         self._incoming: dict[int, web.BaseRequest] = {}
         self._challenges: dict[str, None] = {}
-        self._refusals: dict[str, str] = {}
+        self.refusals: dict[str, str] = {}  # By address: why the last link was refused.
         # Without a DNS cache, a name is resolved at each connection.
         connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False, force_close=True)
         self._session = aiohttp.ClientSession(connector=connector, middlewares=[_note_transport])
+
+    def use(self, cluster_secrets: Sequence[str], tls: ssl.SSLContext | None) -> None:
+        """For links from now on. Those that are open stay, so that no call is lost."""
+        self._secrets = [secret.encode() for secret in cluster_secrets]
+        self._tls = tls
 
     def attach(self, receive: Callable[[bytes], None], lost: Callable[[str, str], None]) -> None:
         self._receive, self._lost = receive, lost
@@ -108,7 +114,8 @@ class WebSocketNetwork:
         """Serve a peer's connection until it closes."""
         if request.headers.get("Upgrade", "").lower() != "websocket":
             return web.Response(status=204, headers={CHALLENGE: self._new_challenge()})
-        proof = self._answer(request) if self._secrets else ""
+        is_open = not self._secrets or (self.allows_open_peers and PROOF not in request.headers)
+        proof = "" if is_open else self._answer(request)
         if proof is None:
             return web.Response(status=401, text="wrong cluster secret")
         socket = web.WebSocketResponse(
@@ -180,7 +187,8 @@ class WebSocketNetwork:
             isinstance(proof, str)
             and proof.isascii()
             and any(
-                hmac.compare_digest(proof, self._prove(role, challenge, secret)) for secret in self._secrets
+                hmac.compare_digest(proof, self._prove(role, challenge, secret))
+                for secret in (*self._secrets, *map(str.encode, self.also_accepted()))
             )
         )
 
@@ -222,9 +230,10 @@ class WebSocketNetwork:
             )
         try:
             proof = (await socket.receive(CONNECT_TIMEOUT_S)).data
-            if self._secrets and not self._proven("server", headers[CHALLENGE], proof):
+            is_open = not headers or (self.allows_open_peers and proof == "")
+            if not (is_open or self._proven("server", headers[CHALLENGE], proof)):
                 raise PermissionError("it did not prove the cluster secret")
-            self._refusals.pop(address, None)
+            self.refusals.pop(address, None)
             if socket.protocol != STREAM_PROTOCOL:
                 await self._run_socket(socket, link)
             elif (transport := _transport.get()) and not transport.is_closing():
@@ -262,8 +271,8 @@ class WebSocketNetwork:
                 link.has_frames.clear()
 
     def _warn_once(self, address: str, cause: str) -> None:
-        if self._refusals.get(address) != cause and len(self._refusals) < LINKS_MAX:
-            self._refusals[address] = cause
+        if self.refusals.get(address) != cause and len(self.refusals) < LINKS_MAX:
+            self.refusals[address] = cause
             log.warning("cannot link to %s: %s", address, cause)
 
 

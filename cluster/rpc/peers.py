@@ -46,6 +46,7 @@ class _Call(msgspec.Struct):
     route: Route
     method: _AnyMethod
     on_reply: Callable[[NodeId, Any], None]
+    started: float
 
 
 class Peers:
@@ -74,6 +75,8 @@ class Peers:
         self.failed_calls: Counter[str] = Counter()  # By reason.
         self.on_mistaken_identity: Callable[[Header], None] = lambda header: None
         self.on_other_topology: Callable[[NodeId | str], object] = lambda peer: None
+        self.on_latency: Callable[[NodeId, str, float], None] = lambda peer, method, seconds: None
+        self.heard: set[NodeId] = set()  # From whom a frame has come since this node started.
         network.attach(self._receive, self._lost)
 
     def serve(
@@ -156,6 +159,9 @@ class Peers:
         since = self._silent_since.get(node)
         return since is not None and self._loop.time() - since > LATE_S
 
+    def silence_s(self, node: NodeId) -> float:
+        return self._loop.time() - self._silent_since.get(node, self._loop.time())
+
     def links_are_behind(self) -> bool:
         return self._splitter.is_behind()
 
@@ -177,7 +183,9 @@ class Peers:
     ) -> int:
         now = self._loop.time()
         self._last_call += 1
-        self._pending[self._last_call] = _Call(max(deadline, now + method.timeout_s), route, method, on_reply)
+        self._pending[self._last_call] = _Call(
+            max(deadline, now + method.timeout_s), route, method, on_reply, now
+        )
         if not method.waits:
             self._silent_since.setdefault(route.node, now)
         if not self._sweeping:
@@ -229,7 +237,8 @@ class Peers:
     def _receive(self, frame: bytes) -> None:
         """Raises `ValueError` for a frame that cannot be understood."""
         header, envelopes = frames.parse_frame(frame)
-        self._silent_since.pop(header.sender, None)
+        if self._silent_since.pop(header.sender, None) is not None:
+            self.heard.add(header.sender)
         for envelope in envelopes:
             self._open(header, envelope)
 
@@ -253,6 +262,7 @@ class Peers:
                 reply = call.method.decode_reply(envelope.content)
             except msgspec.DecodeError as error:
                 reply = CallFailed(Reason.BAD_CALL, f"its reply cannot be read: {error}")
+            self._note_latency(call)
             call.on_reply(call.route.node, reply)
 
     def _on_request(self, header: Header, envelope: Envelope, name: str) -> None:
@@ -382,7 +392,13 @@ class Peers:
     def _resolve(self, call_id: int, failure: CallFailed) -> None:
         if call := self._pending.pop(call_id, None):
             self.failed_calls[failure.reason if failure.reason in list(Reason) else "other"] += 1
+            if failure.reason == Reason.TIMEOUT:
+                self._note_latency(call)
             call.on_reply(call.route.node, failure)
+
+    def _note_latency(self, call: _Call) -> None:
+        if not (call.method.waits or call.route.bulk or call.route.node == ANYONE):
+            self.on_latency(call.route.node, call.method.name, self._loop.time() - call.started)
 
     def _lost(self, address: str, cause: str) -> None:
         for call_id in [call_id for call_id, call in self._pending.items() if call.route.address == address]:

@@ -6,44 +6,16 @@ from collections.abc import Callable
 import msgspec
 
 from cluster.membership.mesh import Mesh
-from cluster.moves.rebalancer import Progress
-from cluster.placement import changes
-from cluster.placement.balance import spread_warning
 from cluster.placement.ring import Member, NodeId
-from cluster.placement.safety import shortfalls
 from cluster.placement.topology import Topology
 from cluster.ports import Environment
-from cluster.rpc.methods import NOTHING, Message, Method
+from cluster.rpc.methods import NOTHING
 from cluster.tasks import outcomes
+from kvstore.admin.report import REPORT, Report
+from kvstore.admin.warnings import ping_s, warnings_of
 from kvstore.model.grants import EVERYTHING, Grant, Role
-from kvstore.model.status import DamageStatus, HotKey, MemberStatus, Move, Repair, Status
+from kvstore.model.status import HotKey, MemberLatency, MemberStatus, Move, Repair, Status
 from kvstore.requests.traffic import KEYS_REPORTED
-
-REPORT = Method("report", Message, bytes, timeout_s=0.5)  # A `Report`.
-
-
-class Report(msgspec.Struct, kw_only=True):
-    """What a node says of itself. Encoded by field name, so fields can be added."""
-
-    version: str = ""
-    epoch: int = 0
-    keys: int = 0
-    stored_bytes: int = 0
-    hints: list[tuple[NodeId, int]] = []
-    holds_only_its_own: bool = True
-    problem: str | None = None
-    progress: Progress | None = None
-    repair_peers_left: int = 0
-    catching_up: bool = False
-    repaired_records: int = 0
-    requests_per_s: float = 0
-    replica_operations_per_s: float = 0
-    hot_keys: list[tuple[bytes, float]] = []
-    level: int = 1
-    scrubbing: bool = False
-    damage: DamageStatus | None = None
-    split_warning: str | None = None
-    share_indexed: float = 0
 
 
 class Observer:
@@ -95,19 +67,29 @@ class Observer:
         for report in fresh.values():
             hot.update({key: round(rate) for key, rate in report.hot_keys if grant.allows(Role.READ, key)})
         members = sorted(topology.nodes.values(), key=lambda member: member.name)
+        problem, known = self._mesh.why_not_serving(), self._last if membership.belongs else {}
+        down = {
+            member.id: membership.address_of(member.id) or ""
+            for member in members
+            if self._mesh.is_down(member.id)
+        }
+        warnings = warnings_of(
+            topology, {n: it for n, it in known.items() if n not in down}, down if known else {}
+        )
         return Status(
             cluster_id=topology.cluster_id or None,
             node=membership.me.name,
-            ready=not membership.why_not_ready(),
-            problem=membership.why_not_ready(),
+            ready=not problem,
+            problem=problem,
             epoch=topology.epoch,
             level=topology.level,
             replicas=topology.replicas,
-            settled=membership.belongs and _settled(topology, fresh),
+            settled=not problem and _settled(topology, fresh),
             move=_move(topology, fresh, self._last),
             last_abort=topology.last_abort,
             rebalance_rate=self._rate(),
-            warnings=_warnings(topology, fresh),
+            warnings=[warning.detail for warning in warnings],
+            warning_details=warnings,
             members=[self._member(topology, member, shares, fresh) for member in members],
             hot_keys=[
                 HotKey(key=key.decode(errors="replace"), requests_per_s=rate)
@@ -130,6 +112,7 @@ class Observer:
             state="leaving" if member.id in topology.postponed else topology.states[member.id],
             health="suspect" if health == "up" and member.id not in fresh else health,
             share=round(shares.get(member.id, 0), 6),
+            current=member.id in fresh,
             keys=last.keys,
             bytes=last.stored_bytes,
             hints=sum(count for _, count in last.hints),
@@ -142,21 +125,19 @@ class Observer:
                 scrubbing=now.scrubbing,
             ),
             damage=last.damage,
+            latency=MemberLatency(
+                ping_ms=_ms(ping_s(member.id, fresh)),
+                sync_ms=_ms(last.sync_s),
+                loop_lag_ms=_ms(last.loop_lag_s),
+                peers_ms={topology.name_of(node): round(1000 * it, 1) for node, it in last.pings_s.items()},
+            ),
             share_indexed=round(last.share_indexed, 4),
             problem=last.problem,
         )
 
 
-def _warnings(topology: Topology, fresh: dict[NodeId, Report]) -> list[str]:
-    found = [spread_warning(topology.members, topology.replicas), *(r.split_warning for r in fresh.values())]
-    for node in topology.postponed:
-        leaver = topology.nodes[node]
-        costs = shortfalls(topology, changes.leave(topology, node)) if len(topology.wanted) > 1 else []
-        found.append(
-            f"the leave of {leaver.name} waits for a new member of zone {leaver.zone}, since otherwise "
-            f"{' and '.join(costs) or 'no member would be left'}; add one, or run `kvstore abort`"
-        )
-    return list(dict.fromkeys(filter(None, found)))
+def _ms(seconds: float | None) -> float | None:
+    return None if seconds is None else round(1000 * seconds, 1)
 
 
 def _settled(topology: Topology, fresh: dict[NodeId, Report]) -> bool:

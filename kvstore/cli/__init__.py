@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from kvstore.cli.parsing import Exit
+from kvstore.files import FileError
 from kvstore.release import VERSION
 
 # Each command's module and its panel in the help.
@@ -15,7 +17,8 @@ _COMMANDS = {
     **dict.fromkeys(("get", "put", "delete"), ("keys", "Data")),
     **dict.fromkeys(("list", "watch"), ("prefixes", "Data")),
     **dict.fromkeys(("increment", "touch", "lock"), ("atomic", "Data")),
-    **dict.fromkeys(("export", "import"), ("backup", "Data")),
+    "export": ("backup", "Data"),
+    "import": ("restore", "Data"),
     **dict.fromkeys(("status", "locate", "wait", "repair"), ("health", "Cluster")),
     **dict.fromkeys(("leave", "remove", "reweight", "abort", "throttle"), ("changes", "Ring changes")),
 }
@@ -28,6 +31,9 @@ def main() -> None:
     except typer.TyperException as error:  # One line, like any other failure.
         typer.echo(f"kvstore: {' '.join(error.format_message().splitlines())} (see --help)", err=True)
         sys.exit(error.exit_code)
+    except FileError as error:
+        typer.echo(f"kvstore: {error}", err=True)
+        sys.exit(Exit.USAGE)
 
 
 def _app(asked_for: str) -> typer.Typer:

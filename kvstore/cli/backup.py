@@ -1,27 +1,31 @@
-"""`export` and `import`."""
+"""`export`."""
 
+import ast
 import os
 import signal
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Annotated
+from typing import IO, Annotated, Literal, get_args
 
-import msgspec
 import typer
+from xopen import xopen
 
 from kvstore.cli import export_file
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.export_file import BadLine, Line
 from kvstore.cli.output import AsJson, Meter, printable, report
 from kvstore.cli.parsing import Exit, duration, fail
-from kvstore.client import Client, Error, Record
-from kvstore.client.batches import BYTES_MAX, OPERATIONS_MAX
+from kvstore.client import AccessDenied, Client, Record, Rejected
+from kvstore.model.grants import Grant, Role
+from kvstore.model.problems import Forbidden
+
+Compression = Literal["gz", "zst", "xz", "bz2"]
 
 PIPE = "-"
+COMPRESSIONS: dict[str, Compression] = {f".{name}": name for name in get_args(Compression)}
+MISLEADING_SUFFIXES = (".csv", ".zip", ".7z", ".tgz", ".lz4", ".br", ".zstd", ".gzip")
 
 RetryFor = Annotated[
     float,
@@ -32,30 +36,83 @@ RetryFor = Annotated[
 @connected
 def export(
     connection: Connection,
-    file: Annotated[str, typer.Argument(help="The file to write, or - for standard output.")],
+    file: Annotated[
+        str, typer.Argument(help="The file, or - for standard output. .gz, .zst, .xz and .bz2 compress.")
+    ],
     prefix: Annotated[str, typer.Option(help="Only keys that start with this.")] = "",
+    format_version: Annotated[
+        int,
+        typer.Option(
+            help="1 has no checksum, and release 0.1.0 reads it.", min=1, max=export_file.FORMAT_VERSION
+        ),
+    ] = export_file.FORMAT_VERSION,
     retry_for: RetryFor = "60s",  # type: ignore[assignment]  # Defaults pass through their parser too.
     as_json: AsJson = False,
 ) -> None:
     """Save every key, with its siblings, types and deadlines. The file appears only when it is whole."""
+    if (suffix := Path(file).suffix.lower()) in MISLEADING_SUFFIXES:
+        fail(f"an export is no {suffix} file; name it .jsonl, or to compress it .jsonl.gz", Exit.USAGE)
     with connection.client() as client:
         client.check_ready()
-        status = client.status()
+        status, covered = client.status(), _covered(client, prefix)
     members = status["members"]
-    expected = 0 if prefix else sum(m["keys"] for m in members) / sum(m["share"] for m in members)
+    expected = sum(m["keys"] for m in members) / sum(m["share"] for m in members) if covered == [""] else 0
+    scope: dict[str, object] = {"prefix": covered[0] if len(covered) == 1 else None, "prefixes": covered}
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the partial file is removed.
     try:
         with (
             connection.client(retry_for_s=retry_for) as client,
             _destination(file) as out,
+            _compressing(out, COMPRESSIONS.get(suffix)) as lines,
             Meter("exporting") as meter,
         ):
             records = _fetched(client, prefix, meter, expected)
-            count = export_file.write(out, records, cluster_id=status["cluster_id"], prefix=prefix)
-            out.flush()
+            count = export_file.write(
+                lines, records, {"cluster_id": status["cluster_id"], **scope}, format_version
+            )
     except OSError as error:
         fail(printable(f"cannot write {file}: {error.strerror}"))
-    report({"exported": count}, f"exported {count:,} key(s)", as_json, err=file == PIPE)
+    text = f"exported {count:,} key(s)" + f" that start with {' or '.join(map(repr, covered))}" * (
+        covered != [""]
+    )
+    text += "; the token may read no others" * (covered != [prefix])
+    report({"exported": count, **(scope if covered != [""] else {})}, text, as_json, err=file == PIPE)
+
+
+def _covered(client: Client, prefix: str) -> list[str]:
+    """A token with prefixes gets only its own keys, and such a backup must not pass for a whole one."""
+    try:
+        parts = [(Role[it["role"].upper()], it["prefix"].encode()) for it in client.grants()]
+    except Rejected as error:
+        if error.code != "no_route":
+            raise
+        parts = [(Role.READ, _prefix_at_the_first_release(client).encode())]
+    try:
+        return [part.decode() for part in Grant(parts).narrowed(Role.READ, os.fsencode(prefix))]
+    except (Forbidden, UnicodeError) as error:
+        fail(printable(str(error)))
+
+
+def _prefix_at_the_first_release(client: Client) -> str:
+    """It names a token's prefix only when it refuses another, and no key starts with this one."""
+    try:
+        client.keys_page("\x7f", limit=1)
+    except AccessDenied as error:
+        return str(ast.literal_eval(str(error).partition("start with ")[2]))
+    return ""
+
+
+@contextmanager
+def _compressing(out: IO[bytes], compression: Compression | None) -> Iterator[IO[bytes]]:
+    if compression:
+        with (
+            open(out.fileno(), "wb", closefd=False) as inner,
+            xopen(inner, "wb", format=compression, threads=0) as lines,
+        ):
+            yield lines
+    else:
+        yield out
+        out.flush()
 
 
 def _fetched(client: Client, prefix: str, meter: Meter, expected: float) -> Iterator[Record]:
@@ -98,80 +155,3 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         os.fsync(parent)
     finally:
         os.close(parent)
-
-
-@connected
-def import_(
-    connection: Connection,
-    file: Annotated[str, typer.Argument(help="An export, or - for standard input.")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace keys that exist.")] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only check that the export is whole. Needs no cluster.")
-    ] = False,
-    retry_for: RetryFor = "60s",  # type: ignore[assignment]
-    as_json: AsJson = False,
-) -> None:
-    """Load an export, leaving keys that exist as they are. It is safe to run again."""
-    name = "standard input" if file == PIPE else file
-    counts = Counter(imported=0, skipped=0, expired=0)
-    try:
-        with nullcontext(sys.stdin.buffer) if file == PIPE else open(file, "rb") as source:
-            if dry_run:
-                total = _count(source)
-                report({"keys": total}, f"the export is whole, with {total:,} key(s)", as_json)
-                return
-            with connection.client() as client:
-                client.check_ready()
-            total = 0
-            if file != PIPE and source.seekable():  # So that a damaged file changes nothing.
-                total = _count(source)
-                source.seek(0)
-            with connection.client(retry_for_s=retry_for) as client, Meter("importing") as meter:
-                for batch in _batches(export_file.read(source)):
-                    counts.update(_store(client, batch, overwrite))
-                    meter.show(counts.total() / total if total else None, f"{counts.total():,} keys")
-    except OSError as error:
-        fail(printable(f"cannot read {name}: {error.strerror}"), Exit.USAGE)
-    except BadLine as error:
-        fail(printable(f"{name}, {error} ({counts['imported']:,} key(s) were imported)"))
-    text = "imported {imported:,} key(s); skipped {skipped:,} that exist and {expired:,} that have expired"
-    report(dict(counts), text.format_map(counts), as_json)
-
-
-def _count(source: IO[bytes]) -> int:
-    count = 0
-    with Meter("checking") as meter:
-        for batch in _batches(export_file.read(source)):
-            count += len(batch)
-            meter.show(None, f"{count:,} keys")
-    return count
-
-
-def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    """The lines before a fault still come, so that a pipe saves what it can of a damaged export."""
-    batch: list[Line] = []
-    size = 0
-    fault = None
-    try:
-        for line in lines:
-            if batch and (len(batch) == OPERATIONS_MAX or size + line.size > BYTES_MAX):
-                yield batch
-                batch, size = [], 0
-            batch.append(line)
-            size += line.size
-    except BadLine as error:
-        fault = error
-    if batch:
-        yield batch
-    if fault:
-        raise fault
-
-
-def _store(client: Client, batch: list[Line], overwrite: bool) -> dict[str, int]:
-    try:
-        counts = client.import_page([line.record for line in batch], overwrite=overwrite)
-    except Error as error:
-        if "index" in error.facts or error.code == "too_large":
-            raise BadLine(batch[error.facts.get("index", 0)].number, str(error)) from error
-        raise
-    return msgspec.structs.asdict(counts)

@@ -7,10 +7,13 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
+
 from kvstore.cli.output import printable
-from kvstore.cli.parsing import Exit, credentials, fail, flag
+from kvstore.cli.parsing import Exit, fail, flag, flags_first
 from kvstore.client import Client, ConditionFailed, Error, Siblings, Unavailable
 from kvstore.client.clients import DEFAULT_URL
+from kvstore.files import read_secrets
 
 TIMEOUT_S = 35.0  # Longer than any node's --request-timeout, so that its own explanation arrives.
 
@@ -47,16 +50,18 @@ _flag = partial(flag, panel="Connection")
 
 def _connection(
     *,
+    invocation: typer.Context,
     url: Annotated[str, _flag("url", "A node, or several separated by commas.")] = DEFAULT_URL,
     token: Annotated[str | None, _flag("token", "A client token; a file keeps it out of `ps`.")] = None,
     token_file: Annotated[Path | None, _flag("token-file", "A file that holds the token.")] = None,
     secret: Annotated[str | None, _flag("secret", "The cluster secret, used if there is no token.")] = None,
-    secret_file: Annotated[
-        Path | None, _flag("secret-file", "A file whose first line is the secret.")
-    ] = None,
+    secret_file: Annotated[Path | None, _flag("secret-file", "A file that holds the secret.")] = None,
     tls_ca: Annotated[Path | None, _flag("tls-ca", "The authority of the nodes' certificates.")] = None,
 ) -> Connection:
-    known = credentials("token", token, token_file) or credentials("secret", secret, secret_file)
+    token, token_file, secret, secret_file = flags_first(
+        invocation, token=token, token_file=token_file, secret=secret, secret_file=secret_file
+    )
+    known = read_secrets("token", token, token_file)[0] or read_secrets("secret", secret, secret_file)[0]
     return Connection([part.strip() for part in url.split(",")], known[0] if known else None, tls_ca)
 
 

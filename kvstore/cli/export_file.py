@@ -1,8 +1,10 @@
-"""The export format: JSON Lines with a header, a line for each key, and a closing count.
+"""The export format: JSON Lines with a header, a line for each key, and a closing count and checksum.
 
 Every release must read every earlier version; `tests/data` keeps a sample of each.
 """
 
+import codecs
+import hashlib
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from functools import partial
@@ -15,7 +17,7 @@ from kvstore.model.limits import checked_key
 from kvstore.model.problems import BadRequest
 
 FORMAT = "kvstore-export"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no checksum.
 HEADER_BYTES_MAX = 64 << 10
 LINE_BYTES_MAX = 700 << 20  # The most siblings of the largest values that a node can be set to take.
 
@@ -40,73 +42,66 @@ class _Header(msgspec.Struct):
     version: int
 
 
-class _End(msgspec.Struct, forbid_unknown_fields=True):
+class _End(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     count: int
+    sha256: str | None = None
 
 
 class _Kind(msgspec.Struct):
     count: object = msgspec.UNSET
 
 
-def write(file: IO[bytes], records: Iterable[Record], *, cluster_id: str, prefix: str) -> int:
-    encode = msgspec.json.encode
-    notes = {"cluster_id": cluster_id, "prefix": prefix, "started_at": datetime.now(UTC)}
-    file.write(encode({"format": FORMAT, "version": FORMAT_VERSION, **notes}) + b"\n")
-    count = 0
+def write(
+    file: IO[bytes], records: Iterable[Record], notes: dict[str, object], version: int = FORMAT_VERSION
+) -> int:
+    checksum, count = hashlib.sha256(), 0
+
+    def write_line(content: object) -> None:
+        checksum.update(line := msgspec.json.encode(content) + b"\n")
+        file.write(line)
+
+    write_line({"format": FORMAT, "version": version, **notes, "started_at": datetime.now(UTC)})
     for record in records:
-        file.write(encode(record) + b"\n")
+        write_line(record)
         count += 1
-    file.write(encode(_End(count)) + b"\n")
+    write_line(_End(count, checksum.hexdigest() if version > 1 else None))
     return count
 
 
-def read(file: IO[bytes]) -> Iterator[Line]:
-    """Raises `BadLine` at the first fault, which for a file that is cut off is at its end."""
-    _check_header(file.readline(HEADER_BYTES_MAX))
+def version_of(file: IO[bytes]) -> int:
+    """Reads the first line."""
+    return _version_in(file.readline(HEADER_BYTES_MAX))
+
+
+def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
+    """A fault of the whole file comes last. One that leaves nothing to read is raised."""
+    header = file.readline(HEADER_BYTES_MAX)
+    version, checksum = _version_in(header), hashlib.sha256(_plain(header.removeprefix(codecs.BOM_UTF8)))
     lines = enumerate(iter(partial(file.readline, LINE_BYTES_MAX), b""), 2)
     number, count = 1, 0
     for number, line in lines:
         if line.isspace():
             continue
-        if _parsed(number, line, _Kind).count is not msgspec.UNSET:
-            if (promised := _parsed(number, line, _End).count) != count:
-                raise BadLine(number, f"the closing count is {promised}, but {count} key(s) come before it")
-            break
+        try:
+            if _parsed(number, line, _Kind).count is not msgspec.UNSET:
+                break
+            yield Line(number, len(line), checked(number, _parsed(number, line, Record)))
+        except BadLine as bad:
+            yield bad
         count += 1
-        yield Line(number, len(line), _checked(number, _parsed(number, line, Record)))
+        checksum.update(_plain(line))
     else:
-        raise BadLine(number, "the export is cut off here: its closing count is missing")
-    for number, line in lines:
-        if not line.isspace():
-            raise BadLine(number, "more follows the closing count; import each export by itself")
-
-
-def _check_header(line: bytes) -> None:
-    if not line:
-        raise BadLine(1, "the export is empty")
+        yield BadLine(number, "the export is cut off here: its closing count is missing")
+        return
     try:
-        header = msgspec.json.decode(line.decode("utf-8-sig"), type=_Header)
-    except UnicodeError:
-        raise BadLine(1, "this is not UTF-8 text; decompress it, or save it as UTF-8") from None
-    except (ValueError, RecursionError):
-        header = None
-    if not header or header.format != FORMAT:
-        raise BadLine(1, f'an export starts with a line such as {{"format":"{FORMAT}","version":1}}')
-    if header.version != FORMAT_VERSION:
-        raise BadLine(1, f"this release cannot read version {header.version} of the format; use a newer one")
+        _check_end(number, line, _End(count, checksum.hexdigest() if version > 1 else None))
+    except BadLine as bad:
+        yield bad
+    if more := next((number for number, line in lines if not line.isspace()), None):
+        yield BadLine(more, "more follows the closing count; import each export by itself")
 
 
-def _parsed(number: int, line: bytes, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(line, type=shape)
-    except msgspec.ValidationError as error:
-        cause = str(error)[:300]
-    except (ValueError, RecursionError) as error:
-        cause = str(error) if line.endswith(b"\n") else "the export is cut off in the middle of this line"
-    raise BadLine(number, cause)
-
-
-def _checked(number: int, record: Record) -> Record:
+def checked(number: int, record: Record) -> Record:
     try:
         checked_key(record.key)
     except BadRequest as error:
@@ -118,3 +113,48 @@ def _checked(number: int, record: Record) -> Record:
             if moment and not moment.tzinfo:
                 raise BadLine(number, f"the time {moment.isoformat()} has no zone; add Z for UTC")
     return record
+
+
+def _plain(line: bytes) -> bytes:
+    """The checksum outlives a change of line endings."""
+    return line[:-2] + b"\n" if line.endswith(b"\r\n") else line
+
+
+def _check_end(number: int, line: bytes, expected: _End) -> None:
+    end = _parsed(number, line, _End)
+    if end.count != expected.count:
+        raise BadLine(number, f"the closing count is {end.count}, but {expected.count} key(s) come before it")
+    if end.sha256 != expected.sha256:
+        raise BadLine(number, "the checksum does not match: the export has been damaged or edited")
+    if end.sha256 and not line.endswith(b"\n"):
+        raise BadLine(number, "the export is cut off here: its last line break is missing")
+
+
+def _version_in(line: bytes) -> int:
+    if not line:
+        raise BadLine(1, "the export is empty")
+    try:
+        header = msgspec.json.decode(line.decode("utf-8-sig"), type=_Header)
+    except UnicodeError:
+        raise BadLine(1, "this is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError):
+        header = None
+    if not header or header.format != FORMAT:
+        raise BadLine(
+            1,
+            f'an export starts with a line such as {{"format":"{FORMAT}","version":1}}; for a table, pass '
+            f"--format csv",
+        )
+    if not 1 <= header.version <= FORMAT_VERSION:
+        raise BadLine(1, f"this release cannot read version {header.version} of the format; use a newer one")
+    return header.version
+
+
+def _parsed(number: int, line: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(line, type=shape)
+    except msgspec.ValidationError as error:
+        cause = str(error)[:300]
+    except (ValueError, RecursionError) as error:
+        cause = str(error) if line.endswith(b"\n") else "the export is cut off in the middle of this line"
+    raise BadLine(number, cause)

@@ -43,9 +43,7 @@ def _print_status(now: Status) -> None:
                 *(member.name, member.zone, member.address, member.state, member.health),
                 f"{member.weight:g}",
                 f"{member.share:.1%}",
-                member.keys,
-                size_text(member.bytes),
-                member.hints,
+                *((member.keys, size_text(member.bytes), member.hints) if member.current else "???"),
                 member.version or "?",
             ]
             for member in now.members
@@ -62,7 +60,7 @@ def _print_status(now: Status) -> None:
             for member in now.members
             if now.level >= 2 and member.health == "up" and member.share_indexed < 1
         ),
-        *((member.name, member.problem) for member in now.members),
+        *((m.name, m.problem) for m in now.members if not any(str(m.problem) in it for it in now.warnings)),
     ]
     for label, note in notes:
         if note:

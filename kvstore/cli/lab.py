@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvstore.cli.output import AsJson, print_json, say
-from kvstore.cli.parsing import Exit, fail, read_text
+from kvstore.cli.parsing import Exit, fail
+from kvstore.files import read_text
 from kvstore.model.limits import checked_key
 from kvstore.model.problems import BadRequest
 

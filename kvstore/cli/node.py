@@ -1,24 +1,22 @@
 """`kvstore node`: flags in, one running node out. Server code is imported only when it runs."""
 
+import logging
+import os
 import signal
-import ssl
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import msgspec
 import typer
 
 from kvstore.addresses import host_of, split_address
-from kvstore.cli.parsing import Exit, credentials, duration, fail, flag, read_text, size
+from kvstore.cli.parsing import Exit, duration, fail, flag, flags_first, size
 from kvstore.logs import LogFormat, LogLevel, configure
 from kvstore.model.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
 
-if TYPE_CHECKING:
-    from kvstore.access import Token
-
 DEFAULT_ADDRESS = "127.0.0.1:7001"
 NAME_LENGTH_MAX = 64
+_CLIENT_VARIABLES = {"KVSTORE_URL", "KVSTORE_TOKEN", "KVSTORE_TOKEN_FILE", "KVSTORE_LOCK_TOKEN"}
 
 
 def _label(text: str) -> str:
@@ -47,6 +45,7 @@ _DURATION: dict[str, Any] = {"parser": duration, "metavar": "DURATION"}
 
 
 def node(
+    context: typer.Context,
     data_dir: Annotated[
         Path, flag("data-dir", "Holds the data, and remembers the node and its cluster.", _NODE)
     ],
@@ -127,6 +126,10 @@ def node(
     change_retention: Annotated[
         float, flag("change-retention", "How long a watch can be resumed.", _LIMITS, **_DURATION)
     ] = "1h",  # type: ignore[assignment]
+    drain: Annotated[
+        float,
+        flag("drain", "How long it serves on after SIGTERM, while /readyz fails.", _LIMITS, **_DURATION),
+    ] = "500ms",  # type: ignore[assignment]
     secret: Annotated[
         str | None, flag("secret", "The cluster secret; a file keeps it out of `ps`.", _ACCESS)
     ] = None,
@@ -135,6 +138,12 @@ def node(
     ] = None,
     tokens_file: Annotated[Path | None, flag("tokens-file", "Client tokens, in TOML.", _ACCESS)] = None,
     allow_anonymous: Annotated[bool, flag("allow-anonymous", "Let anyone read and write.", _ACCESS)] = False,
+    allow_open_peers: Annotated[
+        bool,
+        flag(
+            "allow-open-peers", "Also link to nodes with no secret, while a cluster gets its first.", _ACCESS
+        ),
+    ] = False,
     allow_host: Annotated[
         str | None,
         flag("allow-host", "Answer only to these host names, and loopback.", _ACCESS, metavar="HOST,..."),
@@ -145,13 +154,22 @@ def node(
         Path | None, flag("tls-ca", "The authority of the peers' certificates.", _ACCESS)
     ] = None,
     log_format: Annotated[LogFormat, flag("log-format", "How to log.", _LOGS)] = LogFormat.TEXT,
+    slow_request: Annotated[
+        float, flag("slow-request", "Log requests that take longer; 0 logs none.", _LOGS, **_DURATION)
+    ] = "500ms",  # type: ignore[assignment]
     log_level: Annotated[LogLevel, flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
 ) -> None:
     """Run one node."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server takes the signal over.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from kvstore import server
+    from kvstore.credentials import Sources
     from kvstore.settings import Settings, SettingsError
 
+    secret, secret_file = flags_first(context, secret=secret, secret_file=secret_file)
+    tokens_file, allow_anonymous = flags_first(
+        context, tokens_file=tokens_file, allow_anonymous=allow_anonymous
+    )
     if tokens_file and allow_anonymous:
         fail("pass --tokens-file or --allow-anonymous, not both", Exit.USAGE)
     if not 0 < request_timeout <= 30:
@@ -162,19 +180,29 @@ def node(
         fail("--change-retention must be at least 1s", Exit.USAGE)
     if max_value > VALUE_BYTES_MAX:
         fail(f"--max-value must be at most {VALUE_BYTES_MAX >> 20}MiB", Exit.USAGE)
-    server_tls, peer_tls = _tls(tls_cert, tls_key, tls_ca)
+    if (tls_key or tls_ca) and not tls_cert:
+        fail("--tls-key and --tls-ca need --tls-cert", Exit.USAGE)
+    if drain > 60:
+        fail("--drain must be at most 60s", Exit.USAGE)
     server_settings = server.ServerSettings(
         data_dir=data_dir,
         listen=listen,
         advertise=advertise,
         memcached_listen=memcached_listen,
         memcached_prefix=memcached_prefix,
-        secrets=credentials("secret", secret, secret_file),
-        tokens=_tokens(tokens_file) if tokens_file else (),
-        allow_anonymous=allow_anonymous,
+        sources=Sources(
+            secret=secret,
+            secret_file=secret_file,
+            tokens_file=tokens_file,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            tls_ca=tls_ca,
+        ),
+        allow_anonymous=bool(allow_anonymous),
+        allow_open_peers=allow_open_peers,
         hosts=tuple(host_of(host.strip()) for host in allow_host.split(",")) if allow_host else (),
-        server_tls=server_tls,
-        peer_tls=peer_tls,
+        drain_s=drain,
+        slow_request_s=slow_request,
     )
     settings = Settings(
         address=DEFAULT_ADDRESS,
@@ -195,6 +223,7 @@ def node(
         hold_level=hold_level,
     )
     configure(log_format, log_level)
+    _warn_of_unknown_variables(context)
     try:
         server.run(server_settings, settings)
     except SettingsError as error:
@@ -203,28 +232,8 @@ def node(
         fail(str(error))
 
 
-def _tokens(path: Path) -> "tuple[Token, ...]":
-    from kvstore.access import TokensFile
-
-    try:
-        tokens = msgspec.toml.decode(read_text(path), type=TokensFile).token
-    except msgspec.DecodeError as error:
-        fail(f"{path} is not a valid tokens file: {error}", Exit.USAGE)
-    if len({token.value for token in tokens}) < len(tokens):
-        fail(f"{path} has two tokens with the same value", Exit.USAGE)
-    return tuple(tokens)
-
-
-def _tls(
-    cert: Path | None, key: Path | None, ca: Path | None
-) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
-    if not cert:
-        if key or ca:
-            fail("--tls-key and --tls-ca need --tls-cert", Exit.USAGE)
-        return None, None
-    try:
-        serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        serving.load_cert_chain(cert, key)
-        return serving, ssl.create_default_context(cafile=ca)
-    except OSError as error:
-        fail(f"cannot load --tls-cert, --tls-key or --tls-ca: {error}", Exit.USAGE)
+def _warn_of_unknown_variables(context: typer.Context) -> None:
+    """Not an error, since Kubernetes makes such names up for a service called kvstore."""
+    known = {getattr(parameter, "envvar", None) for parameter in context.command.params} | _CLIENT_VARIABLES
+    if unknown := sorted(name for name in os.environ if name.startswith("KVSTORE_") and name not in known):
+        logging.getLogger(__name__).warning("ignoring %s, which no flag stands for", ", ".join(unknown))

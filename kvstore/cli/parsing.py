@@ -1,11 +1,16 @@
 """Flag values and failures, as every command treats them."""
 
+import re
 from enum import IntEnum
-from pathlib import Path
 from typing import Any, NoReturn
 
 import humanfriendly
 import typer
+
+_BITS = re.compile(r"(?i:bit)|bps|[KMGT]i?b/s")
+_SIZE = re.compile(
+    r"[0-9.]+\s*([kmgtp]i?b?|b|((kilo|mega|giga|tera|peta|kibi|mebi|gibi|tebi|pebi)?bytes?))?", re.I
+)
 
 
 class Exit(IntEnum):
@@ -29,8 +34,12 @@ def flag(name: str, help_text: str, panel: str, **settings: Any) -> Any:
 
 
 def size(text: str) -> int:
+    """humanfriendly goes by a unit's first letter, so it would take monkeys and megabits for megabytes."""
+    if _BITS.search(str(text)):
+        raise typer.BadParameter(f"{text!r} is in bits; give bytes, an eighth of that, such as 12MB")
+    amount = str(text).strip().removesuffix("/s")
     try:
-        parsed = int(humanfriendly.parse_size(str(text).removesuffix("/s")))
+        parsed = int(humanfriendly.parse_size(amount)) if _SIZE.fullmatch(amount) else 0
     except (humanfriendly.InvalidSize, OverflowError):
         parsed = 0
     if not 0 < parsed <= 1 << 50:
@@ -45,20 +54,8 @@ def duration(text: str) -> float:
         raise typer.BadParameter(f"{text!r} is not a duration such as 500ms, 30s or 24h") from None
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        fail(f"cannot read {path}: {error.strerror}", Exit.USAGE)
-    except UnicodeError:
-        fail(f"{path} is not UTF-8 text; save it as UTF-8", Exit.USAGE)
-
-
-def credentials(name: str, given: str | None, path: Path | None) -> tuple[str, ...]:
-    """The values of `--NAME` or `--NAME-file`, one a line."""
-    if given and path:
-        fail(f"pass --{name} or --{name}-file, not both", Exit.USAGE)
-    lines = tuple(filter(None, map(str.strip, (read_text(path) if path else given or "").splitlines())))
-    if path and not lines:
-        fail(f"{path} holds no {name}", Exit.USAGE)
-    return lines
+def flags_first(context: typer.Context, **alternatives: Any) -> list[Any]:
+    """Their values, but without those from the environment if one of them is on the command line."""
+    sources = {name: getattr(context.get_parameter_source(name), "name", "") for name in alternatives}
+    has_flag = "COMMANDLINE" in sources.values()
+    return [None if has_flag and sources[name] == "ENVIRONMENT" else it for name, it in alternatives.items()]

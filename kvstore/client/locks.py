@@ -109,7 +109,7 @@ class Lock:
     def _send(self, method: str, route: str, query: str, headers: dict[str, str]) -> Steps[Reply]:
         request = Request(
             method,
-            path_of(route, self._key) + query,
+            path_of(route, self._key, query),
             headers,
             self._holder if method == "PUT" else None,
             is_atomic=method == "PUT",

@@ -7,7 +7,7 @@ import msgspec
 
 NO_CONTEXT = "none"  # The context of a writer that has seen nothing.
 
-Ttl = int | timedelta
+Ttl = float | timedelta  # Whole seconds.
 QuorumSize = int | Literal["one", "majority", "all"]
 
 

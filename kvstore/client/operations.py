@@ -58,7 +58,7 @@ class Operations:
     def read(self, key: str, *, linearizable: bool = False, **quorums: Unpack[Quorums]) -> Steps[Reading]:
         """All of the key's values, however many, with the context that replaces them."""
         query = self._query(quorums, quorum="linearizable") if linearizable else self._query(quorums)
-        request = Request("GET", path_of("/v1/kv/", key) + query)
+        request = Request("GET", path_of("/v1/kv/", key, query))
         return reading_in((yield from self._router.send(request, self._patience(), key.encode())))
 
     def put(
@@ -81,7 +81,7 @@ class Operations:
         """
         conditions = _conditions(if_match, if_absent, if_exists)
         headers = _headers(context, content_type, content_encoding) | conditions
-        target = path_of("/v1/kv/", key) + self._query(quorums, ttl=_seconds(ttl))
+        target = path_of("/v1/kv/", key, self._query(quorums, ttl=_seconds(ttl)))
         request = Request("PUT", target, headers, _bytes(value), is_atomic=bool(conditions) or ttl == "keep")
         return self._write(key, request, self._patience())
 
@@ -90,7 +90,7 @@ class Operations:
     ) -> Steps[Written]:
         """Delete the key, or with `context` only what that had seen. An absent key is no error."""
         target, headers = (
-            path_of("/v1/kv/", key) + self._query(quorums),
+            path_of("/v1/kv/", key, self._query(quorums)),
             _headers(context) | _conditions(if_match),
         )
         request = Request("DELETE", target, headers, is_atomic=if_match is not None)
@@ -110,8 +110,8 @@ class Operations:
 
         An absent key counts as 0, and only then does `ttl` apply.
         """
-        target = path_of("/v1/increment/", key) + self._query(
-            quorums, by=by, min=min, max=max, ttl=_seconds(ttl)
+        target = path_of(
+            "/v1/increment/", key, self._query(quorums, by=by, min=min, max=max, ttl=_seconds(ttl))
         )
         reply = yield from self._router.send(
             Request("POST", target, is_atomic=True), self._patience(), key.encode()
@@ -124,8 +124,8 @@ class Operations:
         self, key: str, ttl: Ttl | None, *, if_match: str | None = None, **quorums: Unpack[Quorums]
     ) -> Steps[Entry | None]:
         """Set the key's deadline, or with None remove it, and return its value. An absent key stays so."""
-        target = path_of("/v1/touch/", key) + self._query(
-            quorums, ttl="none" if ttl is None else _seconds(ttl)
+        target = path_of(
+            "/v1/touch/", key, self._query(quorums, ttl="none" if ttl is None else _seconds(ttl))
         )
         request = Request("POST", target, _conditions(if_match), is_atomic=True)
         reading = reading_in((yield from self._router.send(request, self._patience(), key.encode())))
@@ -163,7 +163,7 @@ class Operations:
             headers = _headers(None if atomic else reading.context, *labels)
             if atomic:
                 headers |= _conditions(reading.etag, if_absent=not reading.siblings)
-            target = path_of("/v1/kv/", key) + self._query(quorums, ttl=_seconds(ttl))
+            target = path_of("/v1/kv/", key, self._query(quorums, ttl=_seconds(ttl)))
             attempts = self._patience()
             try:
                 yield from self._write(
@@ -257,7 +257,7 @@ class Operations:
         deadline, headers = monotonic() + timeout, _checked({"If-None-Match": etag})
         while True:
             wait_s = max(0, min(POLL_S, deadline - monotonic()))
-            target = path_of("/v1/kv/", key) + self._query({}, wait=f"{wait_s:.3f}")
+            target = path_of("/v1/kv/", key, self._query({}, wait=f"{wait_s:.3f}"))
             request = Request("GET", target, headers, timeout_s=wait_s + POLL_MARGIN_S, waits=True)
             reply = yield from self._router.send(request, self._patience(), key.encode())
             if reply.status != HTTPStatus.NOT_MODIFIED and ((reading := reading_in(reply)).siblings or etag):
@@ -278,6 +278,10 @@ class Operations:
     def status(self) -> Steps[dict[str, Any]]:
         """The answer of `/v1/status`."""
         return self._fetch(Request("GET", "/v1/status"), dict[str, Any])
+
+    def grants(self) -> Steps[list[dict[str, str]]]:
+        """What this client may do: each `role`, with the `prefix` that it covers."""
+        return (yield from self._fetch(Request("GET", "/v1/token"), dict[str, Any]))["grants"]  # type: ignore[no-any-return]
 
     def locate(self, key: str) -> Steps[dict[str, Any]]:
         """The key's token and owners."""
@@ -339,7 +343,7 @@ class Operations:
         return query_of(**usual | more)
 
 
-def _seconds(ttl: Ttl | str | None) -> int | str | None:
+def _seconds(ttl: Ttl | str | None) -> float | str | None:
     return math.ceil(ttl.total_seconds()) if isinstance(ttl, timedelta) else ttl
 
 
@@ -363,14 +367,17 @@ def _utf8(text: str, what: str) -> bytes:
         raise Rejected(f"{what} is not valid UTF-8: {text[:80]!r}", "bad_request") from None
 
 
-def path_of(route: str, key: str) -> str:
+def path_of(route: str, key: str, query: str = "") -> str:
     encoded = _utf8(key, "a key")
     if len(encoded) > KEY_BYTES_MAX:  # The node would say so too, unless the URL grew too long to read.
         raise Rejected(
             f"a key is 1 to {KEY_BYTES_MAX} bytes long, and this one is {len(encoded)}", "bad_request"
         )
     # With slashes and lone dots left as they are, a proxy may collapse `a/../b`.
-    return route + (key.replace(".", "%2E") if key in (".", "..") else quote(encoded, safe=""))
+    text = key.replace(".", "%2E") if key in (".", "..") else quote(encoded, safe="")
+    if ".." in key and key.split("/").count("..") > 2:  # nginx decodes even that, and would leave the route.
+        return f"{route}?key={text}{query.replace('?', '&', 1)}"
+    return route + text + query
 
 
 def _distinct(keys: Iterable[str]) -> list[str]:

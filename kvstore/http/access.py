@@ -11,7 +11,7 @@ def grant_of(access: Access, headers: Headers, role: Role) -> Grant:
     if access.hosts and not (is_loopback(headers.host.lower()) or host_of(headers.host) in access.hosts):
         raise Forbidden("this node does not answer to that host name; see --allow-host")
     if headers.origin is not None:
-        _check_origin(access, headers.origin.lower(), headers.host.lower())
+        _check_origin(access, headers)
     if access.anonymous.role >= role:
         return access.anonymous
     if (grant := presented(access, headers)) is None:
@@ -26,8 +26,9 @@ def presented(access: Access, headers: Headers) -> Grant | None:
     return access.grant(credential.strip()) if scheme.lower() == "bearer" else None
 
 
-def _check_origin(access: Access, origin: str, host: str) -> None:
+def _check_origin(access: Access, headers: Headers) -> None:
+    origin, host = (headers.origin or "").lower(), headers.host.lower()
     # A page can point its own name at 127.0.0.1, and would then pass for the same site.
     rebound = access.is_open_on_loopback and not (access.hosts or is_loopback(host))
-    if rebound or origin not in (f"http://{host}", f"https://{host}"):
+    if rebound or not (headers.is_same_origin or origin in (f"http://{host}", f"https://{host}")):
         raise Forbidden("requests from the pages of other sites are refused")

@@ -1,5 +1,6 @@
 """`POST /v1/admin/{command}`: the operator's commands."""
 
+import logging
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -11,6 +12,8 @@ from kvstore.http.exchange import Exchange
 from kvstore.model.limits import RATE_MAX, RATE_MIN, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.problems import NoRoute, QuorumFailed, Refused
 from kvstore.node import Node
+
+log = logging.getLogger(__name__)
 
 BODY_BYTES_MAX = 64 << 10
 
@@ -83,6 +86,7 @@ class AdminRoute:
             raise NoRoute(f"there is no such admin command; there are {', '.join(COMMANDS)}")
         exchange.query()
         command = await exchange.parsed_body(COMMANDS[exchange.tail], BODY_BYTES_MAX, "the command")
+        log.info("%s at %s asks for %r", exchange.grant.name, exchange.request.remote, command)
         self._node.service.check_ready()
         try:
             plan = await self._run(command)

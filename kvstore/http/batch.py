@@ -2,13 +2,14 @@
 
 import msgspec
 
+from kvstore.access import Access
 from kvstore.http.answers import Answer, answer, problem_fields
 from kvstore.http.exchange import Exchange
 from kvstore.http.params import needs_context
 from kvstore.http.results import item_of, quorum_met, why_refused
 from kvstore.model.atomic import Effect
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
-from kvstore.model.problems import Overloaded, Problem
+from kvstore.model.problems import Forbidden, Overloaded, Problem
 from kvstore.model.tags import etag, is_current
 from kvstore.requests.batches import BatchRun, Defaults, Op, Outcome
 from kvstore.requests.service import Service
@@ -23,8 +24,9 @@ class Batch(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class BatchRoute:
-    def __init__(self, service: Service, stats: Stats) -> None:
+    def __init__(self, service: Service, access: Access, stats: Stats) -> None:
         self._service = service
+        self._access = access
         self._stats = stats
 
     async def post(self, exchange: Exchange) -> Answer:
@@ -43,6 +45,10 @@ class BatchRoute:
         )
 
     def _result(self, exchange: Exchange, op: Op, outcome: Outcome) -> dict[str, object]:
+        if isinstance(outcome, Forbidden):
+            self._access.log_refusal(
+                exchange.grant, exchange.request.remote, f"a batch's {op.op}", outcome.detail
+            )
         if isinstance(outcome, Problem):
             return problem_fields(outcome)
         context = self._service.context(op.key.encode(), outcome)

@@ -37,6 +37,7 @@ class Exchange:
     load: Load
     large: LargeRequests
     held_bytes: int = 0
+    body_s: float = 0  # How long the client took to send it.
     is_waiting: bool = False
     updates: AsyncGenerator[object, None] | None = None  # Those of a watch, to be closed with the request.
 
@@ -87,8 +88,10 @@ class Exchange:
             if content.is_eof():  # A small body arrives with its headers, and needs no timer.
                 body = content.read_nowait()
             else:
+                started = monotonic()
                 async with asyncio.timeout(CLIENT_PATIENCE_S):
                     body = await self._read_body(limit, what)
+                self.body_s = monotonic() - started
         except TimeoutError:
             raise SlowRequest(f"the body did not arrive within {CLIENT_PATIENCE_S:.0f} s") from None
         except (OSError, HttpProcessingError, web.RequestPayloadError) as error:

@@ -12,6 +12,7 @@ _SINGLE = ("authorization", "content-type", "host", "kv-context", "origin")
 class Headers(msgspec.Struct, gc=False):
     host: str
     origin: str | None
+    is_same_origin: bool  # By the browser's own word, which holds also where a proxy has changed Host.
     authorization: str
     context: str | None
     content_type: str
@@ -41,6 +42,7 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
     return Headers(
         host=found.get("host", ""),
         origin=found.get("origin"),
+        is_same_origin=found.get("sec-fetch-site") == "same-origin",
         authorization=found.get("authorization", ""),
         context=found.get("kv-context"),
         content_type=found.get("content-type", ""),

@@ -63,9 +63,22 @@ class Metrics(Collector):
             (route,): durations for route, durations in stats.request_seconds.items()
         }
         yield _histogram("request", "Time to answer a request.", by_route, ["route"])
-        yield _histogram("sync", "Time of a sync to disk.", {(): stats.sync_seconds}, [])
+        nodes = node.membership.topology.nodes
+        by_peer: dict[tuple[str, ...], Durations] = {
+            (nodes[peer].name,): durations
+            for peer, durations in node.latency.peer_seconds.items()
+            if peer in nodes
+        }
+        yield _histogram("peer_call", "Time for a peer to answer a small call.", by_peer, ["peer"])
+        warnings = GaugeMetricFamily(
+            "kvstore_warning", "1 for each warning of the cluster.", labels=["code", "member"]
+        )
+        for labels in node.lookout.warnings:
+            warnings.add_metric(labels, 1)
+        yield warnings
+        yield _histogram("sync", "Time of a sync to disk.", {(): node.latency.sync_seconds}, [])
         yield _histogram(
-            "loop_lag", "How late the event loop runs a timer.", {(): stats.loop_lag_seconds}, []
+            "loop_lag", "How late the event loop runs a timer.", {(): node.latency.loop_lag_seconds}, []
         )
 
     def _counters(self) -> list[tuple[str, str, int]]:
@@ -82,6 +95,7 @@ class Metrics(Collector):
             ("hints_dropped", "Hints not kept for lack of space.", stats.hints_dropped),
             ("read_repairs", "Records sent to stale owners by reads.", stats.read_repairs),
             ("anti_entropy_records", "Records fetched by anti-entropy.", stats.anti_entropy_records),
+            ("slow_requests", "Requests that took longer than --slow-request.", stats.slow_requests),
             ("pages", "Pages of keys that were listed, exported or deleted.", stats.pages),
             ("watch_events", "Events sent to watchers.", stats.watch_events),
             (
@@ -103,7 +117,8 @@ class Metrics(Collector):
     def _gauges(self) -> list[tuple[str, str, float]]:
         node, topology = self._node, self._node.membership.topology
         return [
-            ("ready", "1 while the node can coordinate requests.", not node.membership.why_not_ready()),
+            ("ready", "1 while the node can coordinate requests.", not node.mesh.why_not_serving()),
+            ("warnings", "How many warnings the cluster has.", len(node.lookout.warnings)),
             ("epoch", "The newest epoch that the node knows.", topology.epoch),
             ("level", "The cluster's feature level.", topology.level),
             ("clock_known", "1 while the node may set and judge deadlines.", node.clock.known),

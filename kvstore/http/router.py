@@ -17,7 +17,7 @@ from aiohttp import web
 from cluster.ports import Offload
 from kvstore.access import Access
 from kvstore.http import kv
-from kvstore.http.access import grant_of
+from kvstore.http.access import grant_of, presented
 from kvstore.http.admin import AdminRoute
 from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, answer, problem_answer
 from kvstore.http.batch import BatchRoute
@@ -28,7 +28,7 @@ from kvstore.http.metrics import Metrics
 from kvstore.http.views import ViewRoutes
 from kvstore.http.watch import WatchRoutes
 from kvstore.model.grants import Role
-from kvstore.model.problems import MethodNotAllowed, NoRoute, NotReady, Problem
+from kvstore.model.problems import Forbidden, MethodNotAllowed, NoRoute, NotReady, Problem, Unauthorized
 from kvstore.node import Node
 from kvstore.requests.fetch_budget import FetchBudget
 from kvstore.requests.load import Load
@@ -48,14 +48,14 @@ class Endpoint(NamedTuple):
 class Router:
     def __init__(self, node: Node, access: Access, load: Load, metrics: Metrics, offload: Offload) -> None:
         self._stats = node.stats
-        self._service = service = node.service
+        self._mesh, self._latency, service = node.mesh, node.latency, node.service
         self.access, self.admission, self.load = access, service.admission, load
         self.keys = keys = kv.KeyRoutes(service, node.stats)
         bulk, views = BulkRoutes(service, node.stats), ViewRoutes(node, offload)
         write = Endpoint(keys.write, Role.WRITE)
         new_budget = partial(FetchBudget, node.settings.request_timeout_s)
         self.key_budget = new_budget()
-        watch = WatchRoutes(service, node.stats)
+        watch = WatchRoutes(service, access, node.stats)
         get = partial(watch.polled, partial(_run, Endpoint(keys.get, Role.READ, self.key_budget)))
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
@@ -65,7 +65,9 @@ class Router:
             "/v1/local/": _readable(keys.get_local),
             "/v1/locate/": _readable(views.locate),
             "/v1/admin/": {"POST": Endpoint(AdminRoute(node).post, Role.ADMIN)},
-            "/v1/batch": {"POST": Endpoint(BatchRoute(service, node.stats).post, Role.READ, new_budget())},
+            "/v1/batch": {
+                "POST": Endpoint(BatchRoute(service, access, node.stats).post, Role.READ, new_budget())
+            },
             "/v1/keys": {
                 **_readable(bulk.keys, budget=new_budget()),
                 "DELETE": Endpoint(bulk.delete, Role.WRITE),
@@ -73,9 +75,10 @@ class Router:
             "/v1/watch": {"GET": Endpoint(watch.get, Role.READ)},
             "/v1/export": _readable(bulk.export, budget=new_budget()),
             "/v1/import": {"POST": Endpoint(bulk.import_, Role.WRITE)},
-            "/v1/status": _readable(views.status),
+            "/v1/status": _readable(views.status, Role.METRICS),
+            "/v1/token": _readable(views.token, Role.METRICS),
             "/v1/ring": _readable(views.ring),
-            "/metrics": _readable(metrics.get),
+            "/metrics": _readable(metrics.get, Role.METRICS),
             "/openapi.json": _readable(views.openapi),
             "/healthz": _readable(self._healthz, Role.NONE),
             "/readyz": _readable(self._readyz, Role.NONE),
@@ -84,10 +87,12 @@ class Router:
         }
         self._open_ended = [route for route in self._routes if route.endswith("/")]
 
-    def count(self, route: str, method: str, status: int, took_s: float | None) -> None:
+    def count(self, route: str, method: str, status: int, took_s: float | None, client_s: float = 0) -> None:
         self._stats.requests[route, method, status] += 1
         if took_s is not None:
             self._stats.request_seconds[route].observe(took_s)
+            if took_s > self._latency.slow_request_s:
+                self._latency.log_slow_request(f"{method} {route} ({status})", took_s, client_s)
 
     @asynccontextmanager
     async def serving(self, request: web.BaseRequest, prepared: Answer | None) -> AsyncIterator[Answer]:
@@ -97,14 +102,20 @@ class Router:
         route = next((route for route in self._open_ended if path.startswith(route)), path)
         route = route if route in self._routes else ""
         endpoint = self._routes[route].get(request.method) if route else None
-        exchange = None
+        exchange = headers = None
+        answered = 0.0
         self.load.requests += 1
         try:
             try:
                 headers = headers_of(request.raw_headers)
                 grant = grant_of(self.access, headers, endpoint.role if endpoint else Role.NONE)
                 exchange = Exchange(
-                    request, path[len(route) :], raw_query, headers, grant, self.load, self.admission.large
+                    request,
+                    *_tail_and_query(path[len(route) :], raw_query, route),
+                    headers,
+                    grant,
+                    self.load,
+                    self.admission.large,
                 )
                 result = prepared or (await _run(endpoint, exchange) if endpoint else self._refuse(route))
                 # Not for a POST, since `overloaded` promises that nothing was changed.
@@ -112,8 +123,13 @@ class Router:
                     exchange.hold(len(result.body))
             except Problem as problem:
                 result = problem_answer(problem)
+                if headers and isinstance(problem, Unauthorized | Forbidden):
+                    what = f"{request.method if endpoint else 'a request for'} {route}"
+                    self.access.log_refusal(
+                        presented(self.access, headers), request.remote, what, problem.detail
+                    )
             del prepared
-            status = result.status
+            status, answered = result.status, monotonic()
             yield result
         except asyncio.CancelledError:
             status = HUNG_UP if status == HTTPStatus.INTERNAL_SERVER_ERROR else status
@@ -121,8 +137,9 @@ class Router:
         finally:
             self.load.requests -= 1
             took_s = None if exchange and exchange.is_waiting else monotonic() - started
+            client_s = (answered and monotonic() - answered) + (exchange.body_s if exchange else 0)
             # A client must not be able to invent labels.
-            self.count(route, request.method if endpoint else "other", status, took_s)
+            self.count(route, request.method if endpoint else "other", status, took_s, client_s)
             if exchange:
                 await exchange.end()
 
@@ -138,8 +155,19 @@ class Router:
     async def _readyz(self, exchange: Exchange) -> Answer:
         if self.load.is_stopping:
             raise NotReady("the node is stopping; use another")
-        self._service.check_ready()
+        if obstacle := self._mesh.why_not_serving():
+            raise NotReady(obstacle)
         return answer({"status": "ready"})
+
+
+def _tail_and_query(tail: str, raw_query: str, route: str) -> tuple[str, str]:
+    """A key may come as the parameter `key`, where no proxy or browser takes it for a path to tidy."""
+    parts = raw_query.split("&")
+    key = next((part for part in parts if part.startswith("key=")), None)
+    if tail or key is None or not route.endswith("/"):
+        return tail, raw_query
+    parts.remove(key)
+    return key.removeprefix("key=").replace("+", "%20"), "&".join(parts)
 
 
 async def _run(endpoint: Endpoint, exchange: Exchange) -> Answer:

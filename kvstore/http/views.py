@@ -32,6 +32,13 @@ class ViewRoutes:
         exchange.query()
         return answer(await self._node.observer.status(exchange.grant))
 
+    async def token(self, exchange: Exchange) -> Answer:
+        exchange.query()
+        parts = exchange.grant.parts
+        return answer(
+            {"grants": [{"role": role.name.lower(), "prefix": prefix.decode()} for role, prefix in parts]}
+        )
+
     async def ring(self, exchange: Exchange) -> Answer:
         exchange.query()
         self._service.check_ready()
@@ -68,7 +75,12 @@ class ViewRoutes:
             "Content-Type": f"{mimetypes.guess_type(file.name)[0]}; charset=utf-8",
             "Content-Security-Policy": _PAGE_POLICY,
         }
-        return Answer(200, NO_STORE | headers, file.read_bytes())
+        content = file.read_bytes()
+        if not exchange.request.path.endswith("/") and not exchange.tail:
+            content = content.replace(
+                b'="./', b'="ui/'
+            )  # All links are relative, so it can be mounted anywhere.
+        return Answer(200, NO_STORE | headers, content)
 
     def _described(self, member: Member) -> dict[str, object]:
         address = self._membership.address_of(member.id) or member.address

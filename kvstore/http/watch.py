@@ -8,11 +8,14 @@ from time import monotonic
 
 import msgspec
 
+from kvstore.access import Access
+from kvstore.http.access import grant_of
 from kvstore.http.answers import NO_STORE, SMALL_ANSWER_BYTES, Answer, Send
 from kvstore.http.exchange import Exchange
 from kvstore.http.kv import WAITING_GET_PARAMETERS
 from kvstore.http.params import is_true, key_in_path, seconds_in
 from kvstore.http.results import described
+from kvstore.model.grants import Role
 from kvstore.model.problems import NotReady, Problem
 from kvstore.model.tags import etag
 from kvstore.requests.service import Service
@@ -29,8 +32,9 @@ _HEADERS = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no", **NO
 
 
 class WatchRoutes:
-    def __init__(self, service: Service, stats: Stats) -> None:
+    def __init__(self, service: Service, access: Access, stats: Stats) -> None:
         self._service = service
+        self._access = access
         self._stats = stats
         self._sending = _Sending()
 
@@ -77,9 +81,10 @@ class WatchRoutes:
                                     exchange.raw_query = "quorum=strict"  # A smaller one could miss it.
                                 if (answer := await get(exchange)).status != unchanged:
                                     return answer
-                    if self._service.watches.is_closed:
-                        raise NotReady("the node is stopping; use another")
+                    if self._service.watches.is_closed:  # An early answer is no failure for a proxy.
+                        break
                     await asyncio.sleep(POLL_S)  # The key's own owners may still answer.
+                    exchange.grant = grant_of(self._access, exchange.headers, Role.READ)
                     answer = await get(exchange)
         return answer
 
@@ -91,8 +96,9 @@ class WatchRoutes:
         updates: AsyncGenerator[Update, None],
         send: Send,
     ) -> None:
+        generation = self._access.generation
         try:
-            while True:
+            while generation == self._access.generation:
                 while (
                     not (first or last_id) and self._sending.is_crowded
                 ):  # Existing keys can wait their turn.
@@ -101,6 +107,7 @@ class WatchRoutes:
                 last_id = await self._send(
                     exchange, first.pop() if first else await anext(updates), last_id, send
                 )
+            raise NotReady("the tokens have been reloaded; resume the watch")
         except Problem as problem:
             self._stats.watches_cut_off += 1
             await send(_farewell(problem))

@@ -32,6 +32,7 @@ class MemcachedConnection(Connection):
         self._parser: Parser | None = None
         self._waiting: Command | None = None
         self._held_bytes = 0
+        self._reserved_bytes = 0  # For a large value that is on its way.
         self._stalled_at = 0.0  # When the client stopped taking answers.
         self._is_open = self._is_ending = self._has_quit = self._reading_paused = False
         self.active_at = monotonic()
@@ -43,7 +44,7 @@ class MemcachedConnection(Connection):
 
     def check_patience(self, now: float) -> None:
         """An idle connection stays, since these clients keep theirs and seldom expect them to close."""
-        is_half_sent = self._is_open and self._unread.data and not self.is_busy
+        is_half_sent = self._is_open and (self._unread.data or self._reserved_bytes) and not self.is_busy
         if now - (self._stalled_at or (self.active_at if is_half_sent else now)) > PATIENCE_S:
             self.abort()
 
@@ -85,7 +86,9 @@ class MemcachedConnection(Connection):
             )
             self._pipeline.check_grant()
             self._serve()
-        if len(unread) > SMALL_BYTES_MAX:
+        if len(unread) > SMALL_BYTES_MAX and not (
+            self._reserved_bytes or self.is_busy or self._stalled_at
+        ):  # A long line.
             try:
                 self._backend.load.check_room(0, self._held_bytes)
             except Overloaded:
@@ -108,6 +111,7 @@ class MemcachedConnection(Connection):
         if (
             self._held_bytes
             or self._stalled_at
+            or self._reserved_bytes
             or pipeline.held_bytes
             or len(self._unread.data) > SMALL_BYTES_MAX
         ):
@@ -118,6 +122,8 @@ class MemcachedConnection(Connection):
         while started < most and parser and not (self._has_quit or self._stalled_at):
             command = self._waiting or next(parser)
             self._waiting = None if command is None or offer(command) else command
+            if command is not None:
+                self._reserved_bytes = 0
             if command is None or self._waiting:
                 break
             started += 1
@@ -147,13 +153,16 @@ class MemcachedConnection(Connection):
         if is_ending and not (self._pipeline.jobs or self._stalled_at):
             self._has_quit = True
             self._unread.data.clear()
+            self._waiting, self._reserved_bytes = None, 0
             if self._is_open:
                 self._transport.close()
 
     def _account(self) -> None:
         """For the node's limit on memory, and the pace of reading."""
         unread_bytes, load = len(self._unread.data), self._backend.load
-        held_bytes = self._pipeline.held_bytes + (unread_bytes if unread_bytes > SMALL_BYTES_MAX else 0)
+        held_bytes = self._pipeline.held_bytes + max(
+            self._reserved_bytes, unread_bytes * (unread_bytes > SMALL_BYTES_MAX)
+        )
         held_bytes += self._transport.get_write_buffer_size() if self._stalled_at else 0
         held_bytes += len(self._waiting.value) if self._waiting else 0
         load.held_bytes += held_bytes - self._held_bytes
@@ -174,3 +183,4 @@ class MemcachedConnection(Connection):
         if size > SMALL_BYTES_MAX:
             self._backend.service.admission.large.check_room()
             self._backend.load.check_room(size, self._held_bytes)
+            self._reserved_bytes = size

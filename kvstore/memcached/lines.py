@@ -57,6 +57,8 @@ def with_data(unread: Unread, command: Command, value_bytes: int, *, is_silent: 
         yield command
         yield from unread.skip(value_bytes + 2)
         return
+    while len(unread.data) < value_bytes + 2:  # Until then its bytes stay where the limits see them.
+        yield None
     command.value = yield from unread.take(value_bytes)
     is_whole = (yield from unread.take(2)) == b"\r\n"
     yield command if is_whole else saying(b"" if is_silent else b"CLIENT_ERROR bad data chunk")

@@ -62,10 +62,13 @@ class Pipeline:
                 or self.held_bytes > READ_BYTES
             ):
                 return False
-        elif self._allowance.bytes_left != READ_BYTES:
+            if op == "get" and self._allowance.bytes_left < 0:
+                return False
+        else:
             self._allowance.bytes_left = READ_BYTES
         job = _Job(command, monotonic())
         if not (command.key and self.grant) or command.refusal or op == "auth":
+            command.key = b""  # It holds none, so it must not free one.
             jobs.append(job)
             self._run_without_a_key(job)
             return True
@@ -194,7 +197,7 @@ class Pipeline:
         separator = b"\0" if job.command.op == "auth" else b" "
         self._credential = job.command.value.rpartition(separator)[2].decode(errors="surrogateescape")
         self.check_grant()
-        job.command.op, job.command.key = "auth", b""
+        job.command.op = "auth"
         self._end(job, _DONE if self.grant else Unauthorized("authentication failure"))
 
     def _grant(self) -> Grant:

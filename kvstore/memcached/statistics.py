@@ -15,7 +15,7 @@ HIT, MISS, CHANGED = 200, 404, 412  # The metrics give the status that HTTP woul
 
 class Statistics:
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self._latency = node, node.latency
         self._requests, self._durations = node.stats.requests, node.stats.request_seconds[ROUTE]
         self._started = time.monotonic()
         self._at_reset: Counter[tuple[str, str, int]] = Counter()
@@ -30,6 +30,8 @@ class Statistics:
             )
         self._requests[ROUTE, op, status] += 1
         self._durations.observe(took_s)
+        if took_s > self._latency.slow_request_s:
+            self._latency.log_slow_request(f"the Memcached command {op} ({status})", took_s)
 
     def report(self, group: bytes) -> Result:
         match group:

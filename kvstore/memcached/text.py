@@ -24,6 +24,8 @@ GET_LINE_BYTES_MAX = 1 << 20
 _HTTP = re.compile(rb"[A-Z]+ \S+ HTTP/")
 _BAD_EXPTIME = b"CLIENT_ERROR invalid exptime argument"
 _RETRIEVALS = (b"get", b"gets", b"gat", b"gats")
+_LONG_STARTS = tuple(name + b" " for name in _RETRIEVALS)
+_WORD, _LONG_WORD = re.compile(rb"[^ ]+"), re.compile(rb" [^ ]{251}")
 _STORES = {op.encode(): op for op in STORES}
 # The fewest and the most words of each command.
 _LENGTHS = {
@@ -50,25 +52,48 @@ def commands(unread: Unread) -> Parser:
         end = data.find(b"\n", 0, LINE_BYTES_MAX)
         if end < 0:
             end = yield from _end_of_line(data)
-        line = bytes(data[:end]).removesuffix(b"\r")
+        if end < 0 or (data[0] < ord("a") and _HTTP.match(data)):  # A web page can send lines to any port.
+            yield Command("quit", _nothing)
+            return
+        if end >= LINE_BYTES_MAX:
+            yield from _long_retrieval(data, end)
+            continue
+        words = bytes(data[:end]).removesuffix(b"\r").split(b" ")
         del data[: end + 1]
-        words = line.split(b" ")
         if b"" in words:
             words = list(filter(None, words)) or [b""]
         if len(words) == 2 and words[0] == b"get" and len(words[1]) <= KEY_BYTES_MAX:
             yield Command("get", partial(_only_value, words[1]), words[1])
-        elif end < 0 or _HTTP.match(line):  # A web page can make a browser send lines to any port.
-            yield Command("quit", _nothing)
-            return
         else:
             yield from _parsed(unread, words)
+
+
+def _long_retrieval(data: bytearray, end: int) -> Iterator[Command]:
+    """Its keys are taken as they are needed, since as objects they would take twenty times the memory."""
+    left = end - (data[end - 1] == ord("\r"))
+    ending = end + 1 - left
+
+    def words() -> Iterator[bytes]:
+        nonlocal left
+        while found := _WORD.search(data, 0, left):
+            word, left = bytes(found[0]), left - found.end()
+            del data[: found.end()]
+            yield word
+
+    try:
+        if _LONG_WORD.search(data, 0, left):
+            raise BadLine(BAD_FORMAT)
+        yield from _retrieval(next(rest := words()), rest)
+    except BadLine as bad:
+        yield saying(bad.args[0])
+    del data[: left + ending]
 
 
 def _end_of_line(data: bytearray) -> Generator[None, None, int]:
     """Below 0 if the line is too long."""
     searched = 0
     while True:
-        most = GET_LINE_BYTES_MAX if data.startswith(_RETRIEVALS) else LINE_BYTES_MAX
+        most = GET_LINE_BYTES_MAX if data.startswith(_LONG_STARTS) else LINE_BYTES_MAX
         if (end := data.find(b"\n", searched, most)) >= 0 or len(data) >= most:
             return end
         searched = len(data)
@@ -89,7 +114,7 @@ def _parsed(unread: Unread, words: list[bytes]) -> Parser:
             else:
                 yield command
         elif name in _RETRIEVALS and len(words) > 1:
-            yield from _retrieval(words)
+            yield from _retrieval(name, iter(list(map(_key, words[1:]))))
         elif name in meta.NAMES:
             yield from meta.commands(unread, words)
         elif name == b"stats":
@@ -136,10 +161,9 @@ def _short_command(words: list[bytes], is_silent: bool) -> Command:
     return Command("incr" if words[0] == b"incr" else "decr", partial(_verdict, b""), key, delta=delta)
 
 
-def _retrieval(words: list[bytes]) -> Iterator[Command]:
-    touches = words[0].startswith(b"gat")
-    exptime = lines.exptime(words[1], _BAD_EXPTIME) if touches else None
-    keys, values = [_key(word) for word in words[1 + touches :]], _Values(with_cas=words[0].endswith(b"s"))
+def _retrieval(name: bytes, keys: Iterator[bytes]) -> Iterator[Command]:
+    touches, values = name.startswith(b"gat"), _Values(with_cas=name.endswith(b"s"))
+    exptime = lines.exptime(next(keys, b""), _BAD_EXPTIME) if touches else None
     for key in keys:
         yield Command("touch" if touches else "get", partial(values.one, key), key, exptime=exptime)
     yield Command("say", values.end)

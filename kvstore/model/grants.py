@@ -15,20 +15,20 @@ class Role(IntEnum):
 
 
 class Grant:
-    __slots__ = ("_parts", "everywhere", "name", "role")
+    __slots__ = ("everywhere", "name", "parts", "role")
 
     def __init__(self, parts: Iterable[tuple[Role, bytes]], name: str = "an anonymous client") -> None:
-        self._parts = sorted(parts, key=lambda part: part[1])
+        self.parts = sorted(parts, key=lambda part: part[1])
         self.name = name  # For the log.
-        self.role = max(role for role, _ in self._parts)  # The highest, on some keys at least.
-        self.everywhere = max((role for role, prefix in self._parts if not prefix), default=Role.NONE)
+        self.role = max(role for role, _ in self.parts)  # The highest, on some keys at least.
+        self.everywhere = max((role for role, prefix in self.parts if not prefix), default=Role.NONE)
 
     def require(self, role: Role) -> None:
         if self.role < role:
             raise Forbidden(f"this needs a token with the role {role.name.lower()}")
 
     def allows(self, role: Role, key: bytes) -> bool:
-        return any(held >= role and key.startswith(prefix) for held, prefix in self._parts)
+        return any(held >= role and key.startswith(prefix) for held, prefix in self.parts)
 
     def check(self, role: Role, key: bytes) -> None:
         if not self.allows(role, key):
@@ -39,7 +39,7 @@ class Grant:
         if self.allows(role, prefix):
             return (prefix,)
         found: tuple[bytes, ...] = ()
-        for held, own in self._parts:
+        for held, own in self.parts:
             if held >= role and own.startswith(prefix) and not own.startswith(found):
                 found += (own,)
         if not found:
@@ -48,8 +48,8 @@ class Grant:
 
     def _refusal(self, role: Role) -> Forbidden:
         self.require(role)
-        prefixes = " or ".join(repr(prefix.decode()) for held, prefix in self._parts if held >= role)
-        return Forbidden(f"this token may {role.name.lower()} only keys that start with {prefixes}")
+        prefixes = " or ".join(repr(prefix.decode()) for held, prefix in self.parts if held >= role)
+        return Forbidden(f"this token is only for keys that start with {prefixes}")
 
 
 EVERYTHING = Grant([(Role.ADMIN, b"")])

@@ -5,7 +5,7 @@ Fields with a default are those that an earlier release lacks.
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Repair(Struct, kw_only=True):
@@ -26,6 +26,21 @@ class DamageStatus(Struct, kw_only=True):
     records_fetched: int
 
 
+class MemberWarning(Struct, frozen=True):
+    code: str
+    member: str
+    detail: str  # It names the member, the cause and the remedy.
+
+
+class MemberLatency(Struct, kw_only=True):
+    """What is usual lately. Null where there are too few samples."""
+
+    ping_ms: float | None = None  # As the other members see it.
+    sync_ms: float | None = None
+    loop_lag_ms: float | None = None
+    peers_ms: dict[str, float] = {}  # Its own pings of the others.
+
+
 class MemberStatus(Struct, kw_only=True):
     name: str
     zone: str
@@ -36,6 +51,7 @@ class MemberStatus(Struct, kw_only=True):
     state: Literal["joining", "normal", "leaving"]
     health: Literal["up", "suspect", "down"]
     share: float
+    current: bool = True  # If not, the member did not answer, and its counts are the last known or 0.
     keys: int
     bytes: int
     hints: int
@@ -43,6 +59,7 @@ class MemberStatus(Struct, kw_only=True):
     replica_operations_per_s: int
     repair: Repair
     damage: DamageStatus | None = None
+    latency: MemberLatency = field(default_factory=MemberLatency)
     share_indexed: float = 0  # Of its keys. Sorted listings need 1 on a majority of the owners.
     problem: str | None
 
@@ -73,6 +90,7 @@ class Status(Struct, kw_only=True):
     last_abort: str | None
     rebalance_rate: int
     warnings: list[str]
+    warning_details: list[MemberWarning] = []
     members: list[MemberStatus]
     hot_keys: list[HotKey]
 

@@ -31,7 +31,7 @@ class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     if_none_match: str | None = None
     content_type: str | None = None
     content_encoding: str | None = None
-    ttl: int | Literal["keep", "none"] | None = None
+    ttl: int | float | Literal["keep", "none"] | None = None
     by: int | None = None
     min: int | None = None
     max: int | None = None

@@ -128,7 +128,7 @@ class Service:
         *,
         context: str | None = None,
         context_required: bool = False,
-        ttl: str | int | None = None,
+        ttl: str | float | None = None,
         condition: Condition | None = None,
     ) -> Write | Atomic:
         key = self.key(grant, text, Role.WRITE)
@@ -164,7 +164,7 @@ class Service:
         by: str | int | None = None,
         least: str | int | None = None,
         most: str | int | None = None,
-        ttl: str | int | None = None,
+        ttl: str | float | None = None,
         condition: Condition | None = None,
     ) -> Atomic:
         key = self.key(grant, text, Role.WRITE)
@@ -184,7 +184,7 @@ class Service:
         self,
         grant: Grant,
         text: str,
-        ttl: str | int | None,
+        ttl: str | float | None,
         quorum: Quorum = DEFAULT_QUORUM,
         *,
         condition: Condition | None = None,
@@ -313,8 +313,12 @@ class Service:
         self._traffic.note(key)
 
 
-def _ttl_ms(ttl: str | int) -> int:
-    return 1000 * whole_number("ttl, in seconds,", ttl, TTL_MAX_S)
+def _ttl_ms(ttl: str | float) -> int:
+    """A program that works a ttl out often has it as a float."""
+    whole, point, fraction = str(ttl).partition(".")
+    return 1000 * whole_number(
+        "ttl, in seconds,", whole if point and set(fraction) == {"0"} else str(ttl), TTL_MAX_S
+    )
 
 
 def _watched(text: str) -> bytes:

@@ -30,6 +30,7 @@ class ChangeLog:
         self._head: int | None = None  # Not known until it is first needed.
         self._heads: deque[tuple[float, int]] = deque()  # By monotonic time, so no wrong clock trims the log.
         self._grown = asyncio.Event()
+        self.size_bytes = 0  # At the last trim.
         store.on_reload(self.forget)
 
     @property
@@ -70,6 +71,7 @@ class ChangeLog:
         kept_after = end - BYTES_MAX * 7 // 8 if end - floor > BYTES_MAX else floor
         while heads and now - heads[0][0] > retention_s:
             kept_after = max(kept_after, heads.popleft()[1])
+        self.size_bytes = end - kept_after
         if kept_after > floor:
             self._store.write([(FLOOR, kept_after.to_bytes(8))])
             self._store.delete_ranges([(CHANGES, CHANGES + (kept_after + 1).to_bytes(8))])

@@ -308,7 +308,7 @@ class Store:
             self._disk.sync(self._on_synced, state)
 
     def _on_synced(self, error: DiskError | None) -> None:
-        self._stats.sync_seconds.observe(self._loop.time() - self._sync_started)
+        self._stats.on_sync(self._loop.time() - self._sync_started)
         failure = self._fail(error, even_a_stall=True) if error else None
         if not error:
             self._wipes_synced = self._wipes_syncing

@@ -1,11 +1,12 @@
 // Polls the node, and connects the page's forms to it.
 
-import * as api from "/ui/api.js";
-import { byId, html, show } from "/ui/dom.js";
-import { coloursOf } from "/ui/format.js";
-import { drawNeedle, drawRing, markRing } from "/ui/ring.js";
-import { showStatus, showVerdict } from "/ui/status.js";
-import { showWalk } from "/ui/walk.js";
+import * as api from "./api.js";
+import "./browser.js";
+import { byId, html, show } from "./dom.js";
+import { coloursOf } from "./format.js";
+import { drawNeedle, drawRing, markRing } from "./ring.js";
+import { showStatus, showVerdict } from "./status.js";
+import { showWalk } from "./walk.js";
 
 const POLL_MS = 1000;
 const main = document.querySelector("main");
@@ -33,14 +34,20 @@ async function refresh() {
   main.hidden = false;
   main.classList.remove("stale");
   const version = `${status.cluster_id} ${status.epoch}`;
-  if (status.ready && version !== ringDrawnFor) {
-    ring = await api.getRing();
+  if (members.some((member) => member.name === status.node) && version !== ringDrawnFor) {
+    ring = await api.getRing().catch(unlessForbidden);
     ringDrawnFor = version;
     drawRing(ring, colours);
     if (key !== undefined) await locate(key);
   }
   markRing(members, pointedAt);
   if (located) showWalk(located, ring, members, colours);
+}
+
+// A token for metrics sees no ring.
+function unlessForbidden(error) {
+  if (error.status !== 403) throw error;
+  return ring;
 }
 
 function showFailure(error) {
@@ -57,12 +64,9 @@ function showFailure(error) {
   } else {
     main.classList.add("stale");
     showVerdict("down", "out of date");
-    byId("trouble").textContent = `${reasonFor(error)}. Trying again.`;
+    byId("trouble").textContent = `${api.reasonFor(error)}. Trying again.`;
   }
 }
-
-const reasonFor = (error) =>
-  error instanceof api.Refused ? error.message : `No answer from ${location.host} (${error.message})`;
 
 async function locate(wanted) {
   key = wanted;
@@ -71,7 +75,7 @@ async function locate(wanted) {
   located = answer instanceof Error ? undefined : { ...answer, key };
   drawNeedle(located?.token);
   if (located) showWalk(located, ring, members, colours);
-  else show(byId("located"), [html("p", { class: "notice bad" }, reasonFor(answer))]);
+  else show(byId("located"), [html("p", { class: "notice bad" }, api.reasonFor(answer))]);
 }
 
 byId("sign-in").addEventListener("submit", (event) => {

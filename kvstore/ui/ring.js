@@ -1,7 +1,7 @@
 // Draws the ring: token 0 is at the top, and tokens grow clockwise.
 
-import { byId, show, svg } from "/ui/dom.js";
-import { plural, zonesOf } from "/ui/format.js";
+import { byId, show, svg } from "./dom.js";
+import { plural, zonesOf } from "./format.js";
 
 const OUTER_RADIUS = 196;
 const DEPTH = 96;

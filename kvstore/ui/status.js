@@ -1,7 +1,7 @@
 // Shows an answer of /v1/status.
 
-import { byId, html, show } from "/ui/dom.js";
-import { bytes, count, duration, naturally, percent, plural } from "/ui/format.js";
+import { byId, html, show } from "./dom.js";
+import { bytes, count, duration, naturally, percent, plural } from "./format.js";
 
 export function showStatus(status, colours) {
   const cluster = status.cluster_id ? `cluster ${status.cluster_id} · epoch ${status.epoch} · ` : "";
@@ -18,12 +18,12 @@ export function showVerdict(tone, text) {
   show(byId("verdict"), [html("span", { class: `pill ${tone}` }, text)]);
 }
 
-function verdictOf({ ready, members, move, settled }) {
+function verdictOf({ ready, members, move, settled, warnings }) {
   const having = (health) => members.filter((member) => member.health === health).length;
   if (!ready) return ["down", "not ready"];
   if (having("down")) return ["down", `${plural(having("down"), "node")} down`];
   if (having("suspect")) return ["suspect", `${plural(having("suspect"), "node")} suspect`];
-  if (members.some((member) => member.problem)) return ["suspect", "needs attention"];
+  if (warnings.length || members.some((member) => member.problem)) return ["suspect", "needs attention"];
   if (move) return ["busy", "moving data"];
   return settled ? ["up", "healthy"] : ["busy", "settling"];
 }
@@ -32,7 +32,9 @@ function showNotices({ problem, members, warnings, last_abort }) {
   const notice = (tone, text) => html("p", { class: `notice ${tone}` }, text);
   show(byId("notices"), [
     problem && notice("bad", problem),
-    ...members.map((member) => member.problem && notice("bad", `${member.name}: ${member.problem}`)),
+    ...members
+      .filter((member) => member.problem && !warnings.some((warning) => warning.includes(member.problem)))
+      .map((member) => notice("bad", `${member.name}: ${member.problem}`)),
     ...warnings.map((warning) => notice("", warning)),
     last_abort && notice("", `The last ring change was aborted: ${last_abort}`),
   ]);
@@ -40,13 +42,17 @@ function showNotices({ problem, members, warnings, last_abort }) {
 
 function showTotals({ members, replicas }) {
   const sum = (field) => members.reduce((total, member) => total + member[field], 0);
+  const known = (field, format) => {
+    const total = members.reduce((sum, member) => sum + (member.current ? member[field] : 0), 0);
+    return `${members.every((member) => member.current) ? "" : "≥ "}${format(total)}`;
+  };
   const totals = {
     "Nodes up": `${members.filter((member) => member.health === "up").length} of ${members.length}`,
     "Copies of a key": count(Math.min(replicas, Math.round(sum("share")))),
-    "Copies stored": count(sum("keys")),
-    "Size": bytes(sum("bytes")),
-    "Requests/s": count(sum("requests_per_s")),
-    "Hints waiting": count(sum("hints")),
+    "Copies stored": known("keys", count),
+    "Size": known("bytes", bytes),
+    "Requests/s": known("requests_per_s", count),
+    "Hints waiting": known("hints", count),
   };
   show(
     byId("totals"),
@@ -79,6 +85,13 @@ function showNodes(members, colours) {
     const most = Math.max(...members.map((other) => other[field]));
     return html("td", { class: "number gauge", "--filled": percent(member[field] / (most || 1)) }, format(member[field]));
   };
+  const unknown = () => html("td", { class: "number muted", title: "Unknown: it does not answer" }, "?");
+  const latencies = ({ health, latency: { ping_ms, sync_ms, loop_lag_ms, peers_ms } }) => {
+    const time = (ms) => (ms === null ? "–" : `${count(Math.round(ms))} ms`);
+    const peers = Object.entries(peers_ms).map(([name, ms]) => `to ${name}: ${time(ms)}`);
+    const ping = html("td", { class: "number", title: peers.join("\n") }, time(ping_ms));
+    return [ping, number(time(sync_ms)), number(time(loop_lag_ms))].map((cell) => (health === "down" ? unknown() : cell));
+  };
   const sorted = members.toSorted((a, b) => naturally(a.zone, b.zone) || naturally(a.name, b.name));
   const rows = sorted.map((member) =>
     html(
@@ -95,11 +108,14 @@ function showNodes(members, colours) {
       html("td", { class: "muted", title: member.address }, member.address),
       number(count(member.weight)),
       gauge(member, "share", percent),
-      number(count(member.keys)),
-      number(bytes(member.bytes)),
-      number(count(member.hints)),
-      gauge(member, "requests_per_s", count),
-      gauge(member, "replica_operations_per_s", count),
+      ...[
+        number(count(member.keys)),
+        number(bytes(member.bytes)),
+        number(count(member.hints)),
+        gauge(member, "requests_per_s", count),
+        gauge(member, "replica_operations_per_s", count),
+      ].map((cell) => (member.current ? cell : unknown())),
+      ...latencies(member),
     ),
   );
   show(byId("nodes"), rows);

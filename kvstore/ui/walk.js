@@ -1,8 +1,8 @@
 // Shows where a key lands, and the clockwise walk from there to its owners.
 
-import { byId, html, show } from "/ui/dom.js";
-import { percent } from "/ui/format.js";
-import { turnOf } from "/ui/ring.js";
+import { byId, html, show } from "./dom.js";
+import { percent } from "./format.js";
+import { turnOf } from "./ring.js";
 
 export function showWalk({ key, token, owners }, ring, members, colours) {
   const health = new Map(members.map((member) => [member.name, member.health]));

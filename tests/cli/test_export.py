@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import stat
@@ -10,10 +11,11 @@ from random import Random
 import pytest
 
 from kvstore import NO_CONTEXT, Client
-from kvstore.cli import export_file
+from kvstore.cli import csv_file, export_file
 from tests.support.processes import ENVIRONMENT, KVSTORE, Cluster, kvstore, wait_until
 
 SAMPLE = Path(__file__).parents[1] / "data" / "export-v1.jsonl"  # Never change it: users have such files.
+SAMPLE_2 = SAMPLE.with_name("export-v2.jsonl")
 HEADER = b'{"format":"kvstore-export","version":1}\n'
 
 
@@ -40,7 +42,10 @@ def whole(*lines):
 
 
 def records(content):
-    return [line.record for line in export_file.read(BytesIO(content))]
+    lines = list(export_file.read(BytesIO(content)))
+    for bad in (line for line in lines if isinstance(line, export_file.BadLine)):
+        raise bad
+    return [line.record for line in lines]
 
 
 def run(node, *arguments, **options):
@@ -62,7 +67,11 @@ def test_keys_go_from_a_cluster_through_a_file_into_one_node(cluster, lone, targ
         for value in ("one", "two", "three"):
             source.put("trip/siblings", value, context=NO_CONTEXT, content_type=f"text/{value}")
         source.delete(values.popitem()[0])
-        assert counts(cluster[1], "export", saved, "--prefix", "trip/") == {"exported": 1201}
+        assert counts(cluster[1], "export", saved, "--prefix", "trip/") == {
+            "exported": 1201,
+            "prefix": "trip/",
+            "prefixes": ["trip/"],
+        }
         assert counts(lone, "import", saved) == {"imported": 1201, "skipped": 0, "expired": 0}
         for key in ("trip/7/é", "trip/large", "trip/siblings"):
             assert target.read(key).siblings == source.read(key).siblings
@@ -108,11 +117,11 @@ def test_a_cut_off_file_changes_nothing_and_a_pipe_saves_what_it_can(lone, targe
     assert sorted(target.keys()) == ["a", "b"]
 
 
-def test_a_record_that_the_node_refuses_is_named_by_its_line(lone, target):
+def test_a_key_that_appears_twice_is_named_by_its_line(lone, target):
     done = run(lone, "import", "-", stdin=whole(*(line(f"k{n}") for n in range(1001)), line("k1000")))
     assert done.returncode == 1
     assert b"line 1003: the key appears twice" in done.stderr
-    assert len(list(target.keys())) == 1000
+    assert len(list(target.keys())) == 1001
 
 
 def test_a_cut_at_any_byte_is_noticed():
@@ -127,7 +136,7 @@ def test_a_cut_at_any_byte_is_noticed():
     [
         (b"", "line 1: the export is empty"),
         (line(), "line 1: an export starts with"),
-        (whole(line()).replace(b'"version":1', b'"version":2'), "line 1: .* version 2"),
+        (whole(line()).replace(b'"version":1', b'"version":3'), "line 1: .* version 3"),
         (whole(line()).decode().encode("utf-16"), "line 1: this is not UTF-8"),
         (whole(line(), line().replace(b'"key",', b'"\xe9",')), "line 3: .*(UTF|utf)-8"),
         (whole(line(), b"{oops\n"), "line 3: JSON is malformed"),
@@ -172,12 +181,103 @@ def test_an_export_that_fails_or_is_stopped_leaves_the_earlier_file(tmp_path):
     (folder := tmp_path / "backups").mkdir()
     (saved := folder / "saved.jsonl").write_text("earlier")
     with Cluster(tmp_path, 2) as pair:
-        pair[1].kill()
-        assert run(pair[0], "export", saved, "--retry-for", "0s").returncode == 5
+        pair[1].freeze()
         command = [*KVSTORE, "export", saved, "--url", pair[0].url]
         with subprocess.Popen(command, env=ENVIRONMENT) as waiting:
             wait_until(lambda: list(folder.glob("*/partial")))
             waiting.terminate()
         assert waiting.returncode != 0
+        assert run(pair[0], "export", saved, "--retry-for", "0s").returncode == 5
     assert list(folder.iterdir()) == [saved]
     assert saved.read_text() == "earlier"
+
+
+def test_any_cut_and_any_changed_byte_of_version_2_is_refused():
+    content = SAMPLE_2.read_bytes()
+    assert records(content) == records(SAMPLE.read_bytes())
+    assert records(b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n\r\n")) == records(content)
+    for at, byte in enumerate(content):
+        changed = (content[:at] + bytes([new]) + content[at + 1 :] for new in {byte ^ 1, *b" \n\r1"} - {byte})
+        for damaged in (content[:at], *changed):
+            with pytest.raises(export_file.BadLine):
+                records(damaged)
+
+
+@pytest.mark.parametrize(("suffix", "magic"), [(".gz", b"\x1f\x8b"), (".zst", b"\x28\xb5")])
+def test_a_suffix_compresses_and_damage_changes_nothing(lone, target, tmp_path, suffix, magic):
+    target.put_many({f"k{number}": Random(number).randbytes(20) for number in range(1500)})
+    counts(lone, "export", saved := tmp_path / f"backup.jsonl{suffix}")
+    assert target.delete_prefix("k") == 1500 and saved.read_bytes().startswith(magic)
+    done = run(lone, "import", "-", stdin=saved.read_bytes()[:-200])
+    assert (done.returncode, done.stderr.count(b"\n"), list(target.keys())) == (1, 1, [])
+    assert counts(lone, "import", saved, "--prefix", "k14") == {
+        "imported": 111,
+        "skipped": 0,
+        "expired": 0,
+        "other_keys": 1389,
+    }
+
+
+def test_a_dry_run_reports_what_the_real_one_would_and_bad_lines_can_be_passed(lone, target, tmp_path):
+    (path := tmp_path / "not-compressed.gz").write_bytes(
+        whole(line("a"), line("a"), b"{oops\n", line("b", content_type="é"), line("c"))
+    )
+    assert run(lone, "import", path, "--dry-run").stderr == run(lone, "import", path).stderr != b""
+    done = run(lone, "import", "-", "--skip-bad", "--json", stdin=gzip.compress(path.read_bytes()))
+    assert json.loads(done.stdout)["bad"] == 3 and list(target.keys()) == ["a", "c"]
+    assert [b"line %d" % number in done.stderr for number in (3, 4, 5)] == [True] * 3
+
+
+TABLE = 'key,value,ttl\ncafé,"1,5; ""x""\nmore",60\nb,007,\n'
+
+
+def rows(content, encoding="utf-8"):
+    try:
+        lines = list(csv_file.read(BytesIO(content), encoding))
+    except export_file.BadLine as bad:
+        return str(bad)
+    found = [
+        (it.record.key, it.record.siblings[0].text, bool(it.record.siblings[0].expires_at))
+        if isinstance(it, export_file.Line)
+        else str(it)
+        for it in lines
+    ]
+    return next((it for it in found if isinstance(it, str)), found)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TABLE, "utf-8"),
+        ("\ufeff" + TABLE.replace("\n", "\r\n"), "utf-8"),
+        (TABLE.replace("\n", "\r"), "cp1252"),
+        ('sep=;\nKey;Value;TTL;\ncafé;"1,5; ""x""\nmore";60,00;\n;;;\nb;007;;', "utf-8"),
+        ('ttl\tkey\tvalue\n60.0\tcafé\t"1,5; ""x""\nmore"\n\tb\t007\n', "utf-16"),
+        (',,\nkey, value, ttl\ncafé, "1,5; ""x""\nmore", 60\nb, 007\n', "utf-8"),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(text, encoding):
+    assert rows(text.encode(encoding), encoding) == [("café", '1,5; "x"\nmore', True), ("b", "007", False)]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (TABLE.encode("cp1252"), "line 2: this is not utf-8 text"),
+        (TABLE.encode("utf-16"), "line 1: this is not utf-8 text"),
+        (b"Prices\n" + TABLE.encode(), "line 1: the first row must name"),
+        (b"key,value,expires\na,b,1\n", "line 1: the first row must name"),
+        (b"key,value\na,1,5\n", "line 2: a cell has no column"),
+        (b"key;value;ttl\na;b;3.600\n", "line 2: the ttl '3.600'"),
+        (b'key,value\na,b\nc,"d\n', "line 3: the table cannot be read"),
+        (b"key,value\na\n", "line 2: the row has too few"),
+        (b"key,value\nkey,value\n", "line 2: the names of the columns come again"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(content, complaint):
+    assert rows(content).startswith(complaint)
+
+
+def test_a_table_is_imported(lone, target):
+    assert counts(lone, "import", "-", "--format", "csv", stdin=TABLE.encode())["imported"] == 2
+    assert target.get("b").text == "007" and target.get("café").expires_at

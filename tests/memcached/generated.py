@@ -130,7 +130,7 @@ def meta(rng):
         ],
     }[name] + [b"q", b"k", b"Oopaque", b"Lpath"]
     chosen = list(dict.fromkeys(flag for flag in flags if rng.random() < 0.35))
-    if len(key) < 9 and rng.random() < 0.3:
+    if len(key) < 9 and (b"k" not in chosen or name in (b"ms", b"md")) and rng.random() < 0.3:
         key += b"-base64"
         chosen.append(b"b")
     words = [

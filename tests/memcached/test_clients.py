@@ -48,7 +48,10 @@ p client.get_multi("cart", "absent")["cart"].to_a
 """
 PHP = """
 session_id("ada");
-@session_start() or session_start();  // The first may meet a dead node.
+if (!@session_start()) {  // The first request may meet a dead node.
+    session_id("ada");
+    session_start();
+}
 $seen = $_SESSION["n"] ?? 0;
 usleep(20000);
 echo $_SESSION["n"] = $seen + 1;

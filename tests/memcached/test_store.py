@@ -52,7 +52,9 @@ def test_commands_that_were_sent_before_a_close_are_carried_out(nodes):
         assert wire.file.read() == b"HD s20\r\n"
 
 
-@pytest.mark.parametrize("start", [b"POST / HTTP/1.1\r\n\r\nflush_all\r\n", b"x" * 9000, packet(0x01, b"k")])
+@pytest.mark.parametrize(
+    "start", [b"POST / HTTP/1.1\r\n\r\nflush_all\r\n", b" get a" + b" " * 9000, packet(0x01, b"k")]
+)
 def test_a_connection_that_cannot_stay_in_step_is_closed(nodes, start):
     with Wire(nodes[0].memcached_port) as wire:
         wire.socket.sendall(start)
@@ -109,3 +111,25 @@ def test_tokens_and_tls_guard_this_port_too(tmp_path):
             ]
             assert answers[0][1] == 0x20
         assert "s3cret" not in node.log() and "refused the Memcached command flush to token 1" in node.log()
+
+
+def test_a_retrieval_of_any_length_ends(nodes):
+    keys = [b"many%d" % index for index in range(1200)]
+    ask(nodes[0], b"".join(b"set %b 0 0 5000 noreply\r\n%b\r\n" % (key, b"v" * 5000) for key in keys))
+    lines = ask(
+        nodes[1], b"get %b \r\nget %b\r\n" % (b" ".join(keys), b" ".join([*keys, b"k" * 251]))
+    ).splitlines()
+    assert [line.split()[1] for line in lines[:-2:2]] == keys
+    assert lines[-2:] == [b"END", b"CLIENT_ERROR bad command line format"]
+
+
+def test_a_refused_value_leaves_the_order_on_its_key(nodes):
+    request = b"set order 0 0 2000000\r\n%b\r\nadd order 0 0 1\r\nv\r\nmg order s\r\n" % bytes(2_000_000)
+    assert ask(nodes[0], request).splitlines()[1:] == [b"STORED", b"HD s1"]
+
+
+def test_a_value_that_is_half_sent_counts_until_its_client_goes(nodes):
+    with Wire(nodes[2].memcached_port) as wire:
+        wire.socket.sendall(b"set half 0 0 500000\r\n" + bytes(500_000))
+        wait_until(lambda: nodes[2].metric("kvstore_held_bytes") == 500_000)
+    wait_until(lambda: nodes[2].metric("kvstore_held_bytes") == 0)

@@ -31,7 +31,8 @@ async def test_leaves_wait_when_the_joiners_that_allowed_them_die(world):
     await survivor.admin("throttle", 1 << 20)
     await world.until(lambda: survivor.topology.stable)
     assert names(survivor) == ["n2", "n3", "n4"]
-    warnings = (await survivor.status())["warnings"]
+    found = (await survivor.status())["warning_details"]
+    warnings = [warning["detail"] for warning in found if warning["code"] == "leave_waits"]
     assert [("n2" in line, "n3" in line, "zone" in line) for line in warnings] == [
         (True, False, True),
         (False, True, True),
@@ -181,7 +182,7 @@ async def test_halves_that_removed_each_other_both_say_so_when_they_meet(world, 
     world.network.heal()
     await asyncio.sleep(30)
     for node in nodes:
-        assert any("split" in warning for warning in (await node.status())["warnings"])
+        assert "cluster_split" in [warning["code"] for warning in (await node.status())["warning_details"]]
     assert any(record.levelname == "ERROR" and "split" in record.message for record in caplog.records)
     for node in right:
         node.lose_power()

@@ -1,5 +1,6 @@
 """The files in deploy/ and the operator's pages, checked by their own tools and against real nodes."""
 
+import json
 import os
 import re
 import shutil
@@ -50,10 +51,23 @@ def test_prometheus_accepts_a_scrape(check, scrape):
 
 
 def test_every_metric_in_an_alert_exists(scrape):
-    served = {sample.name for family in text_string_to_metric_families(scrape) for sample in family.samples}
+    families = list(text_string_to_metric_families(scrape))
+    served = {it.name for family in families for it in (family, *family.samples)}
     used = named_in(ALERTS, r"kvstore_\w+")
     assert used
     assert used <= served
+
+
+def test_the_grafana_dashboard_asks_valid_questions_of_metrics_that_exist(check, scrape, tmp_path):
+    panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
+    queries = [
+        target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]
+    ]
+    rules = [{"record": f"panel{index}", "expr": query} for index, query in enumerate(queries)]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "panels", "rules": rules}]}))
+    check("promtool", "check", "rules", tmp_path / "rules.yml")
+    used = {name.removesuffix("_bucket") for name in re.findall(r"kvstore_\w+", " ".join(queries))}
+    assert used and used <= set(re.findall(r"# TYPE (\w+)", scrape))
 
 
 def test_the_docs_describe_every_metric_and_alert(scrape):

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from examples.shopping_cart import Cart, merge
@@ -49,6 +50,16 @@ def test_a_stale_sibling_does_not_bring_a_removed_item_back(cluster):
         client.put("cart/stale", merge([stale.value, b'{"other": "tea"}']), context=stale.context)
         assert len(client.read("cart/stale").siblings) == 2
         assert cart.items() == {"tea": 1}
+
+
+def test_an_item_that_is_added_beside_a_check_out_is_ordered_or_stays(cluster):
+    with Client(cluster[0].url) as client, ThreadPoolExecutor() as devices:
+        cart = Cart(client, "racing")
+        adding = devices.submit(lambda: [cart.add(f"item {number}") for number in range(30)])
+        seen = set()
+        while not adding.done():
+            seen.update(cart.check_out())
+        assert len(seen | set(cart.items())) == 30
 
 
 def test_the_client_guide_runs_as_written(tmp_path):

@@ -6,7 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from random import SystemRandom
 
@@ -134,6 +137,14 @@ class NodeProcess:
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
 
+    def reload(self):
+        before = self.log().count("reload")
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log().count("reload") > before, what=f"{self.name} to reload")
+
+    def warnings(self):
+        return {(warning["code"], warning["member"]) for warning in self.status()["warning_details"]}
+
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
@@ -252,3 +263,25 @@ def unsent_bytes(node):
     port = int(node.address.rpartition(":")[2])
     sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
     return sum(int(row[4].partition(":")[0], 16) for row in sockets if row[1].endswith(f":{port:04X}"))
+
+
+@contextmanager
+def repeating(*steps):
+    """Runs each step again and again, in a thread of its own, with the number of its turn. None may fail."""
+    ending = threading.Event()
+
+    def repeat(step):
+        turns = 0
+        while not ending.wait(0.005):
+            step(turns)
+            turns += 1
+        return turns
+
+    with ThreadPoolExecutor(len(steps)) as pool:
+        running, turns = [pool.submit(repeat, step) for step in steps], []
+        try:
+            yield turns
+        finally:
+            ending.set()
+        turns += [each.result() for each in running]
+        assert all(turns)

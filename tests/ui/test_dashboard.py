@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.nginx import nginx
 from tests.support.processes import Cluster, wait_until
 
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -168,7 +169,7 @@ def test_a_guarded_cluster_asks_for_a_token(dashboard, tmp_path):
         assert "reader" not in page.url + page.content()
 
 
-def test_an_event_source_follows_a_stream_through_a_restart(dashboard, tmp_path):
+def test_an_event_source_follows_a_stream_through_a_restart_and_unknown_counts_show_so(dashboard, tmp_path):
     with Cluster(tmp_path) as nodes:
         page = dashboard(nodes[0])
         page.evaluate("""() => {
@@ -183,3 +184,58 @@ def test_an_event_source_follows_a_stream_through_a_restart(dashboard, tmp_path)
         nodes[1].http.put("/v1/kv/flag/missed").raise_for_status()
         nodes[0].start()
         wait_until(lambda: "flag/missed" in page.evaluate("seen"))
+        nodes[2].kill()
+        expect(page.locator('tr[data-node="n3"] td').nth(5)).to_have_text("?")
+        expect(page.locator("#notices")).to_contain_text("n3 is down")
+
+
+def test_the_key_browser_shows_edits_and_follows_keys_as_text(dashboard, four_nodes):
+    http, key = four_nodes[1].http, f"browse/{MARKUP}"
+    path = f"/v1/kv/{quote(key, safe='')}"
+    deadline = (
+        http.put(f"{path}?ttl=900", content=f"</textarea>{MARKUP}") and http.get(path).headers["KV-Expires"]
+    )
+    page = dashboard(four_nodes[0])
+    dialogs = []
+    page.on("dialog", lambda dialog: (dialogs.append(dialog.type), dialog.accept()))
+    page.get_by_label("Browse by prefix").fill("browse/")
+    page.get_by_role("button", name="List").click()
+    page.locator("#keys").get_by_role("button", name=key).click()
+    value, message = page.get_by_label("Value"), page.locator("#key-message")
+    expect(value).to_have_value(f"</textarea>{MARKUP}")
+    expect(page.locator("#opened")).to_contain_text(f"expires {deadline}")
+    expect(page.locator("#opened-facts")).to_contain_text("n2")
+
+    http.put(f"{path}?ttl=keep", content="from elsewhere")
+    expect(value).to_have_value("from elsewhere")
+    value.fill("mine")
+    http.put(f"{path}?ttl=keep", content="theirs")
+    expect(message).to_contain_text("has changed")
+    page.get_by_role("button", name="Save").click()
+    expect(message).to_contain_text("Nothing was changed")
+    page.locator("#keys").get_by_role("button", name=key).click()
+    expect(value).to_have_value("theirs")
+    value.fill("é\nmine")
+    page.get_by_role("button", name="Save").click()
+    wait_until(lambda: http.get(path).text == "é\nmine")
+    assert http.get(path).headers["KV-Expires"] == deadline
+
+    http.put(path, content=MARKUP, headers={"KV-Context": "none"})
+    expect(page.locator("#versions pre")).to_have_text(["é\nmine", MARKUP])
+    page.get_by_role("button", name="Delete").click()
+    expect(page.locator("#keys")).to_have_text("No key here.")
+    assert dialogs == ["confirm"] and not page.locator("main img").count()
+
+
+def test_the_dashboard_works_where_a_proxy_mounts_it(browser, four_nodes, missing, tmp_path):
+    shutil.which("nginx") or missing("needs nginx")
+    with nginx(tmp_path, [node.address for node in four_nodes[:3]], "/store") as http:
+        page = browser.new_page(ignore_https_errors=True)
+        for ending in ("ui", "ui/"):
+            page.goto(f"{http.base_url}{ending}")
+            page.get_by_label("Browse by prefix").fill(f"../../../{ending}")
+            page.get_by_role("button", name="Open as key").click()
+            page.get_by_label("Value").fill("v")
+            page.get_by_role("button", name="Save").click()
+            expect(page.locator("#key-message")).to_have_text("Saved.")
+        page.close()

@@ -58,6 +58,10 @@ class Proposer:
         self._queues: dict[bytes, deque[Atomic]] = {}  # A key is here while it has a run.
         self._waiting = 0
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queues)
+
     def start(self, operation: Atomic) -> None:
         if self._waiting >= WAITING_MAX:
             self._mesh.loop.call_soon(operation.conclude, overloaded())

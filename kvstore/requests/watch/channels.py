@@ -125,10 +125,16 @@ class Channels:
         channel.tail.is_lost, channel.tail = True, Link()
         channel.wake()
 
+    def cut_all(self) -> None:
+        for channel in self._all():
+            self.cut(channel)
+
     def wake_all(self) -> None:
-        for channels in self._by_prefix.values():
-            for channel in channels.values():
-                channel.wake()
+        for channel in self._all():
+            channel.wake()
+
+    def _all(self) -> Iterator[Channel]:
+        return (channel for channels in self._by_prefix.values() for channel in channels.values())
 
     def _trim(self, bytes_max: int) -> None:
         while self._backlog_bytes > bytes_max:

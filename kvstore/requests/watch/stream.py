@@ -132,7 +132,9 @@ class Stream:
                 if link.batch >= self._first_batch:
                     return Update(link.events, self._advanced())
             if self._link.is_lost:
-                raise NotReady("the watcher has fallen behind, or a key could not be read; resume the watch")
+                raise NotReady(
+                    "the watcher has fallen behind, or its events could not be read; resume the watch"
+                )
             owed = [node for node, offset in self._owed.items() if offset is not None]
             can_pay = loop.time() >= self._owed_since + OWED_CHECK_S and any(map(self._feed.follows, owed))
             if can_pay or self._feed.place.jumps != self._jumps:

@@ -1,0 +1,29 @@
+"""Looks at the cluster's warnings now and then, for the log and the metrics, so that nobody has to ask."""
+
+import asyncio
+import logging
+
+from kvstore.admin.status import Observer
+from kvstore.model.status import MemberWarning
+
+log = logging.getLogger(__name__)
+
+INTERVAL_S = 2.0
+INTERVAL_S_EACH = 0.2  # For each member, since every node asks all of them.
+
+
+class Lookout:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self.warnings: dict[tuple[str, str], MemberWarning] = {}  # By code and member.
+
+    async def run(self) -> None:
+        status = await self._observer.status()
+        found = {(warning.code, warning.member): warning for warning in status.warning_details}
+        for warning in status.warning_details:
+            if (warning.code, warning.member) not in self.warnings:
+                log.warning("%s", warning.detail, extra={"code": warning.code, "member": warning.member})
+        for code, member in self.warnings.keys() - found.keys():
+            log.info("the warning %s about %s has cleared", code, member)
+        self.warnings = found
+        await asyncio.sleep(INTERVAL_S_EACH * len(status.members))

@@ -1,0 +1,203 @@
+"""`import`."""
+
+import shutil
+import sqlite3
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Annotated
+
+import msgspec
+import typer
+from xopen import xopen
+
+from kvstore.cli import csv_file, export_file
+from kvstore.cli.backup import PIPE, RetryFor
+from kvstore.cli.connection import Connection, connected
+from kvstore.cli.export_file import BadLine, Line
+from kvstore.cli.output import AsJson, Meter, printable, report, say
+from kvstore.cli.parsing import Exit, fail
+from kvstore.client import Client, Error
+from kvstore.client.batches import BYTES_MAX, OPERATIONS_MAX
+
+
+class Format(StrEnum):
+    EXPORT = "export"
+    CSV = "csv"
+
+
+@connected
+def import_(
+    connection: Connection,
+    file: Annotated[str, typer.Argument(help="An export, compressed or not, or - for standard input.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace keys that exist.")] = False,
+    prefix: Annotated[str, typer.Option(help="Only keys that start with this.")] = "",
+    form: Annotated[Format | None, typer.Option("--format", help="Default: csv for a file named so.")] = None,
+    encoding: Annotated[str, typer.Option(help="That of a CSV file.")] = "utf-8",
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Name bad lines and go on.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only check the file. Needs no cluster.")
+    ] = False,
+    retry_for: RetryFor = "60s",  # type: ignore[assignment]  # Defaults pass through their parser too.
+    as_json: AsJson = False,
+) -> None:
+    """Load an export or a table, leaving keys that exist as they are. It is safe to run again."""
+    try:
+        "".encode(encoding)
+    except LookupError:
+        fail(f"{encoding!r} is not an encoding such as utf-8, cp1252 or utf-16", Exit.USAGE)
+    name = "standard input" if file == PIPE else file
+    is_csv = form is Format.CSV if form else ".csv" in Path(file.lower()).suffixes
+    counts = Counter(imported=0, skipped=0, expired=0)
+    try:
+        with ExitStack() as stack:
+            stored, was_pipe = _rereadable(stack, file)
+            source = _Source(stored, name, encoding if is_csv else None, prefix, skip_bad)
+            if dry_run:
+                _report_check(source, source.count(), as_json)
+                return
+            with connection.client() as client:
+                client.check_ready()
+            # A damaged file must change nothing. But the first release saves what it can from a pipe.
+            total = 0 if skip_bad or (was_pipe and source.is_version_1()) else source.count()
+            with connection.client(retry_for_s=retry_for) as client, Meter("importing") as meter:
+                for batch in _batches(source.lines()):
+                    counts.update(_store(client, batch, overwrite, source))
+                    meter.show(counts.total() / total if total else None, f"{counts.total():,} keys")
+    except OSError as error:
+        fail(printable(f"cannot read {name}: {error.strerror}"), Exit.USAGE)
+    except BadLine as error:
+        fail(printable(f"{name}, {error} ({counts['imported']:,} key(s) were imported)"))
+    text = "imported {imported:,} key(s); skipped {skipped:,} that exist and {expired:,} that have expired"
+    report(dict(counts) | source.left_out, text.format_map(counts) + source.left_out_text, as_json)
+
+
+@dataclass
+class _Source:
+    stored: IO[bytes]
+    name: str
+    csv_encoding: str | None
+    prefix: str
+    skips_bad: bool
+    bad: int = 0
+    others: int = 0
+    is_checked: bool = False
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        return ({"bad": self.bad} if self.skips_bad else {}) | (
+            {"other_keys": self.others} if self.prefix else {}
+        )
+
+    @property
+    def left_out_text(self) -> str:
+        others = f"; left out {self.others:,} with another prefix" if self.prefix else ""
+        return others + (f"; passed over {self.bad:,} bad line(s)" if self.skips_bad else "")
+
+    def is_version_1(self) -> bool:
+        with self._opened() as file:
+            return not self.csv_encoding and export_file.version_of(file) == 1
+
+    def count(self) -> int:
+        count = 0
+        with Meter("checking") as meter:
+            for batch in _batches(self.lines()):
+                count += len(batch)
+                meter.show(None, f"{count:,} keys")
+        self.is_checked = True
+        return count
+
+    def lines(self) -> Iterator[Line]:
+        self.others = 0
+        with closing(sqlite3.connect("")) as seen:  # On disk, since the keys may not fit in memory.
+            seen.execute("CREATE TABLE keys (key TEXT PRIMARY KEY) WITHOUT ROWID")
+            for line in self._read():
+                if isinstance(line, BadLine):
+                    self.refuse(line)
+                elif not line.record.key.startswith(self.prefix):
+                    self.others += 1
+                elif (
+                    self.is_checked
+                    or seen.execute("INSERT OR IGNORE INTO keys VALUES (?)", (line.record.key,)).rowcount
+                ):
+                    yield line
+                else:
+                    self.refuse(BadLine(line.number, f"the key appears twice: {line.record.key[:80]!r}"))
+
+    def refuse(self, bad: BadLine) -> None:
+        if not self.skips_bad:
+            raise bad
+        self.bad += 1
+        say(f"{self.name}, {bad}", err=True)
+
+    def _opened(self) -> IO[bytes]:
+        """By its content, since the first release compressed nothing, whatever the name."""
+        self.stored.seek(0)
+        return xopen(open(self.stored.fileno(), "rb", closefd=False), "rb", threads=0)
+
+    def _read(self) -> Iterator[Line | BadLine]:
+        number = 0
+        try:
+            with self._opened() as file:
+                for line in (
+                    csv_file.read(file, self.csv_encoding) if self.csv_encoding else export_file.read(file)
+                ):
+                    number = line.number if isinstance(line, Line) else number
+                    yield line
+        except BadLine:
+            raise
+        except Exception as error:  # Each compression library has errors of its own.
+            yield BadLine(number + 1, f"the file is damaged or cut off near here: {error}")
+
+
+def _rereadable(stack: ExitStack, file: str) -> tuple[IO[bytes], bool]:
+    """And whether it was a pipe, which is copied to a temporary file."""
+    source = sys.stdin.buffer if file == PIPE else stack.enter_context(open(file, "rb", buffering=0))  # noqa: SIM115 (the stack closes it)
+    if file != PIPE and source.seekable():
+        return source, False
+    copy = stack.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115
+    shutil.copyfileobj(source, copy)
+    return copy, True
+
+
+def _report_check(source: _Source, total: int, as_json: bool) -> None:
+    verdict = "the file has" if source.bad or source.csv_encoding else "the export is whole, with"
+    report({"keys": total} | source.left_out, f"{verdict} {total:,} key(s){source.left_out_text}", as_json)
+
+
+def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    """The lines before a fault still come."""
+    batch: list[Line] = []
+    size = 0
+    fault = None
+    try:
+        for line in lines:
+            if batch and (len(batch) == OPERATIONS_MAX or size + line.size > BYTES_MAX):
+                yield batch
+                batch, size = [], 0
+            batch.append(line)
+            size += line.size
+    except BadLine as error:
+        fault = error
+    if batch:
+        yield batch
+    if fault:
+        raise fault
+
+
+def _store(client: Client, batch: list[Line], overwrite: bool, source: _Source) -> dict[str, int]:
+    while batch:
+        try:
+            return msgspec.structs.asdict(
+                client.import_page([line.record for line in batch], overwrite=overwrite)
+            )
+        except Error as error:
+            if "index" not in error.facts and error.code != "too_large":
+                raise
+            source.refuse(BadLine(batch.pop(error.facts.get("index", 0)).number, str(error)))
+    return {}

@@ -1,0 +1,94 @@
+"""Reads a node's secrets, tokens and certificates, at its start and again on SIGHUP."""
+
+import hashlib
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+from cryptography import x509
+
+from kvstore.access import Token, TokensFile
+from kvstore.files import FileError, read_secrets, read_text
+from kvstore.model.grants import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    secret: str | None = field(default=None, repr=False)
+    secret_file: Path | None = None
+    tokens_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_ca: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Credentials:
+    secrets: list[str]
+    comments: list[str]  # Of the secret file. The first release takes them for secrets.
+    tokens: list[Token]
+    server_tls: ssl.SSLContext | None
+    peer_tls: ssl.SSLContext | None
+    expiries_s: dict[str, float]  # By flag: when its certificate ends.
+
+    @property
+    def link_secrets(self) -> list[str]:
+        """With tokens and no secret, the tokens stand in for it, or the peer link would bypass them."""
+        if self.secrets or not self.tokens:
+            return self.secrets
+        unlimited = [token.value for token in self.tokens if token.grant(0).everywhere is Role.ADMIN]
+        return unlimited or ["".join(sorted(token.value for token in self.tokens))]
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """For members to compare. They travel only on links that have proved the secret."""
+        tokens = (msgspec.json.encode(token).decode() for token in self.tokens)
+        return {"tokens": _digest(tokens), "secrets": _digest(self.secrets)}
+
+
+def load(sources: Sources) -> Credentials:
+    """Raises `FileError`."""
+    secrets, comments = read_secrets("secret", sources.secret, sources.secret_file)
+    tokens = _tokens(sources.tokens_file) if sources.tokens_file else []
+    server_tls = peer_tls = None
+    expiries_s = {}
+    if sources.tls_cert:
+        try:
+            server_tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            server_tls.load_cert_chain(sources.tls_cert, sources.tls_key, password="")  # Never a prompt.
+            peer_tls = ssl.create_default_context(cafile=sources.tls_ca)
+            expiries_s["--tls-cert"] = min(_ends_s(sources.tls_cert))
+            if sources.tls_ca:  # While an authority is being replaced, the file has both.
+                expiries_s["--tls-ca"] = max(_ends_s(sources.tls_ca))
+        except (OSError, ValueError) as error:
+            raise FileError(f"cannot load --tls-cert, --tls-key or --tls-ca: {error}") from error
+    return Credentials(
+        secrets=secrets,
+        comments=comments,
+        tokens=tokens,
+        server_tls=server_tls,
+        peer_tls=peer_tls,
+        expiries_s=expiries_s,
+    )
+
+
+def _tokens(path: Path) -> list[Token]:
+    try:
+        tokens = msgspec.toml.decode(read_text(path), type=TokensFile).token
+    except msgspec.DecodeError as error:
+        raise FileError(f"{path} is not a valid tokens file: {error}") from None
+    if len({token.value for token in tokens}) < len(tokens):
+        raise FileError(f"{path} has two tokens with the same value")
+    return tokens
+
+
+def _ends_s(path: Path) -> list[float]:
+    return [it.not_valid_after_utc.timestamp() for it in x509.load_pem_x509_certificates(path.read_bytes())]
+
+
+def _digest(parts: Iterable[str]) -> str:
+    """Too short to confirm a guess at a secret."""
+    text = "\n".join(sorted(parts))
+    return text and hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:4]

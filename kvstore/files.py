@@ -1,0 +1,31 @@
+"""Small text files that people write."""
+
+from pathlib import Path
+
+
+class FileError(Exception):
+    """The message names the file and the cause."""
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_secrets(name: str, given: str | None, path: Path | None) -> tuple[list[str], list[str]]:
+    """The values of `--NAME` or `--NAME-file`, one a line, and the file's comments."""
+    if given and path:
+        raise FileError(f"pass --{name} or --{name}-file, not both")
+    lines = list(filter(None, map(str.strip, (read_text(path) if path else given or "").splitlines())))
+    comments = [line for line in lines if path and line.startswith("#")]
+    if path and len(lines) == len(comments):
+        raise FileError(
+            f"{path} holds no {name}" + ": a line that starts with # is a comment" * bool(comments)
+        )
+    if any("\0" in line for line in lines):
+        raise FileError(f"{path} is not UTF-8 text; save it as UTF-8")
+    return [line for line in lines if line not in comments], comments
