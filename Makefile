@@ -3,14 +3,18 @@ PYTHON ?= python3
 JOBS ?= 3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint chaos simulate bench
+.PHONY: run test test-slow lint chaos simulate bench
 
 run: $(VENV)/.installed
 	$(BIN)/kvstore dev $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.installed-test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff format --check

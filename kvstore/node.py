@@ -211,11 +211,7 @@ class Node:
 
     def _vitals(self) -> Vitals:
         progress = self._rebalancer.progress()
-        is_moving = (
-            progress
-            and progress.move == self.membership.topology.move
-            and progress.bytes_done < progress.bytes_total
-        )
+        is_moving = progress and progress.move == self.membership.topology.move
         return Vitals(
             uptime_s=self._loop.time() - self._started,
             clock_error_s=self.clock.own_error_s if self.clock.known else 0,

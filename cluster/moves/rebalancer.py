@@ -98,7 +98,7 @@ class Rebalancer:
         queue = deque(work)
         await together(*(self._stream(queue) for _ in range(STREAMS)))
         await self._wait_mended()
-        self._done_move = topology.move
+        self._done_move, self._last_error = topology.move, None
 
     async def _wait_mended(self) -> None:
         """An owner that stays counts as one of its own sources."""

@@ -52,7 +52,8 @@ def concerns_of(vitals: Vitals) -> Iterator[Concern]:
     if vitals.move_error:
         yield (
             "move_failing",
-            f"cannot fetch its share of the move ({vitals.move_error}); bring its sources back, or run "
+            f"has failed to fetch a part of the move ({vitals.move_error}), and tries on; bring its sources "
+            f"back, or run "
             f"`kvstore abort`",
         )
 

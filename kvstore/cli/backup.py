@@ -53,8 +53,7 @@ def export(
     if (suffix := Path(file).suffix.lower()) in MISLEADING_SUFFIXES:
         fail(f"an export is no {suffix} file; name it .jsonl, or to compress it .jsonl.gz", Exit.USAGE)
     with connection.client() as client:
-        client.check_ready()
-        status, covered = client.status(), _covered(client, prefix)
+        status, covered = connection.member_status(), _covered(client, prefix)
     members = status["members"]
     expected = sum(m["keys"] for m in members) / sum(m["share"] for m in members) if covered == [""] else 0
     scope: dict[str, object] = {"prefix": covered[0] if len(covered) == 1 else None, "prefixes": covered}

@@ -44,6 +44,14 @@ class Connection:
         except ValueError as error:
             fail(str(error), Exit.USAGE)
 
+    def member_status(self) -> dict[str, Any]:
+        """Before a command that waits out outages, so that a wrong URL or token fails at once."""
+        with self.client() as client:
+            status = client.status()
+        if status["node"] not in [member["name"] for member in status["members"]]:
+            raise Unavailable(f"{status['node']} is not ready: {status['problem']}", "not_ready")
+        return status
+
 
 _flag = partial(flag, panel="Connection")
 

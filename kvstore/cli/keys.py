@@ -175,8 +175,7 @@ def _delete_prefix(connection: Connection, prefix: str, yes: bool, as_json: bool
         say(f"Delete {what}? [y/N]", err=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             fail("nothing was deleted; answer y, or pass --yes")
-    with connection.client() as client:
-        client.check_ready()
+    connection.member_status()
     with connection.client(retry_for_s=30) as client:
         deleted = client.delete_prefix(prefix, all=True)
     report({"deleted": deleted}, f"deleted {deleted:,} key(s)", as_json)

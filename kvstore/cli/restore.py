@@ -61,8 +61,7 @@ def import_(
             if dry_run:
                 _report_check(source, source.count(), as_json)
                 return
-            with connection.client() as client:
-                client.check_ready()
+            connection.member_status()
             # A damaged file must change nothing. But the first release saves what it can from a pipe.
             total = 0 if skip_bad or (was_pipe and source.is_version_1()) else source.count()
             with connection.client(retry_for_s=retry_for) as client, Meter("importing") as meter:

@@ -142,7 +142,9 @@ async def test_a_move_that_cannot_fetch(world):
 
 def test_every_warning_is_documented_and_tested():
     source = "".join((ROOT / "kvstore/admin" / name).read_text() for name in ("warnings.py", "vitals.py"))
-    found = set(re.findall(r'(?:yield \(?|\n +\(?)\s*(?:[\w.]+,\s+)?"([a-z_]+)",\s', source)) - {"tokens"}
+    found = set(re.findall(r'(?:yield \(?|\n +\(?)\s*(?:[\w.]+,\s+)?"([a-z_]+)",\s', source)) - {
+        "connections"
+    }
     table = (ROOT / "docs/monitoring.md").read_text().partition("## Warnings")[2].partition("\n## ")[0]
     assert found == set(re.findall(r"`([a-z_]+)`", "".join(re.findall(r"(?m)^\|[^|]+", table))))
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))

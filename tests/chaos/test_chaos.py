@@ -10,6 +10,8 @@ from tests.chaos.audit import audit
 from tests.chaos.load import Load
 from tests.support.processes import Cluster
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def six_nodes(tmp_path_factory):

@@ -76,7 +76,9 @@ def test_keys_go_from_a_cluster_through_a_file_into_one_node(cluster, lone, targ
         for key in ("trip/7/é", "trip/large", "trip/siblings"):
             assert target.read(key).siblings == source.read(key).siblings
     assert {key: entry.value for key, entry in target.get_many(values).items()} == values
-    assert records(run(lone, "export", "-").stdout) == records(saved.read_bytes())
+    assert sorted(records(run(lone, "export", "-").stdout), key=lambda it: it.key) == records(
+        saved.read_bytes()
+    )
     assert list(tmp_path.iterdir()) == [saved]
     assert stat.S_IMODE(saved.stat().st_mode) == 0o600
 
@@ -181,13 +183,13 @@ def test_an_export_that_fails_or_is_stopped_leaves_the_earlier_file(tmp_path):
     (folder := tmp_path / "backups").mkdir()
     (saved := folder / "saved.jsonl").write_text("earlier")
     with Cluster(tmp_path, 2) as pair:
-        pair[1].freeze()
+        pair[1].kill()
+        assert run(pair[0], "export", saved, "--retry-for", "0s").returncode == 5
         command = [*KVSTORE, "export", saved, "--url", pair[0].url]
         with subprocess.Popen(command, env=ENVIRONMENT) as waiting:
             wait_until(lambda: list(folder.glob("*/partial")))
             waiting.terminate()
         assert waiting.returncode != 0
-        assert run(pair[0], "export", saved, "--retry-for", "0s").returncode == 5
     assert list(folder.iterdir()) == [saved]
     assert saved.read_text() == "earlier"
 

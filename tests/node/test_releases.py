@@ -13,6 +13,8 @@ from tests.storage.test_disk import store, values
 from tests.support import release
 from tests.support.processes import ENVIRONMENT, KVSTORE, Cluster, kvstore, wait_until
 
+pytestmark = pytest.mark.slow
+
 HOLD = "--hold-level"
 
 

@@ -18,6 +18,8 @@ from tests.chaos.load import Load
 from tests.support.memcached import Wire
 from tests.support.processes import free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 COMPOSE = shlex.split(os.environ.get("COMPOSE", "docker compose"))
 FOUNDERS = [f"n{number}" for number in range(1, 7)]

@@ -93,6 +93,7 @@ def test_systemd_accepts_the_unit(check, tmp_path):
     assert unit.name not in check("systemd-analyze", "verify", unit).stderr
 
 
+@pytest.mark.slow
 def test_the_operations_page_runs_as_written(tmp_path):
     first_port = free_port(9)
     script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL))

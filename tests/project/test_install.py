@@ -17,6 +17,8 @@ import pytest
 
 from tests.support.processes import ENVIRONMENT, free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).parents[2]
 SOURCES = ["pyproject.toml", "README.md", ".gitignore", "cluster", "kvstore"]
 

@@ -38,6 +38,7 @@ def test_all_that_a_node_serves_gets_through(cluster, tmp_path, mount):
         assert http.get("/v1/kv/proxied/absent?wait=0.1").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_fails_no_request(tmp_path):
     with Cluster(tmp_path) as nodes, nginx(tmp_path, [node.address for node in nodes]) as http:
 

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import contextmanager, suppress
 
-from cluster.placement.ring import position_of
+from cluster.placement.ring import cell_at, position_of
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import Problem
 from kvstore.requests.quorum import LINEARIZABLE
@@ -139,10 +139,11 @@ class WatchRaces:
 
     async def _pass_on(self, key, source, target):
         """As anti-entropy would, at a moment of the race's choosing."""
+        position = position_of(key.encode())
 
         async def merge(node):
-            if record := source.record(key):
-                node.records.merge([(position_of(key.encode()), record)])
+            if (record := source.record(key)) and target.id in target.topology.owners(cell_at(position)):
+                node.records.merge([(position, record)])
 
         await target.call(merge)
         await asyncio.sleep(0.01)

@@ -28,7 +28,8 @@ def nginx(directory, addresses, mount=""):
     for index, address in enumerate(addresses, 1):
         site = site.replace(f"127.0.0.1:700{index} ", f"{address} ")
     paths = "".join(f"{kind}_temp_path {kind};" for kind in TEMPORARY)
-    main = f"user {getpass.getuser()}; daemon off; pid nginx.pid; events {{}} http {{ access_log off; {paths}\n{site} }}"
+    main = f"user {getpass.getuser()}; daemon off; pid nginx.pid; events {{}}"
+    main += f" http {{ access_log off; {paths}\n{site} }}"
     (directory / "nginx.conf").write_text(main)
     with (
         subprocess.Popen(["nginx", "-p", directory, "-c", "nginx.conf", "-e", "nginx.log"]) as process,
