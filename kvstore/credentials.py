@@ -1,6 +1,7 @@
 """Reads a node's secrets, tokens and certificates, at its start and again on SIGHUP."""
 
 import hashlib
+import re
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -78,7 +79,8 @@ def _tokens(path: Path) -> list[Token]:
     try:
         tokens = msgspec.toml.decode(read_text(path), type=TokensFile).token
     except msgspec.DecodeError as error:
-        raise FileError(f"{path} is not a valid tokens file: {error}") from None
+        cause = re.sub(r"value (['\"]).*\1", "value", str(error))  # It could be a token in the wrong place.
+        raise FileError(f"{path} is not a valid tokens file: {cause}") from None
     if len({token.value for token in tokens}) < len(tokens):
         raise FileError(f"{path} has two tokens with the same value")
     return tokens

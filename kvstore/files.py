@@ -18,10 +18,12 @@ def read_text(path: Path) -> str:
 
 def read_secrets(name: str, given: str | None, path: Path | None) -> tuple[list[str], list[str]]:
     """The values of `--NAME` or `--NAME-file`, one a line, and the file's comments."""
+    if given is not None and not given.strip():  # As a shell variable that is not set would leave it.
+        raise FileError(f"--{name} is empty")
     if given and path:
         raise FileError(f"pass --{name} or --{name}-file, not both")
     lines = list(filter(None, map(str.strip, (read_text(path) if path else given or "").splitlines())))
-    comments = [line for line in lines if path and line.startswith("#")]
+    comments = [line for line in lines if path and line.startswith(("#", "// ", "; "))]
     if path and len(lines) == len(comments):
         raise FileError(
             f"{path} holds no {name}" + ": a line that starts with # is a comment" * bool(comments)

@@ -52,7 +52,7 @@ def concerns_of(vitals: Vitals) -> Iterator[Concern]:
     if vitals.move_error:
         yield (
             "move_failing",
-            f"has failed to fetch a part of the move ({vitals.move_error}), and tries on; bring its sources "
+            f"has failed to copy a part of the move ({vitals.move_error}), and tries on; bring its sources "
             f"back, or run "
             f"`kvstore abort`",
         )

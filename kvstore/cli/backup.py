@@ -50,8 +50,9 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Save every key, with its siblings, types and deadlines. The file appears only when it is whole."""
-    if (suffix := Path(file).suffix.lower()) in MISLEADING_SUFFIXES:
-        fail(f"an export is no {suffix} file; name it .jsonl, or to compress it .jsonl.gz", Exit.USAGE)
+    suffix = Path(file).suffix.lower()
+    for misleading in set(Path(file.lower()).suffixes).intersection(MISLEADING_SUFFIXES):
+        fail(f"an export is no {misleading} file; name it .jsonl, or to compress it .jsonl.gz", Exit.USAGE)
     with connection.client() as client:
         status, covered = connection.member_status(), _covered(client, prefix)
     members = status["members"]

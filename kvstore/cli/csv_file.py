@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import IO
 
-from kvstore.cli.export_file import HEADER_BYTES_MAX, BadLine, Line, checked
+from kvstore.cli.export_file import HEADER_BYTES_MAX, BadLine, Line, Unreadable, checked
 from kvstore.client import Record, Sibling
 from kvstore.model.limits import TTL_MAX_S, VALUE_BYTES_MAX
 
@@ -47,7 +47,7 @@ def read(file: IO[bytes], encoding: str) -> Iterator[Line | BadLine]:
     except UnicodeError:
         raise BadLine(number, wrong_encoding) from None
     except csv.Error as error:
-        yield BadLine(number, f"the table cannot be read from here on ({error}); look for a stray quote")
+        yield Unreadable(number, f"the table cannot be read from here on ({error}); look for a stray quote")
     finally:
         text.detach()
 

@@ -29,17 +29,22 @@ class BadLine(Exception):
         super().__init__(f"line {number}: {cause}")
 
 
+class Unreadable(BadLine):
+    """What should follow is missing, or cannot be read."""
+
+
 class Line(NamedTuple):
     number: int
     size: int
     record: Record
 
 
-class _Header(msgspec.Struct):
+class Header(msgspec.Struct):
     """Its other fields are notes for people."""
 
     format: str
     version: int
+    prefixes: list[str] | None = None
 
 
 class _End(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -68,15 +73,18 @@ def write(
     return count
 
 
-def version_of(file: IO[bytes]) -> int:
+def header_of(file: IO[bytes]) -> Header:
     """Reads the first line."""
-    return _version_in(file.readline(HEADER_BYTES_MAX))
+    return _header_in(file.readline(HEADER_BYTES_MAX))
 
 
 def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
     """A fault of the whole file comes last. One that leaves nothing to read is raised."""
     header = file.readline(HEADER_BYTES_MAX)
-    version, checksum = _version_in(header), hashlib.sha256(_plain(header.removeprefix(codecs.BOM_UTF8)))
+    version, checksum = (
+        _header_in(header).version,
+        hashlib.sha256(_plain(header.removeprefix(codecs.BOM_UTF8))),
+    )
     lines = enumerate(iter(partial(file.readline, LINE_BYTES_MAX), b""), 2)
     number, count = 1, 0
     for number, line in lines:
@@ -91,14 +99,14 @@ def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
         count += 1
         checksum.update(_plain(line))
     else:
-        yield BadLine(number, "the export is cut off here: its closing count is missing")
+        yield Unreadable(number, "the export is cut off here: its closing count is missing")
         return
     try:
         _check_end(number, line, _End(count, checksum.hexdigest() if version > 1 else None))
     except BadLine as bad:
         yield bad
     if more := next((number for number, line in lines if not line.isspace()), None):
-        yield BadLine(more, "more follows the closing count; import each export by itself")
+        yield Unreadable(more, "more follows the closing count; import each export by itself")
 
 
 def checked(number: int, record: Record) -> Record:
@@ -130,11 +138,11 @@ def _check_end(number: int, line: bytes, expected: _End) -> None:
         raise BadLine(number, "the export is cut off here: its last line break is missing")
 
 
-def _version_in(line: bytes) -> int:
+def _header_in(line: bytes) -> Header:
     if not line:
         raise BadLine(1, "the export is empty")
     try:
-        header = msgspec.json.decode(line.decode("utf-8-sig"), type=_Header)
+        header = msgspec.json.decode(line.decode("utf-8-sig"), type=Header)
     except UnicodeError:
         raise BadLine(1, "this is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError):
@@ -147,7 +155,7 @@ def _version_in(line: bytes) -> int:
         )
     if not 1 <= header.version <= FORMAT_VERSION:
         raise BadLine(1, f"this release cannot read version {header.version} of the format; use a newer one")
-    return header.version
+    return header
 
 
 def _parsed(number: int, line: bytes, shape: type[T]) -> T:

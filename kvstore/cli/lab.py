@@ -8,7 +8,7 @@ import typer
 
 from kvstore.cli.output import AsJson, print_json, say
 from kvstore.cli.parsing import Exit, fail
-from kvstore.files import read_text
+from kvstore.files import FileError, read_text
 from kvstore.model.limits import checked_key
 from kvstore.model.problems import BadRequest
 
@@ -88,7 +88,11 @@ def _weights(text: str) -> dict[str, float]:
 def _read_keys(path: Path) -> list[str]:
     """Distinct keys, by the store's own rules. Spaces are part of a key; blank lines are skipped."""
     keys: dict[str, None] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    try:
+        text = read_text(path)
+    except FileError as error:
+        fail(str(error), Exit.USAGE)
+    for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
                 checked_key(line)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import humanfriendly
 import typer
 
-_BITS = re.compile(r"(?i:bit)|bps|[KMGT]i?b/s")
+_BITS = re.compile(r"(?i:bit)|bps|[KMGT]i?b\b")
 _SIZE = re.compile(
     r"[0-9.]+\s*([kmgtp]i?b?|b|((kilo|mega|giga|tera|peta|kibi|mebi|gibi|tebi|pebi)?bytes?))?", re.I
 )
@@ -48,6 +48,8 @@ def size(text: str) -> int:
 
 
 def duration(text: str) -> float:
+    if re.search(r"[0-9 ]M$", str(text)):
+        raise typer.BadParameter(f"{text!r} could be minutes or months; write m for minutes, or d for days")
     try:
         return float(humanfriendly.parse_timespan(str(text)))
     except humanfriendly.InvalidTimespan:

@@ -5,9 +5,10 @@ import sqlite3
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Annotated
@@ -19,7 +20,7 @@ from xopen import xopen
 from kvstore.cli import csv_file, export_file
 from kvstore.cli.backup import PIPE, RetryFor
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.export_file import BadLine, Line
+from kvstore.cli.export_file import BadLine, Header, Line, Unreadable
 from kvstore.cli.output import AsJson, Meter, printable, report, say
 from kvstore.cli.parsing import Exit, fail
 from kvstore.client import Client, Error
@@ -58,12 +59,19 @@ def import_(
         with ExitStack() as stack:
             stored, was_pipe = _rereadable(stack, file)
             source = _Source(stored, name, encoding if is_csv else None, prefix, skip_bad)
+            if source.header and (covered := source.header.prefixes) and covered != [""]:
+                say(f"{name} has only keys that start with {' or '.join(map(repr, covered))}", err=True)
             if dry_run:
                 _report_check(source, source.count(), as_json)
+                source.check_all_was_read()
                 return
             connection.member_status()
             # A damaged file must change nothing. But the first release saves what it can from a pipe.
-            total = 0 if skip_bad or (was_pipe and source.is_version_1()) else source.count()
+            total = (
+                0
+                if skip_bad or (was_pipe and source.header and source.header.version == 1)
+                else source.count()
+            )
             with connection.client(retry_for_s=retry_for) as client, Meter("importing") as meter:
                 for batch in _batches(source.lines()):
                     counts.update(_store(client, batch, overwrite, source))
@@ -74,6 +82,7 @@ def import_(
         fail(printable(f"{name}, {error} ({counts['imported']:,} key(s) were imported)"))
     text = "imported {imported:,} key(s); skipped {skipped:,} that exist and {expired:,} that have expired"
     report(dict(counts) | source.left_out, text.format_map(counts) + source.left_out_text, as_json)
+    source.check_all_was_read()
 
 
 @dataclass
@@ -86,6 +95,7 @@ class _Source:
     bad: int = 0
     others: int = 0
     is_checked: bool = False
+    is_cut_short: bool = False
 
     @property
     def left_out(self) -> dict[str, int]:
@@ -98,9 +108,15 @@ class _Source:
         others = f"; left out {self.others:,} with another prefix" if self.prefix else ""
         return others + (f"; passed over {self.bad:,} bad line(s)" if self.skips_bad else "")
 
-    def is_version_1(self) -> bool:
-        with self._opened() as file:
-            return not self.csv_encoding and export_file.version_of(file) == 1
+    @cached_property
+    def header(self) -> Header | None:
+        with suppress(Exception), self._opened() as file:  # Reading the lines reports any fault.
+            return None if self.csv_encoding else export_file.header_of(file)
+        return None
+
+    def check_all_was_read(self) -> None:
+        if self.is_cut_short:
+            fail(printable(f"{self.name} could not be read to its end, so keys may be missing"))
 
     def count(self) -> int:
         count = 0
@@ -132,6 +148,7 @@ class _Source:
         if not self.skips_bad:
             raise bad
         self.bad += 1
+        self.is_cut_short |= isinstance(bad, Unreadable)
         say(f"{self.name}, {bad}", err=True)
 
     def _opened(self) -> IO[bytes]:
@@ -151,7 +168,7 @@ class _Source:
         except BadLine:
             raise
         except Exception as error:  # Each compression library has errors of its own.
-            yield BadLine(number + 1, f"the file is damaged or cut off near here: {error}")
+            yield Unreadable(number + 1, f"the file is damaged or cut off near here: {error}")
 
 
 def _rereadable(stack: ExitStack, file: str) -> tuple[IO[bytes], bool]:

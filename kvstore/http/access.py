@@ -31,4 +31,5 @@ def _check_origin(access: Access, headers: Headers) -> None:
     # A page can point its own name at 127.0.0.1, and would then pass for the same site.
     rebound = access.is_open_on_loopback and not (access.hosts or is_loopback(host))
     if rebound or not (headers.is_same_origin or origin in (f"http://{host}", f"https://{host}")):
-        raise Forbidden("requests from the pages of other sites are refused")
+        remedy = "; name this one in --allow-host" * rebound
+        raise Forbidden(f"requests from the pages of other sites are refused{remedy}")

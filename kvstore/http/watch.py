@@ -43,6 +43,7 @@ class WatchRoutes:
         query = exchange.query(("prefix", "initial", "cursor", "heartbeat"))
         cursor, initial = exchange.headers.last_event_id or query.get("cursor", ""), is_true(query, "initial")
         heartbeat_s = seconds_in(query, "heartbeat", 1, HEARTBEAT_S) if "heartbeat" in query else HEARTBEAT_S
+        generation = self._access.generation
         exchange.wait_for_changes()
         try:
             updates = self._service.watch(
@@ -55,7 +56,9 @@ class WatchRoutes:
                 raise
             return Answer(200, _HEADERS, _farewell(problem))
         return Answer(
-            200, _HEADERS, stream=partial(self._send_all, exchange, cursor.encode(), first, updates)
+            200,
+            _HEADERS,
+            stream=partial(self._send_all, exchange, generation, cursor.encode(), first, updates),
         )
 
     async def polled(self, get: Callable[[Exchange], Awaitable[Answer]], exchange: Exchange) -> Answer:
@@ -69,6 +72,13 @@ class WatchRoutes:
             self._service.watch_key, exchange.grant, key_in_path(exchange.tail), heartbeat_s=WAIT_S_MAX
         )
         await watch().aclose()  # Refuses what it cannot wait for, also if the key has changed already.
+
+        def get_again() -> Awaitable[Answer]:
+            exchange.grant = grant_of(
+                self._access, exchange.headers, Role.READ
+            )  # It may have been withdrawn.
+            return get(exchange)
+
         answer = await get(exchange)
         exchange.wait_for_changes()
         with suppress(TimeoutError):
@@ -79,35 +89,35 @@ class WatchRoutes:
                             async for update in updates:
                                 if update.events and query.get("quorum") != "linearizable":
                                     exchange.raw_query = "quorum=strict"  # A smaller one could miss it.
-                                if (answer := await get(exchange)).status != unchanged:
+                                if (answer := await get_again()).status != unchanged:
                                     return answer
                     if self._service.watches.is_closed:  # An early answer is no failure for a proxy.
                         break
                     await asyncio.sleep(POLL_S)  # The key's own owners may still answer.
-                    exchange.grant = grant_of(self._access, exchange.headers, Role.READ)
-                    answer = await get(exchange)
+                    answer = await get_again()
         return answer
 
     async def _send_all(
         self,
         exchange: Exchange,
+        generation: int,
         last_id: bytes,
         first: list[Update],
         updates: AsyncGenerator[Update, None],
         send: Send,
     ) -> None:
-        generation = self._access.generation
         try:
-            while generation == self._access.generation:
+            while True:
                 while (
                     not (first or last_id) and self._sending.is_crowded
                 ):  # Existing keys can wait their turn.
                     await send(b":\n\n")
                     await asyncio.sleep(POLL_S)
-                last_id = await self._send(
-                    exchange, first.pop() if first else await anext(updates), last_id, send
-                )
-            raise NotReady("the tokens have been reloaded; resume the watch")
+                update = first.pop() if first else await anext(updates)
+                if generation != self._access.generation:
+                    raise NotReady("the tokens have been reloaded; resume the watch")
+                last_id = await self._send(exchange, update, last_id, send)
+                del update  # Or an idle watcher would keep its last events in memory.
         except Problem as problem:
             self._stats.watches_cut_off += 1
             await send(_farewell(problem))

@@ -97,6 +97,8 @@ def test_a_flag_beats_the_environment_and_a_partial_export_says_so(node):
     assert kvstore(*command, "--secret", OLD, env=env).stderr == b"exported 5 key(s)\n"
     done = kvstore(*command, env=env)
     assert b"2 key(s) that start with 'carts/' or 'prices/'; the token may read no others" in done.stderr
+    assert b"has only keys that start" in kvstore("import", "-", "--dry-run", stdin=done.stdout).stderr
+    assert kvstore(*command, "--secret", "", env=env).returncode == 2
     assert json.loads(done.stdout.splitlines()[0])["prefixes"] == ["carts/", "prices/"]
 
 
@@ -154,9 +156,9 @@ def test_a_token_the_secret_and_the_certificates_rotate_under_load(tmp_path):
     with Cluster(tmp_path, 3, flags, scheme="https", verify=trust, headers=bearer("t1")) as nodes:
         assert {("certificate_expiring", "n2"), ("secret_short", "n2")} <= nodes[0].warnings()
         with repeating(count, count):
-            files["tokens-file"].write_text("oops")
+            files["tokens-file"].write_text('[[token]]\nvalue = "write"\nrole = "misplaced"\n')
             nodes[1].reload()
-            assert ("reload_failed", "n2") in nodes[0].warnings()
+            assert ("reload_failed", "n2") in nodes[0].warnings() and "misplaced" not in nodes[1].log()
             lay(["short", NEW], ["t1", "t2"], old_ca, [old_ca, new_ca])
             reload_all()
             for node in nodes:

@@ -283,3 +283,8 @@ def test_a_table_that_could_be_misread_is_refused(content, complaint):
 def test_a_table_is_imported(lone, target):
     assert counts(lone, "import", "-", "--format", "csv", stdin=TABLE.encode())["imported"] == 2
     assert target.get("b").text == "007" and target.get("café").expires_at
+
+
+def test_passing_bad_lines_does_not_hide_an_unread_rest(lone, target):
+    done = run(lone, "import", "-", "--format", "csv", "--skip-bad", stdin=b'key,value\na,1\nb,"2\nc,3\n')
+    assert (done.returncode, list(target.keys())) == (1, ["a"]) and b"not be read to its end" in done.stderr

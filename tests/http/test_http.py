@@ -290,7 +290,7 @@ def test_a_batch_reads_no_more_than_its_size_limit(http, key):
     assert sorted(result["status"] for result in results) == [200] * 4 + [413]
 
 
-def test_a_listing_gives_each_lasting_key_once_in_ring_order(cluster, http, key):
+def test_a_listing_gives_each_lasting_key_once_in_order(cluster, http, key):
     keys = [f"{key}/{index}" for index in range(300)]
     batch(http, *map(put_op, keys), put_op(f"{key}-outside"))
     batch(http, *({"op": "delete", "key": each} for each in keys[200:]))
@@ -300,7 +300,7 @@ def test_a_listing_gives_each_lasting_key_once_in_ring_order(cluster, http, key)
         listed += page
         batch(http, put_op(f"{key}/new{number}"))
     lasting = [each for each in listed if "/new" not in each]
-    assert lasting == sorted(keys[:200], key=lambda each: http.get(f"/v1/locate/{each}").json()["token"])
+    assert lasting == sorted(keys[:200])
     for query in ["cursor=x", "limit=0", "limit=10001"]:
         assert problem(http.get(f"/v1/keys?{query}")) == (400, "bad_request")
 

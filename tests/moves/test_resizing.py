@@ -1,8 +1,12 @@
 """Real processes that come and go under load, unnoticed by clients."""
 
+import pytest
+
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
 from tests.support.processes import Cluster, kvstore, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def succeed(via, *command):

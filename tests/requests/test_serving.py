@@ -224,7 +224,11 @@ async def test_expired_siblings_do_not_pile_up(world):
     for _ in range(30):
         await world.rng.choice(nodes).put("k", bytes(1000), "none", ttl_s=1)
         await asyncio.sleep(0.5)
-    assert all(0 < len(node.values("k")) <= 6 for node in nodes)
+    assert all(0 < sum(map(len, node.values("k"))) <= 6000 for node in nodes)
+    for _ in range(2 * SIBLINGS_MAX):
+        await world.rng.choice(nodes).put("k", b"v", "none", ttl_s=1)
+        await asyncio.sleep(0.1)
+    assert all(len(node.values("k")) <= SIBLINGS_MAX + 2 for node in nodes)
 
 
 @scenario(request_timeout_s=30)
