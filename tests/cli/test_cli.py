@@ -121,6 +121,7 @@ def test_admin_commands_need_the_secret(tmp_path):
         assert guarded[0].status()["rebalance_rate"] == 1 << 20
 
 
+@pytest.mark.slow
 def test_an_operator_reshapes_a_cluster(tmp_path):
     random = Random(2)
     values = {f"key-{number}": random.randbytes(4096) for number in range(500)}

@@ -4,7 +4,11 @@ import asyncio
 from contextlib import suppress
 from random import Random
 
+import pytest
+
 from tests.support.processes import Cluster, free_port
+
+pytestmark = pytest.mark.slow
 
 BYTES_PER_S = 5_000_000 // 8
 

@@ -10,6 +10,8 @@ from tests.storage.test_disk import holds, store, values
 from tests.support.api import batch
 from tests.support.processes import Cluster, kvstore, wait_until
 
+pytestmark = pytest.mark.slow
+
 MENDED_WITHIN_S = 20
 FLAGS = ["--request-timeout", "1s"]
 

@@ -4,7 +4,7 @@ import tarfile
 from base64 import b64decode
 from pathlib import Path
 
-from tests.support.processes import Cluster
+from tests.support.processes import Cluster, wait_until
 
 # The first of three nodes, killed with a table, a log, a saved page of its tree and a hint on disk.
 DIRECTORY_V1 = Path(__file__).parents[1] / "data" / "directory-v1.tar.xz"
@@ -17,7 +17,8 @@ def test_a_directory_of_format_1(tmp_path):
         archive.extractall(tmp_path)
     cluster = Cluster(tmp_path, 1)
     try:
-        node = cluster[0].start("--listen", cluster[0].address, bare=True).wait_ready()
+        node = cluster[0].start("--listen", cluster[0].address, bare=True)
+        wait_until(lambda: node.http.get("/healthz").is_success)  # Without the other two, it is never ready.
         assert [member["name"] for member in node.status()["members"]] == ["n1", "n2", "n3"]
         assert [node.member("n1")[count] for count in ("keys", "bytes", "hints")] == [3203, 280887, 1]
         plain, expiring, siblings, hinted, deleted, empty = (

@@ -32,8 +32,10 @@ def entry(key, stamp, value=b"v"):
 def open_on(disk):
     disk.loop = asyncio.get_running_loop()
     stats = Stats()
+    syncs = []
+    stats.on_sync = syncs.append
     store = Store(disk, stats)
-    return store, Records(store, Damage(store, stats, lambda: 0), lambda: 0, lambda: True), stats
+    return store, Records(store, Damage(store, stats, lambda: 0), lambda: 0, lambda: True), syncs
 
 
 @given(st.lists(st.tuples(cells, st.integers(0, 2**64 - 1)), max_size=20), cells, cells)
@@ -69,25 +71,25 @@ async def test_the_tree_matches_the_records_after_any_loss_of_power(monkeypatch)
 
 
 async def test_the_writes_of_one_tick_share_one_sync():
-    store, records, stats = open_on(SimulatedDisk(Random(1)))
+    store, records, syncs = open_on(SimulatedDisk(Random(1)))
 
     async def write(index):
         records.merge([entry(str(index), 1)])
         await synced(store)
 
     await asyncio.gather(*map(write, range(100)))
-    assert sum(stats.sync_seconds.counts) == 1
+    assert len(syncs) == 1
 
 
 async def test_a_write_made_during_a_sync_waits_for_the_next():
     disk = SimulatedDisk(Random(1))
-    store, records, stats = open_on(disk)
+    store, records, syncs = open_on(disk)
     records.merge([entry("first", 1)])
     store.after_sync(lambda failure: None)
     await asyncio.sleep(0)
     records.merge([entry("second", 1)])
     await synced(store)
-    assert sum(stats.sync_seconds.counts) == 2
+    assert len(syncs) == 2
 
 
 async def test_a_batch_with_one_unreadable_record_stores_nothing():
