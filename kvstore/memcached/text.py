@@ -21,6 +21,7 @@ from kvstore.model.problems import Problem
 LINE_BYTES_MAX = 8 << 10
 GET_LINE_BYTES_MAX = 1 << 20
 
+_USUAL_SET = re.compile(rb"set ([!-~]{1,250}) ([0-9]{1,9}) ([0-9]{1,9}) ([0-9]{1,4})\r\n")
 _HTTP = re.compile(rb"[A-Z]+ \S+ HTTP/")
 _BAD_EXPTIME = b"CLIENT_ERROR invalid exptime argument"
 _RETRIEVALS = (b"get", b"gets", b"gat", b"gats")
@@ -49,6 +50,9 @@ def commands(unread: Unread) -> Parser:
     while True:
         while not data:
             yield None
+        if command := _whole_set(unread):
+            yield command
+            continue
         end = data.find(b"\n", 0, LINE_BYTES_MAX)
         if end < 0:
             end = yield from _end_of_line(data)
@@ -66,6 +70,20 @@ def commands(unread: Unread) -> Parser:
             yield Command("get", partial(_only_value, words[1]), words[1])
         else:
             yield from _parsed(unread, words)
+
+
+def _whole_set(unread: Unread) -> Command | None:
+    """A short cut for the usual one: small, and all there."""
+    data = unread.data
+    if not (found := _USUAL_SET.match(data)):
+        return None
+    start, size = found.end(), int(found[4])
+    if not data.startswith(b"\r\n", start + size) or unread.refusal(size):
+        return None
+    key, value = bytes(found[1]), bytes(data[start : start + size])
+    command = Command("set", _STORED, key, value, int(found[2]), int(found[3]), may_log_in=True)
+    del data[: start + size + 2]
+    return command
 
 
 def _long_retrieval(data: bytearray, end: int) -> Iterator[Command]:
