@@ -23,6 +23,7 @@ SENDING_BYTES_MAX = 32 << 20  # To one address; one more message may start while
 RECEIVING_BYTES_MAX = 128 << 20
 IDLE_S = 10.0
 ALIVE_S = 2.0
+LATE_S = 0.5  # Messages share a link, so each further one would make this one later still.
 ADDRESSES_MAX = 4096
 
 
@@ -39,7 +40,7 @@ PIECE = Method("piece", Piece, NoneType, bulk=True, for_strangers=True, timeout_
 OnAcknowledged = Callable[[NodeId, CallFailed | None], None]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Outgoing:
     route: Route
     call_id: int
@@ -59,13 +60,14 @@ class Splitter:
         self._piece_bytes: dict[str, int] = {}
         self._heard_at: dict[str, float] = {}
         self._sending_bytes: Counter[str] = Counter()
+        self._requests: dict[Outgoing, float] = {}  # Those under way, and since when.
 
     def is_behind(self) -> bool:
-        """Whether much waits for several peers. One alone may be slow or silent, and must hold up nobody."""
-        heard_since = self._loop.time() - ALIVE_S
-        backlogs = self._sending_bytes.items()
-        crowded = [address for address, size in backlogs if size > SENDING_BYTES_MAX // 2]
-        return sum(self._heard_at.get(address, 0) > heard_since for address in crowded) > 1
+        """Whether a queue stands for several peers. One alone may be slow, and must hold up nobody."""
+        now = self._loop.time()
+        crowded = {address for address, size in self._sending_bytes.items() if size > SENDING_BYTES_MAX // 2}
+        crowded.update(it.route.address for it, since in self._requests.items() if now - since > LATE_S)
+        return sum(self._heard_at.get(address, 0) > now - ALIVE_S for address in crowded) > 1
 
     def start(self, outgoing: Outgoing) -> None:
         address = outgoing.route.address
@@ -77,6 +79,8 @@ class Splitter:
             self._piece_bytes.clear()
             self._heard_at.clear()
         self._sending_bytes[address] += len(outgoing.message)
+        if not outgoing.is_reply:  # A move travels in replies, and must not shut out clients.
+            self._requests[outgoing] = self._loop.time()
         self._send_more(outgoing)
 
     def _send_more(self, outgoing: Outgoing) -> None:
@@ -107,6 +111,7 @@ class Splitter:
             if outgoing.under_way:
                 return
         outgoing.ended = True
+        self._requests.pop(outgoing, None)
         self._sending_bytes -= Counter({outgoing.route.address: len(outgoing.message)})
 
     def _adapt(self, address: str, size: int, took_s: float, failure: CallFailed | None) -> None:

@@ -68,7 +68,7 @@ async def test_a_flood_of_large_writes_is_served_or_refused_and_small_ones_go_on
                     method, node.url + path, data=BytesIO(body), headers=headers
                 ) as it:
                     text = await it.read()
-                outcomes["quorum_failed" if b"quorum_failed" in text else it.status] += 1
+                outcomes[text if b"quorum_failed" in text else it.status] += 1
                 if it.status < 300:
                     continue
             await asyncio.sleep(1)
@@ -84,7 +84,7 @@ async def test_a_flood_of_large_writes_is_served_or_refused_and_small_ones_go_on
             for task in floods:
                 task.cancel()
             await asyncio.wait(floods)
-        assert outcomes[503] and not outcomes["quorum_failed"], outcomes
+        assert outcomes[503] and outcomes.keys() <= {200, 204, 503}, outcomes
         assert not [node.name for node in cluster if "is down" in node.log()]
         assert max(map(peak_memory_bytes, cluster)) < 1 << 30
 

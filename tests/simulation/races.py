@@ -9,8 +9,10 @@ from kvstore.requests.quorum import Quorum
 from tests.simulation.atomic_load import PREFIX
 from tests.simulation.atomic_races import ON_ANY_RING, AtomicRaces
 from tests.simulation.watch_races import WatchRaces
+from tests.support.history import NOTHING_SEEN
 
 RACES = [
+    "dot_lost_at_a_restart",
     "hint_after_purge",
     "damage_after_purge",
     "damage_under_a_write",
@@ -38,6 +40,26 @@ class Races(AtomicRaces, WatchRaces):
                 self._load.keys.append(key)
                 self._rng.shuffle(owners)
                 self._running = self._faults.errand(getattr(self, kind)(key, *owners[:3]))
+
+    async def dot_lost_at_a_restart(self, key, *owners):
+        """An owner gives a write its dot, restarts before its sync, and gives the next write one too."""
+        outsiders = [machine for machine in self._world.members() if machine not in owners]
+        if not outsiders:
+            return
+        minters = []
+
+        def delay(_, to, frame):
+            if key.encode() in frame and b"mint" in frame:
+                minters.extend(owner for owner in owners if owner.address == to)
+            return 30 if minters and minters[0].address == to and b"store" in frame else 0
+
+        self._faults.intercept(delay)
+        await self._write(self._rng.choice(outsiders), self._history.put(key, NOTHING_SEEN))
+        for minter in minters[:1]:
+            self._network.mute(minter, b"root", b"deliver")
+            self._faults.inflict("restart", minter)
+            await asyncio.sleep(0.3)
+            await self._write(minter, self._history.put(key, NOTHING_SEEN))
 
     async def hint_after_purge(self, key, writer, other, behind):
         """An owner is slow to hear of an epoch, so the hint for it is kept long after the write."""

@@ -33,7 +33,7 @@ DUELS = ["duel", "crash_between_rounds"]
 PLANTED = {
     planted.acknowledge_before_the_sync: (["heal_all"], THREE, "undurable"),
     planted.skip_the_stamp_round: (["clock_jump", "blackout"], {"size": 2, "replicas": 3}, LOST),
-    planted.reuse_an_actor_id: (["crash_mid_write", "hold_back_healing"], THREE, "lost"),
+    planted.reuse_an_actor_id: (["dot_lost_at_a_restart"], FIVE, "lost"),
     planted.count_a_stand_ins_absent: (["partition"], FIVE, "dishonest"),
     planted.purge_on_a_timer: (["power_loss", "partition", "heal_all"], THREE | PURGING, "stale"),
     planted.serve_any_epoch: (["hold_back_gossip", "hold_back_healing", "join", "leave"], THREE, LOST),
