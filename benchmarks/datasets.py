@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import time
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from random import Random
@@ -53,6 +54,28 @@ def clone(source, target):
         (os.link if file.endswith(".sst") else shutil.copy)(file, copy)
 
     shutil.copytree(source, target, copy_function=place)
+
+
+def fill_page_cache(directory):
+    """Before every run, since a kernel may drop idle pages even with memory to spare."""
+    for table_file in _table_files(directory):
+        while table_file.read(1 << 20):
+            pass
+
+
+def empty_page_cache(directory):
+    for table_file in _table_files(directory):
+        os.posix_fadvise(table_file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _table_files(directory):
+    """Each once, though several nodes link to it."""
+    seen = set()
+    for path in directory.rglob("*.sst"):
+        with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:  # Compaction deletes some.
+            if (inode := os.fstat(file.fileno()).st_ino) not in seen:
+                seen.add(inode)
+                yield file
 
 
 async def _fill(directory, keys):

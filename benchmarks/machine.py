@@ -17,6 +17,7 @@ PACKAGES = {
     "wrk": "Debian's wrk",
     "h2load": "Debian's nghttp2-client",
     "etcd": "etcd 3.5, or name it with --etcd",
+    "memcached": "Debian's memcached",
     "garage": "conda-forge's garage",
 }
 # These variables could change a peer's settings, or point it at a real cluster.

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from itertools import product
 from random import Random
 
-from benchmarks.datasets import key_name
+from benchmarks.datasets import empty_page_cache, fill_page_cache, key_name
 from benchmarks.machine import BUILD, BenchmarkError
 from benchmarks.options import Cache, Keys, Rounds
 from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
@@ -15,7 +15,13 @@ from benchmarks.systems.nodes import nodes_holding
 FEW = 10_000
 PAGE = 20
 PAGES = 200
-KINDS = {"keys": "false", "keys and values": "true"}
+# Each with whether it asks for values, and what is done to the system's cache first.
+KINDS = {
+    "keys": (False, fill_page_cache),
+    "values": (True, fill_page_cache),
+    "keys, page cache emptied": (False, empty_page_cache),
+    "values, page cache emptied": (True, empty_page_cache),
+}
 
 
 def listing(keys: Keys = 10_000_000, rounds: Rounds = 3, cache: Cache = BUILD):
@@ -24,9 +30,9 @@ def listing(keys: Keys = 10_000_000, rounds: Rounds = 3, cache: Cache = BUILD):
     with ExitStack() as stack:
         systems = {count: stack.enter_context(nodes_holding(count, cache)) for count in (FEW, keys)}
         for _, kind, count in product(range(rounds), KINDS, systems):
-            times_s = [
-                _timed_page(systems[count].cluster[0].http, rng, count, KINDS[kind]) for _ in range(PAGES)
-            ]
+            values, prepare = KINDS[kind]
+            prepare(systems[count].directory)
+            times_s = [_timed_page(systems[count].cluster[0].http, rng, count, values) for _ in range(PAGES)]
             results.add(f"{kind} among {count:,}", {"p50_ms": 1000 * statistics.median(times_s)})
     table(["A page of", "p50 ms"], ([case, results.spread(case, "p50_ms")] for case in results.cases))
     cases = [(f"{kind} among {keys:,}", f"{kind} among {FEW:,}") for kind in KINDS]

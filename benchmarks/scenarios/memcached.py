@@ -4,13 +4,13 @@ import asyncio
 import statistics
 import time
 from contextlib import ExitStack
-from itertools import count, product
+from itertools import count
 from random import Random
 
 import uvloop
 
 from benchmarks.load import figures
-from benchmarks.machine import cpu_s, installed
+from benchmarks.machine import cpu_s, cpu_s_once_quiet, installed
 from benchmarks.options import Connections, Rounds, Seconds
 from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, table
 from benchmarks.systems.nodes import nodes
@@ -40,7 +40,7 @@ JOBS = {
 TARGETS = [("get", "HTTP GET", 1), ("set", "HTTP PUT", 1), ("get of 100 keys", "get", 3)]
 
 
-def memcached(seconds: Seconds = 2, rounds: Rounds = 3, connections: Connections = 96):
+def memcached(seconds: Seconds = 2, rounds: Rounds = 4, connections: Connections = 96):
     """One client sends all of it, since wrk speaks only HTTP. Rates are in keys a second."""
     results = Results("memcached")
     with ExitStack() as stack:
@@ -55,9 +55,11 @@ def memcached(seconds: Seconds = 2, rounds: Rounds = 3, connections: Connections
         for port in {its[0] for _, job, its, _ in runs if job == "set"}:
             with Wire(port) as wire:
                 wire.text(b"".join(b"set k%d 0 0 256\r\n%b\r\n" % (key, VALUE) for key in range(KEYS)))
-        for _, (case, job, its, pids) in product(range(rounds), runs):
-            clients = MANY_CONNECTIONS if JOBS[job][2] > 1 else connections
-            results.add(case, uvloop.run(_measure(JOBS[job], its, pids, clients, seconds)))
+        for _ in range(rounds):
+            for case, job, its, pids in runs:
+                clients = MANY_CONNECTIONS if JOBS[job][2] > 1 else connections
+                results.add(case, uvloop.run(_measure(JOBS[job], its, pids, clients, seconds)))
+            runs.reverse()  # The store grows, so the later of two writers is slower.
     table(["Run", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in results.cases))
     table(
         TARGET_COLUMNS,
@@ -103,9 +105,9 @@ async def _measure(job, ports, pids, connections, seconds):
     for client in clients:
         client.send()
     await asyncio.sleep(seconds)
-    used_s, percentiles = cpu_s(pids) - before_s, statistics.quantiles(times_s, n=100)
     for client in clients:
         client.transport.abort()
+    used_s, percentiles = cpu_s_once_quiet(pids) - before_s, statistics.quantiles(times_s, n=100)
     return figures(
         succeeded=len(times_s) * job[2],
         errors=len(errors),

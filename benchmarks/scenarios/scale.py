@@ -1,14 +1,13 @@
 """Many keys beside fewer, with uniform access."""
 
-import os
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import product
 from typing import Annotated
 
 from typer import Option
 
-from benchmarks.datasets import dataset
+from benchmarks.datasets import dataset, empty_page_cache, fill_page_cache
 from benchmarks.load import GET, Workload
 from benchmarks.machine import BUILD, peak_rss_mib, require
 from benchmarks.options import Cache, Keys, Rounds, Seconds
@@ -45,14 +44,14 @@ def scale(
     with ExitStack() as stack:
         systems = {size: stack.enter_context(nodes_holding(count, cache)) for size, count in counts.items()}
         for size, system in systems.items():
-            _fill_page_cache(system)
+            fill_page_cache(system.directory)
             system.measure(GET.but(keys=counts[size]), seconds)  # Warms the node's own cache.
         for _, operation, size in product(range(rounds), WORKLOADS, systems):
             workload = WORKLOADS[operation].but(keys=counts[size])
-            _fill_page_cache(systems[size])
+            fill_page_cache(systems[size].directory)
             results.add(f"{operation} {size}", systems[size].measure(workload, seconds))
         for _, size in product(range(rounds), systems):
-            _empty_page_cache(systems[size])
+            empty_page_cache(systems[size].directory)
             results.add(f"{COLD} {size}", systems[size].measure(GET.but(keys=counts[size]), seconds))
         for size, system in systems.items():
             rss_mib = max(map(peak_rss_mib, system.pids))
@@ -77,28 +76,6 @@ def scale(
             ),
         ]
     table(TARGET_COLUMNS, rows)
-
-
-def _fill_page_cache(system):
-    """Before every run, since a kernel may drop idle pages even with memory to spare."""
-    for table_file in _table_files(system):
-        while table_file.read(1 << 20):
-            pass
-
-
-def _empty_page_cache(system):
-    for table_file in _table_files(system):
-        os.posix_fadvise(table_file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _table_files(system):
-    """Each once, though several nodes link to it."""
-    seen = set()
-    for path in system.directory.rglob("*.sst"):
-        with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:  # Compaction deletes some.
-            if (inode := os.fstat(file.fileno()).st_ino) not in seen:
-                seen.add(inode)
-                yield file
 
 
 def _restart_s(node):
