@@ -160,7 +160,9 @@ def test_a_scrub_finds_rot_that_no_read_meets(tmp_path, asked):
         wait_until(lambda: is_mended(node), what="the scrub and the mending")
         node.stop()
         cluster[1].stop()
-        assert holds(node.start().wait_ready(), data)
+        node.start()
+        wait_until(lambda: node.http.get("/healthz").is_success)  # Alone, it is never ready.
+        assert holds(node, data)
 
 
 TAILS = {

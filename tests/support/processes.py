@@ -17,6 +17,8 @@ import httpx
 
 KVSTORE = [sys.executable, "-m", "kvstore"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("KVSTORE_")}
+# Compiling the source and loading the system's authorities would take half of each start.
+ENVIRONMENT |= {"PYTHONDONTWRITEBYTECODE": "", "SSL_CERT_FILE": os.devnull}
 
 # Each of pytest's workers has its own range, since a port that is found free is only taken later.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 11
