@@ -49,11 +49,11 @@ for command in (
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the servers would outlive this process.
 arguments = sys.argv[1:]
-if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
-    arguments.insert(0, "peers")
 try:
-    if arguments != sys.argv[1:] and not {"--system", "--workload", "--clients"} & set(arguments):
-        memcached.memcached()
+    if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
+        if not {"--system", "--workload", "--clients"} & set(arguments):  # These narrow the run.
+            memcached.memcached()
+        arguments.insert(0, "peers")
     app(arguments, prog_name="python -m benchmarks")
 except BenchmarkError as error:
     sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))

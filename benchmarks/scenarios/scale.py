@@ -26,7 +26,7 @@ def prepare(
     ),
     cache: Cache = BUILD,
 ):
-    """Write the data sets of `scale`, `moves` and `healing` beforehand."""
+    """Write the large data sets beforehand."""
     for count in keys:
         dataset(cache, count)
 
