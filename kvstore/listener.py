@@ -7,6 +7,7 @@ import asyncio
 import resource
 import socket
 import ssl
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,8 @@ SWEEP_S = 0.5
 SWEEP_S_EACH = 0.001  # More for each connection, so that thousands of idle ones cost little.
 CLOSED_AT_ONCE = 1 / 16  # Of the limit, so that the search for the idlest is rare.
 STUCK_S = 1.0  # A request that has run this long may be cut off too, if no connection is idle.
+
+_SO_BINDTOIFINDEX, _NO_INTERFACE = 62, (1 << 31) - 1
 
 
 class Connection(asyncio.Protocol, ABC):
@@ -80,17 +83,29 @@ class Listener:
             self._watch(listening)
 
     def stop_accepting(self) -> None:
-        while self._sockets:
-            self._accept(listening := next(iter(self._sockets)))  # Closing would reset those that wait.
-            del self._sockets[listening]
-            self._loop.remove_reader(listening)
-            listening.close()
+        """Closing a socket resets a connection that has just come, and its client cannot tell what was done.
+
+        So on Linux it is bound to no interface instead: new clients are refused, and those are still served.
+        """
+        for listening in list(self._sockets):
+            if sys.platform == "linux":
+                with suppress(OSError):  # Before Linux 5.7 this needs a privilege.
+                    listening.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_INTERFACE)
+                    continue
+            self._accept(listening)
+            self._close_socket(listening)
 
     async def close(self) -> None:
-        self.stop_accepting()
+        for listening in list(self._sockets):
+            self._close_socket(listening)
         await self._tasks.close()
         for connection in list(self._connections):
             connection.abort()
+
+    def _close_socket(self, listening: socket.socket) -> None:
+        del self._sockets[listening]
+        self._loop.remove_reader(listening)
+        listening.close()
 
     def _watch(self, listening: socket.socket) -> None:
         if listening in self._sockets:

@@ -365,7 +365,8 @@ class Peers:
             self._conclude(method, result, reply)
         elif self._slow_calls < SLOW_CALLS_MAX:
             self._slow_calls += 1
-            self._tasks.spawn(self._await_result(method, result, reply))
+            task = self._tasks.spawn(self._await_result(method, result, reply))
+            task.add_done_callback(lambda _: result.close())  # It may be cancelled before it begins.
         else:
             result.close()
             reply(CallFailed(Reason.BUSY, "too many calls are running"))
