@@ -58,9 +58,8 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._sockets: dict[socket.socket, Front] = {}
-        self._connections: dict[
-            Connection, asyncio.Task[None] | None
-        ] = {}  # With the task that is opening it.
+        # With the task that is opening it.
+        self._connections: dict[Connection, asyncio.Task[None] | None] = {}
         # The other half is for the database and the links to peers, which clients must not starve.
         self._connections_max = _raise_file_limit(2 * CONNECTIONS_MAX) // 2
         self._tasks.every(SWEEP_S, self._sweep)

@@ -146,9 +146,8 @@ class Node:
 
         self.observer = Observer(mesh, env, self._report, self._rate)
         self.lookout = Lookout(self.observer)
-        self.examine: Callable[[Report, Vitals], None] = lambda report, vitals: (
-            None
-        )  # Adds what the process knows.
+        # Adds what the process knows.
+        self.examine: Callable[[Report, Vitals], None] = lambda report, vitals: None
         self._started = self._loop.time()
         self.admin = Admin(mesh, agreement, self.observer, env, self._rate)
 

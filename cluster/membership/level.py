@@ -3,7 +3,6 @@
 Every member first marks its directory, so that no earlier release can open data of the new level.
 """
 
-import logging
 from functools import partial
 
 from cluster.membership.agreement import Agreement
@@ -12,8 +11,6 @@ from cluster.placement import changes
 from cluster.ports import StateStore
 from cluster.rpc.methods import Message, Method
 from cluster.tasks import together
-
-log = logging.getLogger(__name__)
 
 
 class LevelWanted(Message):

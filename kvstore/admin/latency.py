@@ -25,9 +25,8 @@ class Latency:
         self.sync_seconds, self.loop_lag_seconds = Durations(), Durations()
         self._pings: dict[NodeId, Recent] = defaultdict(partial(Recent, PINGS_KEPT, 60))
         self._syncs, self._lags = Recent(32, 20), Recent(12, 20)
-        self._delays: deque[tuple[float, float, str, str]] = deque(
-            maxlen=DELAYS_KEPT
-        )  # End, length, who, what.
+        # End, length, who, what.
+        self._delays: deque[tuple[float, float, str, str]] = deque(maxlen=DELAYS_KEPT)
         self._log_limit = LogLimit(SLOW_LINES_PER_S)
         self.slow_request_s = float("inf")
         mesh.peers.on_latency, stats.on_sync = self._on_call, self._on_sync

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -62,7 +63,7 @@ async def _supervise(count: int, port: int, memcached_port: int | None, data_dir
             if memcached_port:
                 flags["memcached-listen"] = f"127.0.0.1:{memcached_port + index}"
             processes.append(await _start(flags))
-            relays.append(asyncio.create_task(_relay(name, processes[-1], stop, data_dir / name)))
+            relays.append(asyncio.create_task(_relay(name, processes[-1], stop, flags)))
             also = f"  memcached {flags['memcached-listen']}" if memcached_port else ""
             print(f"{name}  zone {zone}  http://{address}{also}  pid {processes[-1].pid}", flush=True)
         await asyncio.wait([ready, stopped, *relays], return_when=asyncio.FIRST_COMPLETED)
@@ -78,24 +79,25 @@ async def _supervise(count: int, port: int, memcached_port: int | None, data_dir
         await asyncio.gather(*relays)
 
 
-async def _start(flags: dict[str, str]) -> Process:
+def _command(flags: dict[str, str]) -> list[str]:
     arguments = [part for flag, value in flags.items() for part in (f"--{flag}", value)]
     # Without -P, a `cluster.py` in the user's folder would be imported in place of ours.
     python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
-    return await asyncio.create_subprocess_exec(
-        *python, "-m", "kvstore", "node", *arguments, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
-    )
+    return [*python, "-m", "kvstore", "node", *arguments]
 
 
-async def _relay(name: str, process: Process, stop: asyncio.Event, directory: Path) -> None:
+async def _start(flags: dict[str, str]) -> Process:
+    return await asyncio.create_subprocess_exec(*_command(flags), stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+
+
+async def _relay(name: str, process: Process, stop: asyncio.Event, flags: dict[str, str]) -> None:
     assert process.stdout
     async for line in process.stdout:
         print(f"{name} | {line.decode(errors='replace')}", end="", file=sys.stderr, flush=True)
     status = await process.wait()
     if not stop.is_set():
         print(
-            f"{name} ended with status {status}; `kvstore node --data-dir {directory}` restarts it",
-            flush=True,
+            f"{name} ended with status {status}; restart it with: {shlex.join(_command(flags))}", flush=True
         )
 
 

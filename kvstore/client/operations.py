@@ -263,7 +263,7 @@ class Operations:
             if reply.status != HTTPStatus.NOT_MODIFIED and ((reading := reading_in(reply)).siblings or etag):
                 return entry_of(key, reading)
             if monotonic() >= deadline:
-                raise TimeoutError(f"{key!r} did not change within {timeout:g} s")
+                raise TimeoutError(f"{key!r} did not {'change' if etag else 'appear'} within {timeout:g} s")
 
     def export_page(
         self, prefix: str = "", *, cursor: str | None = None, limit: int | None = None

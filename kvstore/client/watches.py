@@ -21,9 +21,8 @@ class Watch:
         self, router: Router, retry_for_s: float, prefix: str, cursor: str | None, initial: bool
     ) -> None:
         self._router, self._prefix, self._cursor, self._initial = router, prefix, cursor, initial
-        self._first_patience: Patience | None = Patience(
-            retry_for_s
-        )  # Once a watch has run, it never gives up.
+        # Once a watch has run, it never gives up.
+        self._first_patience: Patience | None = Patience(retry_for_s)
         self._patience = Patience(float("inf"))
         self._url = self._farewell = ""
         self._line: list[bytes] = []

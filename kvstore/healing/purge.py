@@ -61,9 +61,8 @@ class Watermark(Message):
 
 # The replies that are lists have the positions that the node objects to.
 CONFIRM = Method("doubts", Candidates, list[bytes], same_epoch=True, durable=True, bulk=True, timeout_s=5)
-MARK = Method(
-    "mark", Message, tuple[int, int], durable=True, waits=True, timeout_s=90
-)  # It may wait out two time-outs.
+# It may wait out two time-outs.
+MARK = Method("mark", Message, tuple[int, int], durable=True, waits=True, timeout_s=90)
 BARRIER = Method("fence", Barrier, NoneType, same_epoch=True, durable=True)
 WATERMARK = Method("watermark", Watermark, NoneType, same_epoch=True, durable=True)
 STRAYS = Method("strays", Positions, list[bytes], same_epoch=True, durable=True, bulk=True, timeout_s=5)

@@ -77,9 +77,8 @@ class ViewRoutes:
         }
         content = file.read_bytes()
         if not exchange.request.path.endswith("/") and not exchange.tail:
-            content = content.replace(
-                b'="./', b'="ui/'
-            )  # All links are relative, so it can be mounted anywhere.
+            # All links are relative, so it can be mounted anywhere.
+            content = content.replace(b'="./', b'="ui/')
         return Answer(200, NO_STORE | headers, content)
 
     def _described(self, member: Member) -> dict[str, object]:

@@ -74,9 +74,8 @@ class WatchRoutes:
         await watch().aclose()  # Refuses what it cannot wait for, also if the key has changed already.
 
         def get_again() -> Awaitable[Answer]:
-            exchange.grant = grant_of(
-                self._access, exchange.headers, Role.READ
-            )  # It may have been withdrawn.
+            # It may have been withdrawn.
+            exchange.grant = grant_of(self._access, exchange.headers, Role.READ)
             return get(exchange)
 
         answer = await get(exchange)
@@ -108,9 +107,8 @@ class WatchRoutes:
     ) -> None:
         try:
             while True:
-                while (
-                    not (first or last_id) and self._sending.is_crowded
-                ):  # Existing keys can wait their turn.
+                # Existing keys can wait their turn.
+                while not (first or last_id) and self._sending.is_crowded:
                     await send(b":\n\n")
                     await asyncio.sleep(POLL_S)
                 update = first.pop() if first else await anext(updates)

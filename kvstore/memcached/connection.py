@@ -86,9 +86,8 @@ class MemcachedConnection(Connection):
             )
             self._pipeline.check_grant()
             self._serve()
-        if len(unread) > SMALL_BYTES_MAX and not (
-            self._reserved_bytes or self.is_busy or self._stalled_at
-        ):  # A long line.
+        # A long line.
+        if len(unread) > SMALL_BYTES_MAX and not (self._reserved_bytes or self.is_busy or self._stalled_at):
             try:
                 self._backend.load.check_room(0, self._held_bytes)
             except Overloaded:

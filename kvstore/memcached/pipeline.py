@@ -19,9 +19,8 @@ from kvstore.requests.writes import Written
 
 COMMANDS_MAX = 256
 TOUCHES_MAX = 32  # Their values come into memory before any limit can see them.
-READ_BYTES = (
-    1 << 20
-)  # For the reads that run behind the first. One that does not fit waits until it is the first.
+# For the reads that run behind the first. One that does not fit waits until it is the first.
+READ_BYTES = 1 << 20
 _DONE = Result()
 
 

@@ -1,14 +1,30 @@
 """A node's life as a process: founding, restarting, stopping, and refusing to start."""
 
 import json
+import os
+import re
+import shlex
+import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from kvstore import Client
-from tests.support.processes import Cluster, connect, free_port, kvstore, request_head, wait_until
+from tests.support.memcached import Wire
+from tests.support.processes import (
+    KVSTORE,
+    Cluster,
+    connect,
+    dev_cluster,
+    free_port,
+    kvstore,
+    request_head,
+    wait_until,
+)
 
 HELD_NODE = """
 import os, time
@@ -148,6 +164,24 @@ def test_a_directory_or_port_in_use_is_refused(cluster, tmp_path):
     assert (dev.returncode, dev.stdout) == (1, b"")
     assert b"--port" in dev.stderr
     assert node.http.put("/v1/kv/lifecycle/still-works?w=all").status_code == 204
+
+
+def test_the_command_that_dev_prints_restarts_a_node_as_it_was(tmp_path):
+    memcached_port, log = free_port(2), tmp_path / "dev.log"
+    flags = ["--nodes", 2, "--memcached-port", memcached_port, "--data-dir", "my data"]
+
+    def stores():
+        with suppress(ConnectionError), Wire(memcached_port) as wire:
+            return wire.text(b"set k 0 0 1\r\nv\r\n") == b"STORED\r\n"
+
+    with dev_cluster(KVSTORE, tmp_path, free_port(2), *flags) as (_, pids):
+        os.kill(pids[0], signal.SIGKILL)
+        command = wait_until(lambda: re.search("restart it with: (.*)\n", log.read_text()))[1]
+        with subprocess.Popen(shlex.split(command), cwd=tmp_path) as restarted:
+            try:
+                wait_until(stores)
+            finally:
+                restarted.kill()
 
 
 def test_a_node_alone_is_a_cluster_of_one_and_can_log_json(unstarted):

@@ -1,21 +1,19 @@
 """The product as a user gets it: installed outside the checkout, and run on real files."""
 
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 import httpx
 import pytest
 
-from tests.support.processes import ENVIRONMENT, free_port, wait_until
+from tests.support.processes import dev_cluster, free_port
 
 pytestmark = pytest.mark.slow
 
@@ -47,29 +45,6 @@ def source(tmp_path):
     return copy
 
 
-@contextmanager
-def dev_cluster(command, directory, port):
-    """Gives the supervisor and its nodes' pids, once it says that they are ready."""
-    log = directory / "dev.log"
-    with log.open("w") as output:
-        supervisor = subprocess.Popen(
-            [command, "dev", "--port", str(port)],
-            cwd=directory,
-            env=ENVIRONMENT,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    try:
-        wait_until(lambda: "ready: curl" in log.read_text() or supervisor.poll() is not None, 90)
-        assert supervisor.poll() is None, log.read_text()
-        yield supervisor, list(map(int, re.findall(r" pid (\d+)", log.read_text())))
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(supervisor.pid, signal.SIGKILL)
-        supervisor.wait()
-
-
 def standard_library():
     root = Path(sysconfig.get_path("stdlib"))
     files = [file for file in root.rglob("*.py") if "site-packages" not in file.relative_to(root).parts]
@@ -96,7 +71,7 @@ def test_a_wheel_keeps_the_standard_library_through_kills(tmp_path, source):
     command, port, files = install(tmp_path, *tmp_path.glob("*.whl")), free_port(3), standard_library()
     assert len(files) > 500
 
-    with dev_cluster(command, tmp_path, port) as (supervisor, pids):
+    with dev_cluster([command], tmp_path, port) as (supervisor, pids):
         at_once(port, lambda client, url: client.put(url, content=files[url]), files)
         os.kill(pids[0], signal.SIGKILL)
         assert wrong_values(port + 1, files) == wrong_values(port + 2, files) == []
@@ -105,7 +80,7 @@ def test_a_wheel_keeps_the_standard_library_through_kills(tmp_path, source):
             os.kill(pid, signal.SIGKILL)
         assert supervisor.wait(15) == 1
 
-    with dev_cluster(command, tmp_path, port):
+    with dev_cluster([command], tmp_path, port):
         assert wrong_values(port, files) == []
 
 
@@ -119,7 +94,7 @@ def test_an_install_from_git_serves_its_data_files_and_stops_on_ctrl_c(tmp_path,
     shutil.rmtree(source)
     (tmp_path / "cluster.py").write_text("raise SystemExit('a file of the user was imported')")
 
-    with dev_cluster(command, tmp_path, port) as (supervisor, pids):
+    with dev_cluster([command], tmp_path, port) as (supervisor, pids):
         served = at_once(port, httpx.Client.get, ["/ui/main.js", "/openapi.json"])
         assert served["/ui/main.js"].text and served["/openapi.json"].json()["paths"]
         os.killpg(supervisor.pid, signal.SIGINT)

@@ -51,10 +51,9 @@ NOTHING_SEEN = Op("get", "", -inf, context="none")
 
 
 class History:
-    def __init__(self, now, clock_error_s=0.0):
-        """`clock_error_s` is how far apart the nodes' clocks may be, which matters only for expiry."""
+    def __init__(self, now):
         self._now = now
-        self.clock_error_s = clock_error_s
+        self.clock_error_s = 0.0  # How far apart the nodes' clocks may be, which matters only for expiry.
         self.ops = []
         # Keys that were only written under right clocks, which then order what quorums do not.
         self.ordered_by_clocks = set()

@@ -161,12 +161,12 @@ def _changes_nothing(state, call, by, error_s):
 def _after(state, call, by, error_s):
     """Each state in which the call can leave the key, if it takes effect no later than `by`."""
     if by >= state.may_expire_at:
-        yield from _step(State(fence=state.fence), call, by, error_s)
+        yield from _step(State(fence=state.fence), call, error_s)
     if call.start <= state.has_expired_at or call.is_plain:
-        yield from _step(state, call, by, error_s)
+        yield from _step(state, call, error_s)
 
 
-def _step(state, call, by, error_s):
+def _step(state, call, error_s):
     value, is_open = state.value, call.end == inf
     holds = call.condition in (None, value, ABSENT if value is None else PRESENT)
     if call.kind == "touch" or call.ttl_s == "keep":

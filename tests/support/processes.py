@@ -1,6 +1,7 @@
 """Real node processes on loopback, for tests and benchmarks."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import SystemRandom
 
@@ -240,10 +241,33 @@ class Cluster:
             node.http.close()
 
 
-def connect(node, timeout_s=15):
+@contextmanager
+def dev_cluster(command, directory, port, *flags):
+    """Gives the supervisor and its nodes' pids, once it says that they are ready."""
+    log = directory / "dev.log"
+    with log.open("w") as output:
+        supervisor = subprocess.Popen(
+            [*command, "dev", *map(str, ["--port", port, *flags])],
+            cwd=directory,
+            env=ENVIRONMENT,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        wait_until(lambda: "ready: curl" in log.read_text() or supervisor.poll() is not None, 90)
+        assert supervisor.poll() is None, log.read_text()
+        yield supervisor, list(map(int, re.findall(r" pid (\d+)", log.read_text())))
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(supervisor.pid, signal.SIGKILL)
+        supervisor.wait()
+
+
+def connect(node):
     """A bare socket, for what an HTTP library would refuse to send."""
     host, port = node.address.split(":")
-    return socket.create_connection((host, int(port)), timeout_s)
+    return socket.create_connection((host, int(port)), 15)
 
 
 def request_head(method, target, *headers):

@@ -33,9 +33,8 @@ from kvstore.storage.index import PLAIN_VALUE
 from kvstore.storage.records import Records
 
 AFTER_EVERY_KEY = b"\xff"  # UTF-8 has no such byte.
-SOME_VALUE = encode(
-    overwritten(NO_DOT, Version(NO_DOT, 0, b"", "", "", 0, 0))
-)  # For a record that was not read.
+# For a record that was not read.
+SOME_VALUE = encode(overwritten(NO_DOT, Version(NO_DOT, 0, b"", "", "", 0, 0)))
 SCAN_KEYS = 1500
 PAGE_BYTES = 4 << 20
 PAGE_SHARE_OF_TIMEOUT = 0.5  # After this a page starts no further stretch.

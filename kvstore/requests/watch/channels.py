@@ -56,9 +56,8 @@ class Channel:
         self.tail = Link()
         self.audience = 0  # It changes when a watcher joins, for whom nothing is a repeat.
         self.watchers = 0
-        self._sleepers: dict[
-            asyncio.Future[None], None
-        ] = {}  # An `Event` and a time-out take twice the memory.
+        # An `Event` and a time-out take twice the memory.
+        self._sleepers: dict[asyncio.Future[None], None] = {}
 
     def wake(self) -> None:
         for sleeper in self._sleepers:

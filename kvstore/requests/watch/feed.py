@@ -50,9 +50,8 @@ class Feed:
         self._running: asyncio.Task[None] | None = None
         self._followers: dict[NodeId, asyncio.Task[None]] = {}
         self._offsets: dict[NodeId, int] = {}  # Up to here, the keys are noted or done.
-        self._ended_ms: dict[
-            NodeId, int
-        ] = {}  # For those that answer: when the log was last read to its end.
+        # For those that answer: when the log was last read to its end.
+        self._ended_ms: dict[NodeId, int] = {}
         self._noted: dict[bytes, None] = {}
         self._in_batch: dict[bytes, None] = {}
         self._joined: dict[Channel, None] = {}

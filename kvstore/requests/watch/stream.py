@@ -185,9 +185,8 @@ class Stream:
             async for events in self._read(list(keys)):
                 yield Update(list(filter(repeats.is_new, events)), self.cursor)
             self.cursor = Cursor({**self.cursor.offsets, **offsets}, self.cursor.checkpoint)
-            if keys or any(
-                map(is_behind, targets.keys() - silent)
-            ):  # A long search must not be a silent one.
+            # A long search must not be a silent one.
+            if keys or any(map(is_behind, targets.keys() - silent)):
                 yield Update((), self.cursor)
         self._check_nothing_is_lost(offsets)
         self._owed = {node: offsets[node] for node in targets if is_behind(node)}
