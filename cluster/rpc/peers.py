@@ -326,8 +326,9 @@ class Peers:
     ) -> None:
         prepare = self._preparers.get(name)
         if prepare and check and self._slow_calls < SLOW_CALLS_MAX and (preparing := prepare(request)):
-            self._slow_calls += 1
-            self._tasks.spawn(self._dispatch_later(preparing, check, name, epoch, request, reply))
+            self._start_slow_call(
+                self._dispatch_later(preparing, check, name, epoch, request, reply), preparing
+            )
         else:
             self._dispatch(name, epoch, request, reply)
 
@@ -364,12 +365,16 @@ class Peers:
         elif not isinstance(result, CoroutineType):
             self._conclude(method, result, reply)
         elif self._slow_calls < SLOW_CALLS_MAX:
-            self._slow_calls += 1
-            task = self._tasks.spawn(self._await_result(method, result, reply))
-            task.add_done_callback(lambda _: result.close())  # It may be cancelled before it begins.
+            self._start_slow_call(self._await_result(method, result, reply), result)
         else:
             result.close()
             reply(CallFailed(Reason.BUSY, "too many calls are running"))
+
+    def _start_slow_call(self, call: Coroutine[Any, Any, None], awaited: object) -> None:
+        self._slow_calls += 1
+        task = self._tasks.spawn(call)
+        if isinstance(awaited, CoroutineType):  # The call may be cancelled before it gets to await this.
+            task.add_done_callback(lambda _: awaited.close())
 
     async def _await_result(
         self, method: _AnyMethod, work: Coroutine[Any, Any, object], reply: Callable[[Any], None]

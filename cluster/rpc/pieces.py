@@ -50,7 +50,6 @@ class Outgoing:
     on_failure: Callable[[CallFailed], None]
     sent_bytes: int = 0
     under_way: int = 0
-    ended: bool = False
 
 
 class Splitter:
@@ -60,13 +59,15 @@ class Splitter:
         self._piece_bytes: dict[str, int] = {}
         self._heard_at: dict[str, float] = {}
         self._sending_bytes: Counter[str] = Counter()
-        self._requests: dict[Outgoing, float] = {}  # Those under way, and since when.
+        self._started_at: dict[Outgoing, float] = {}  # Those that have not ended.
 
     def is_behind(self) -> bool:
         """Whether a queue stands for several peers. One alone may be slow, and must hold up nobody."""
         now = self._loop.time()
         crowded = {address for address, size in self._sending_bytes.items() if size > SENDING_BYTES_MAX // 2}
-        crowded.update(it.route.address for it, since in self._requests.items() if now - since > LATE_S)
+        late = (outgoing for outgoing, since in self._started_at.items() if now - since > LATE_S)
+        # A move travels in replies, and must not shut out clients.
+        crowded.update(outgoing.route.address for outgoing in late if not outgoing.is_reply)
         return sum(self._heard_at.get(address, 0) > now - ALIVE_S for address in crowded) > 1
 
     def start(self, outgoing: Outgoing) -> None:
@@ -79,8 +80,7 @@ class Splitter:
             self._piece_bytes.clear()
             self._heard_at.clear()
         self._sending_bytes[address] += len(outgoing.message)
-        if not outgoing.is_reply:  # A move travels in replies, and must not shut out clients.
-            self._requests[outgoing] = self._loop.time()
+        self._started_at[outgoing] = self._loop.time()
         self._send_more(outgoing)
 
     def _send_more(self, outgoing: Outgoing) -> None:
@@ -102,7 +102,7 @@ class Splitter:
         if not failure:
             self._heard_at[outgoing.route.address] = self._loop.time()
         outgoing.under_way -= 1
-        if outgoing.ended:
+        if outgoing not in self._started_at:
             return
         if failure:
             outgoing.on_failure(failure)
@@ -110,8 +110,7 @@ class Splitter:
             self._send_more(outgoing)
             if outgoing.under_way:
                 return
-        outgoing.ended = True
-        self._requests.pop(outgoing, None)
+        self._started_at.pop(outgoing, None)
         self._sending_bytes -= Counter({outgoing.route.address: len(outgoing.message)})
 
     def _adapt(self, address: str, size: int, took_s: float, failure: CallFailed | None) -> None:
