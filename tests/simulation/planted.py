@@ -347,6 +347,14 @@ def resume_past_a_trimmed_log(patch):
     patch.setattr(logs.LogServer, "_is_gone", lambda self, offset: False)
 
 
+def count_a_lost_log_again(patch):
+    def forgiving(self, place, move_to=Stream._move_to):
+        self.cursor = self.cursor._replace(lost=())
+        move_to(self, place)
+
+    patch.setattr(Stream, "_move_to", forgiving)
+
+
 def resume_past_a_purge_by_former_owners(patch):
     patch.setattr(stream, "PURGE_MARGIN_S", -1e9)
 

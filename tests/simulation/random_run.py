@@ -243,6 +243,7 @@ class RandomRun:
         gaps, world = await self._watcher.gaps(), self.world
         may_expire = (
             world.machines[0].settings.change_retention_s < 60
+            or self._watcher.has_lost_a_log
             or self._invariants.newest.removed
             or len(world.machines) > self._size
             or any(node.stats.damage_found for node in world.nodes)

@@ -94,6 +94,7 @@ PLANTED = {
     planted.give_out_an_unsynced_log: (["log_lost_with_the_power"], WATCHED, ("gap", "expired")),
     planted.pass_over_a_silent_log: (["logs_out_of_reach"], WATCHED, "gap"),
     planted.resume_past_a_trimmed_log: (["heal_all"], WATCHED | {"change_retention_s": 1}, "gap"),
+    planted.count_a_lost_log_again: (["logs_trimmed_in_turn"], WATCHED, "gap"),
     planted.resume_past_a_purge_by_former_owners: (
         ["delete_purged_by_former_owners"],
         WATCHED | PURGING,

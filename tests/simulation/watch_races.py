@@ -14,6 +14,7 @@ WATCH_RACES = [
     "event_from_one_owner",
     "log_lost_with_the_power",
     "logs_out_of_reach",
+    "logs_trimmed_in_turn",
     "resume_into_a_running_batch",
     "delete_purged_by_former_owners",
     "expiry_beside_a_wrong_clock",
@@ -65,22 +66,26 @@ class WatchRaces:
                 self._faults.inflict("restart", owner)
             await self._write(owners[0], self._history.put(key))
 
-    async def logs_out_of_reach(self, key, first, second, third):
+    async def logs_out_of_reach(self, key, *owners):
         """A write reaches its owners one by one, and at each resume the last of them is out of reach."""
         with self._scripted():
-            await self._watcher.visit(first, 0.1)
-            visits = [self._faults.errand(self._watcher.visit(owner, 0.01)) for owner in (second, third)]
-            await asyncio.gather(*visits)
-            self._faults.intercept(lambda _, __, frame: 30 * (b"store" in frame and key.encode() in frame))
-            for owner in (first, second, third):
-                self._network.mute(owner, b"root", b"deliver")
-            await self._write(first, self._history.put(key))
-            for holder, via in ((first, second), (second, third), (third, first)):
-                await self._pass_on(key, first, holder)
+            async for holder, via in self._spread_slowly(key, *owners):
                 self._faults.disturb()
                 self._network.mute(holder, b"read_log", b"read_synced")
                 await self._watcher.visit(via, 1.3)
                 self._network.muted -= {(holder.address, b"read_log"), (holder.address, b"read_synced")}
+
+    async def logs_trimmed_in_turn(self, key, *owners):
+        """Each owner drops its entry of a write unread. The other two logs are then read to their end."""
+
+        async def trim(node):
+            node.records.changes.trim(asyncio.get_running_loop().time(), retention_s=-1)
+
+        with self._scripted():
+            async for holder, via in self._spread_slowly(key, *owners):
+                self._watcher.has_lost_a_log = True
+                await holder.call(trim)
+                await self._watcher.visit(via, 0.2)
 
     async def resume_into_a_running_batch(self, key, slow, one, other):
         """A node's feed has read a key, but waits for another. A watcher that has seen more resumes there."""
@@ -136,6 +141,19 @@ class WatchRaces:
     def _new_key(self, key):
         self._load.keys.append(key)
         return key
+
+    async def _spread_slowly(self, key, first, second, third):
+        """Yields each owner as it gets a write, and another one."""
+        await self._watcher.visit(first, 0.1)
+        visits = [self._faults.errand(self._watcher.visit(owner, 0.01)) for owner in (second, third)]
+        await asyncio.gather(*visits)
+        self._faults.intercept(lambda _, __, frame: 30 * (b"store" in frame and key.encode() in frame))
+        for owner in (first, second, third):
+            self._network.mute(owner, b"root", b"deliver")
+        await self._write(first, self._history.put(key))
+        for holder, via in ((first, second), (second, third), (third, first)):
+            await self._pass_on(key, first, holder)
+            yield holder, via
 
     async def _pass_on(self, key, source, target):
         """As anti-entropy would, at a moment of the race's choosing."""

@@ -21,7 +21,7 @@ class Watcher:
         self.expiries = 0
         self._shown, self._ended = set(), set()
         self.revivals = []
-        self.is_scripted = self.ending = False
+        self.is_scripted = self.has_lost_a_log = self.ending = False
         self._visit = None
 
     async def client(self):

@@ -2,7 +2,8 @@
 
 A write that has reached a majority is soon on all its owners, and each logs it. So a stream misses nothing as
 long as it passes over no entry in the logs of a majority of every arc. What it cannot fetch for now, it owes:
-its cursor keeps the old offset, and it catches up when that member answers again.
+its cursor keeps the old offset, and it catches up when that member answers again. A log in which it has
+passed over entries is followed again, but never counts again: one write may reach its owners far apart.
 """
 
 import asyncio
@@ -87,13 +88,14 @@ class Stream:
     _link: Link
     _first_batch: int
     _jumps: int
+    _epoch: int  # In which the lost logs were last weighed.
     _owed_since: float
 
     def __init__(self, watches: Watches, channel: Channel, cursor: Cursor | None, heartbeat_s: float) -> None:
         self._watches, self._mesh, self._feed = watches, watches.mesh, watches.feed
         self._channel = channel
         self._heartbeat_s = heartbeat_s
-        self._owed: dict[NodeId, int | None] = {}
+        self._owed: dict[NodeId, int] = {}
         self._check_served()
         topology = self._mesh.membership.topology
         now = Checkpoint(self._mesh.clock.now_ms(), topology.epoch, len(topology.removed))
@@ -135,7 +137,9 @@ class Stream:
                 raise NotReady(
                     "the watcher has fallen behind, or its events could not be read; resume the watch"
                 )
-            owed = [node for node, offset in self._owed.items() if offset is not None]
+            if self.cursor.lost and self._epoch != self._mesh.membership.topology.epoch:
+                return None
+            owed = self._owed
             can_pay = loop.time() >= self._owed_since + OWED_CHECK_S and any(map(self._feed.follows, owed))
             if can_pay or self._feed.place.jumps != self._jumps:
                 return None
@@ -154,11 +158,12 @@ class Stream:
         return self.cursor
 
     def _move_to(self, place: Place) -> None:
-        offsets, checkpoint = place.cursor
+        offsets, checkpoint, _ = place.cursor
         if self._owed:
-            self.cursor = Cursor({**offsets, **self._owed}, self.cursor.checkpoint)
-        else:
-            self.cursor = Cursor(offsets, checkpoint if checkpoint.at_ms else self.cursor.checkpoint)
+            offsets = {**offsets, **self._owed}
+        if self._owed or not checkpoint.at_ms:
+            checkpoint = self.cursor.checkpoint
+        self.cursor = Cursor(offsets, checkpoint, self.cursor.lost)
 
     async def _reach(self, place: Place) -> AsyncIterator[Update]:
         targets, repeats = place.cursor.offsets, Repeats()
@@ -181,31 +186,30 @@ class Stream:
                     keys.update(dict.fromkeys(changes.keys))
                 else:
                     silent.add(node)
-            self._check_nothing_is_lost(offsets)
+            self._count_losses(offsets)
             async for events in self._read(list(keys)):
                 yield Update(list(filter(repeats.is_new, events)), self.cursor)
-            self.cursor = Cursor({**self.cursor.offsets, **offsets}, self.cursor.checkpoint)
+            self.cursor = self.cursor._replace(offsets={**self.cursor.offsets, **offsets})
             # A long search must not be a silent one.
             if keys or any(map(is_behind, targets.keys() - silent)):
                 yield Update((), self.cursor)
-        self._check_nothing_is_lost(offsets)
-        self._owed = {node: offsets[node] for node in targets if is_behind(node)}
+        self._count_losses(offsets)
+        self._owed = {node: at for node, at in offsets.items() if at is not None and is_behind(node)}
         if not self._feed.covers(targets.keys() - self._owed):
             raise NotReady("too few members answer to resume the watch; try again")
-        self._give_up_on([node for node in targets if offsets[node] is None], targets.keys() - self._owed)
         self._move_to(place)
 
-    def _give_up_on(self, lost: list[NodeId], reached: set[NodeId]) -> None:
-        """A lost log counts again from here on, but only once the others have made up for it."""
-        if lost and not self._feed.covers(reached.difference(lost)):
-            self._owed |= dict.fromkeys(lost)
-
-    def _check_nothing_is_lost(self, offsets: dict[NodeId, int | None]) -> None:
-        topology, checkpoint = self._mesh.membership.topology, self.cursor.checkpoint
-        lost = [node for node, offset in offsets.items() if offset is None]
+    def _count_losses(self, offsets: dict[NodeId, int | None]) -> None:
+        """Ends the watch once they could hide a change."""
         self._check_served()
-        if lost and not self._feed.covers(topology.nodes.keys() - lost):
-            raise expired("the changes since the cursor are older than --change-retention, or were damaged")
+        topology, checkpoint = self._mesh.membership.topology, self.cursor.checkpoint
+        lost = {*self.cursor.lost, *(node for node, offset in offsets.items() if offset is None)}
+        lost.difference_update(topology.removed)
+        self.cursor, self._epoch = self.cursor._replace(lost=tuple(sorted(lost))), topology.epoch
+        if lost and not self._feed.can_spare(lost):
+            raise expired(
+                "changes that the watch has not seen are older than --change-retention, or were damaged"
+            )
         # A delete that has been purged is only in the logs of those that owned the key then.
         gone = (
             len(lost) + len(topology.removed) - checkpoint.removed if topology.epoch > checkpoint.epoch else 0
