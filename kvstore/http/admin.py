@@ -1,9 +1,10 @@
 """`POST /v1/admin/{command}`: the operator's commands."""
 
+import json
 import logging
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
 from cluster.errors import ChangeRefused, NoMajority
 from cluster.placement.plan import Plan
@@ -86,7 +87,10 @@ class AdminRoute:
             raise NoRoute(f"there is no such admin command; there are {', '.join(COMMANDS)}")
         exchange.query()
         command = await exchange.parsed_body(COMMANDS[exchange.tail], BODY_BYTES_MAX, "the command")
-        log.info("%s at %s asks for %r", exchange.grant.name, exchange.request.remote, command)
+        arguments = json.dumps(to_builtins(command))  # In ASCII, so that no name can forge a line.
+        log.info(
+            "%s at %s asks for %s %s", exchange.grant.name, exchange.request.remote, exchange.tail, arguments
+        )
         self._node.service.check_ready()
         try:
             plan = await self._run(command)

@@ -67,7 +67,7 @@ def test_grants_add_up_and_refusals_name_the_token(node):
         assert [event["data"].get("key") for event in until(blocks, "ready")] == ["carts/1", "prices/1", None]
     http.post("/v1/admin/repair", headers=bearer("ops-token")).raise_for_status()
     assert "refused PUT /v1/kv/ to the token 'shop'" in node.log()
-    assert "the token 'ops' at 127.0.0.1 asks for Repair" in node.log()
+    assert "the token 'ops' at 127.0.0.1 asks for repair {" in node.log()
 
 
 def test_the_metrics_role_sees_no_key(node):

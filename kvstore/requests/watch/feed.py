@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
-from cluster.placement.ring import NodeId, majority
+from cluster.placement.ring import NodeId
 from cluster.tasks import Tasks
 from kvstore.model.problems import Problem
 from kvstore.requests.quorum import CurrentPlacements
@@ -67,15 +67,6 @@ class Feed:
 
     def covers(self, nodes: Iterable[NodeId]) -> bool:
         return self._mesh.membership.belongs and self._placements().uncovered(set(nodes)) is None
-
-    def can_spare(self, nodes: set[NodeId]) -> bool:
-        """Whether the others are a majority of every arc. A removed owner's successor logs its keys anew."""
-        placements = self._placements()
-        return all(
-            ring.copies - len(nodes.intersection(owners)) >= majority(ring.copies)
-            for needs in placements.first_cells
-            for owners, ring in zip(needs.placement.groups, placements.topology.rings, strict=True)
-        )
 
     def join(self, channel: Channel, missed: Iterable[bytes]) -> int:
         """Returns the first batch whose reads all start from now on. It has the keys that were `missed`."""
