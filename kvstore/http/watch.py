@@ -16,7 +16,7 @@ from kvstore.http.kv import WAITING_GET_PARAMETERS
 from kvstore.http.params import is_true, key_in_path, seconds_in
 from kvstore.http.results import described
 from kvstore.model.grants import Role
-from kvstore.model.problems import NotReady, Problem
+from kvstore.model.problems import CursorExpired, NotReady, Problem
 from kvstore.model.tags import etag
 from kvstore.requests.service import Service
 from kvstore.requests.watch.channels import Event
@@ -83,7 +83,7 @@ class WatchRoutes:
         with suppress(TimeoutError):
             while answer.status == unchanged and (left_s := deadline - monotonic()) > 0:
                 async with asyncio.timeout(left_s):
-                    with suppress(NotReady):
+                    with suppress(NotReady, CursorExpired):
                         async with aclosing(watch()) as updates:
                             async for update in updates:
                                 if update.events and query.get("quorum") != "linearizable":

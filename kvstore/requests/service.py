@@ -237,7 +237,9 @@ class Service:
     def watch_key(self, grant: Grant, text: str, *, heartbeat_s: float) -> AsyncGenerator[Update, None]:
         key = self.key(grant, text, Role.READ)
         self._require_level_2("watching waits")
-        return self.watches.updates((key + b"\0",), None, initial=False, heartbeat_s=heartbeat_s)
+        return self.watches.updates(
+            (key + b"\0",), None, initial=False, heartbeat_s=heartbeat_s, is_brief=True
+        )
 
     def cursor_text(self, cursor: Cursor) -> bytes:
         return cursors.text_of(cursor, self._membership.topology.cluster_id)

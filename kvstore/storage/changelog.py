@@ -2,15 +2,17 @@
 
 An entry is written with its records, and is named by the offset of its end. Offsets count bytes. After damage
 or a wipe they start again in a new era, above all earlier ones, so a reader can always tell that it has lost
-some.
+some. Only a node that owns nothing is wiped, so what came before a wipe is no loss.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
+from cluster.errors import CallFailed
 from kvstore.storage.disk import CHANGES, MARKS, Change
 from kvstore.storage.store import Store
 
@@ -47,6 +49,15 @@ class ChangeLog:
         """The offset after the last entry."""
         floor, last = self.floor, next(self._store.scan(CHANGES, descending=True), None)
         return max(floor, int.from_bytes(last[0])) if last else floor
+
+    @property
+    def origin(self) -> int:
+        """Where the log began after the last wipe."""
+        return int.from_bytes(self._store.load("origin") or b"")
+
+    def note_wipe(self) -> None:
+        with suppress(CallFailed):  # Readers then take it for a loss, which is safe.
+            self._store.save("origin", self.floor.to_bytes(8))
 
     def entry(self, keys: list[bytes]) -> Change:
         """To be written at once."""

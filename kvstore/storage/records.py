@@ -108,6 +108,8 @@ class Records:
 
     def wipe(self) -> None:
         self._store.wipe()
+        if self._is_level_2():
+            self.changes.note_wipe()
 
     def apply(self, edits: Sequence[Edit], *, is_news: bool = True) -> None:
         changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]

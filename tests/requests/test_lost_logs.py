@@ -1,11 +1,14 @@
 """When lost change logs end a watch and when they do not, in the simulator."""
 
 import asyncio
+from contextlib import aclosing
+from unittest.mock import Mock
 
 import pytest
 
+from kvstore.http.watch import WatchRoutes
 from kvstore.model.grants import EVERYTHING
-from kvstore.model.problems import CursorExpired
+from kvstore.model.problems import CursorExpired, NotReady
 from tests.simulation.world import STRICT, scenario
 
 
@@ -20,11 +23,79 @@ async def watch_without(world, via, absent):
     for machine in absent:
         machine.lose_power()
     watch = asyncio.ensure_future(via.call(follow))
-    await asyncio.sleep(1)
+    await asyncio.sleep(2)
     for machine in absent:
         machine.start()
     await world.settle()
     return watch, seen
+
+
+async def cursor_at_ready(via, cursor=None):
+    """It tries again at once, as a client does whose node has just started."""
+
+    async def follow(node):
+        text = node.service.cursor_text(cursor).decode() if cursor else ""
+        async with aclosing(node.service.watch(EVERYTHING, "", text, heartbeat_s=1)) as updates:
+            while not (update := await anext(updates)).is_ready:
+                pass
+            return update.cursor
+
+    for _ in range(1000):
+        try:
+            return await via.call(follow)
+        except NotReady:
+            await asyncio.sleep(0.01)
+    pytest.fail("the watch never got ready")
+
+
+@scenario(seeds=3)
+async def test_a_new_watch_waits_for_a_member_that_is_only_slow(world):
+    via, slow, _ = await world.found(3)
+    world.network.intercept = lambda source, _, __: 0.3 * (source == slow.address)
+    assert None not in (await cursor_at_ready(via)).offsets.values()
+
+
+@scenario(rebalance_rate=1000, give_up_move_after_s=2)
+async def test_a_joiner_that_was_dropped_and_wiped_has_lost_no_log(world):
+    via, *_ = await world.found(3)
+    await asyncio.gather(*(via.put(f"ballast/{index}", bytes(1000)) for index in range(20)))
+    cursor = await cursor_at_ready(via)
+    joiner = world.machine("a").start()
+    await world.until(joiner.stored_keys)
+    joiner.lose_power()
+    await world.until(lambda: via.topology.stable)
+    joiner.start()
+    await world.settle()
+    assert joiner.node.records.changes.floor
+    assert not (await cursor_at_ready(via, cursor)).lost
+
+
+@scenario(seeds=5, change_retention_s=5)
+async def test_a_node_that_missed_joins_keeps_the_joiners_in_a_cursor(world):
+    via, _, stale = await world.found(3)
+    cursor = await cursor_at_ready(via)
+    stale.lose_power()
+    joiners = [world.machine(zone).start() for zone in "ab"]
+    for index in range(40):
+        await via.put(f"k{index}", b"v")
+        await asyncio.sleep(0.5)
+        cursor = await cursor_at_ready(via, cursor)
+    assert all(joiner.node.records.changes.floor for joiner in joiners)
+    stale.start()
+    cursor = await cursor_at_ready(stale, cursor)
+    assert not (await cursor_at_ready(via, cursor)).lost
+
+
+@scenario()
+async def test_a_cursor_is_not_judged_too_old_by_a_node_that_does_not_know_the_time(world, monkeypatch):
+    via, *_ = await world.found(5, "abcde")
+    cursor = await cursor_at_ready(via)
+    for name in ("n4", "n5"):
+        await via.admin("leave", name)
+        await world.settle()
+    clock = via.node.clock
+    monkeypatch.setattr(type(clock), "known", property(lambda _, at=world.now + 2: world.now > at))
+    assert not (await cursor_at_ready(via, cursor)).lost
 
 
 @scenario(seeds=2)
@@ -55,3 +126,28 @@ async def test_a_watch_ends_as_soon_as_two_lost_logs_come_to_share_an_arc(world)
     assert via.topology.move
     with pytest.raises(CursorExpired):
         watch.result()
+
+
+@scenario()
+async def test_a_long_poll_has_no_cursor_to_lose(world, monkeypatch):
+    one, via, leaver, other = await world.found(4)
+    monkeypatch.setattr("kvstore.http.watch.grant_of", lambda *_: EVERYTHING)
+    exchange = Mock(grant=EVERYTHING, tail="k", query=lambda _: {"wait": "300"})
+    exchange.headers.if_none_match = ""
+
+    async def get(_):
+        return Mock(status=200 if via.values("k") else 404)
+
+    for machine in (one, other):
+        machine.lose_power()
+    poll = asyncio.ensure_future(
+        via.call(lambda node: WatchRoutes(node.service, None, None).polled(get, exchange))
+    )
+    await asyncio.sleep(2)
+    for machine in (one, other):
+        machine.start()
+    await world.settle()
+    await via.admin("leave", leaver.name, force=True)
+    await world.settle()
+    await via.put("k", b"v", quorum=STRICT)
+    assert (await poll).status == 200

@@ -31,8 +31,9 @@ from kvstore.requests.quorum import Placement
 from kvstore.requests.reads import Reader
 from kvstore.requests.replica import Replica
 from kvstore.requests.tally import Tally
-from kvstore.requests.watch import logs, stream
+from kvstore.requests.watch import logs
 from kvstore.requests.watch.feed import Feed
+from kvstore.requests.watch.losses import Losses
 from kvstore.requests.watch.reads import SettledReader
 from kvstore.requests.watch.stream import Stream
 from kvstore.requests.writes import Storer, Writer
@@ -355,8 +356,12 @@ def count_a_lost_log_again(patch):
     patch.setattr(Stream, "_move_to", forgiving)
 
 
+def count_on_successors_that_never_came(patch):
+    patch.setattr(Losses, "_lacks_successors", lambda self: False)
+
+
 def resume_past_a_purge_by_former_owners(patch):
-    patch.setattr(stream, "PURGE_MARGIN_S", -1e9)
+    patch.setattr(Losses, "_is_young", lambda self, checkpoint: True)
 
 
 def resume_into_a_running_batch(patch):

@@ -57,7 +57,7 @@ class RandomRun:
         drawn = {
             "replicas": draw([1, 2, 3, 3, 3, 3, 4, 5]),
             "request_timeout_s": draw([0.3, 0.8, 0.8, 2]),
-            "tombstone_grace_s": draw([0, 0.5, 0.5, 3]),
+            "tombstone_grace_s": draw([0, 0.5, 0.5, 3, 86_400]),
             "give_up_move_after_s": draw([1, 2, 5]),
             "repair_interval_s": draw([2, 4]),
             "scrub_interval_s": 3,
@@ -240,17 +240,19 @@ class RandomRun:
         return history.violations() + self._atomic.history.violations() + gaps
 
     async def _check_the_watcher(self):
-        gaps, world = await self._watcher.gaps(), self.world
-        may_expire = (
+        gaps, world, watcher = await self._watcher.gaps(), self.world, self._watcher
+        may_lose_a_log = (
             world.machines[0].settings.change_retention_s < 60
-            or self._watcher.has_lost_a_log
-            or self._invariants.newest.removed
-            or len(world.machines) > self._size
+            or watcher.had_a_log_trimmed
             or any(node.stats.damage_found for node in world.nodes)
         )
-        return gaps + ["expired: a cursor, with no log lost"] * bool(
-            self._watcher.expiries and not may_expire
-        )
+        if may_lose_a_log:
+            return gaps
+        if watcher.has_lost_a_log:
+            gaps.append("expired: a log, though none was trimmed or damaged")
+        if watcher.expiries and not (self._invariants.newest.removed or watcher.began_without_a_log):
+            gaps.append("expired: a cursor, with no log lost")
+        return gaps
 
     def _on_epoch(self, before, after):
         self._clocks.review(after)

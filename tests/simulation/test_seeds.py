@@ -95,6 +95,11 @@ PLANTED = {
     planted.pass_over_a_silent_log: (["logs_out_of_reach"], WATCHED, "gap"),
     planted.resume_past_a_trimmed_log: (["heal_all"], WATCHED | {"change_retention_s": 1}, "gap"),
     planted.count_a_lost_log_again: (["logs_trimmed_in_turn"], WATCHED, "gap"),
+    planted.count_on_successors_that_never_came: (
+        ["logs_gone_with_their_owners"],
+        WATCHED | {"tombstone_grace_s": 86_400},
+        "gap",
+    ),
     planted.resume_past_a_purge_by_former_owners: (
         ["delete_purged_by_former_owners"],
         WATCHED | PURGING,

@@ -15,6 +15,7 @@ WATCH_RACES = [
     "log_lost_with_the_power",
     "logs_out_of_reach",
     "logs_trimmed_in_turn",
+    "logs_gone_with_their_owners",
     "resume_into_a_running_batch",
     "delete_purged_by_former_owners",
     "expiry_beside_a_wrong_clock",
@@ -83,9 +84,21 @@ class WatchRaces:
 
         with self._scripted():
             async for holder, via in self._spread_slowly(key, *owners):
-                self._watcher.has_lost_a_log = True
+                self._watcher.had_a_log_trimmed = True
                 await holder.call(trim)
                 await self._watcher.visit(via, 0.2)
+
+    async def logs_gone_with_their_owners(self, key, first, *others):
+        """The watcher passes the first entry of a write too early to see it. The other owners then leave."""
+        with self._scripted():
+            async for holder, via in self._spread_slowly(key, first, *others):
+                if holder is first:
+                    self._network.mute(first, b"read_synced")
+                    await self._watcher.visit(via, 1.3)
+            self._faults.inflict("heal_all", first)
+            for other in others:
+                self._faults.inflict("leave", other)
+            await asyncio.sleep(4)
 
     async def resume_into_a_running_batch(self, key, slow, one, other):
         """A node's feed has read a key, but waits for another. A watcher that has seen more resumes there."""

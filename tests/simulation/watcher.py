@@ -21,7 +21,9 @@ class Watcher:
         self.expiries = 0
         self._shown, self._ended = set(), set()
         self.revivals = []
-        self.is_scripted = self.has_lost_a_log = self.ending = False
+        self.is_scripted = self.had_a_log_trimmed = self.ending = False
+        self.began_without_a_log = self.has_lost_a_log = False
+        self._absent_at_first = set()
         self._visit = None
 
     async def client(self):
@@ -113,6 +115,9 @@ class Watcher:
         if update.cursor:
             if not self.cursor:
                 self.copy = self._draft
+                self._absent_at_first = {node for node, at in update.cursor.offsets.items() if at is None}
+                self.began_without_a_log |= bool(self._absent_at_first)
+            self.has_lost_a_log |= not self._absent_at_first.issuperset(update.cursor.lost)
             self._paths["a log that a watcher owed"] += (
                 update.cursor.offsets != service.watches.feed.place.cursor.offsets and update.is_ready
             )

@@ -29,6 +29,7 @@ class Cursor(NamedTuple):
     # None stands for a log that cannot be caught up with. A member that is missing has joined since.
     offsets: Mapping[NodeId, Offset | None]
     checkpoint: Checkpoint
+    epoch: int = 0  # A node that has reached it knows all these members.
     lost: tuple[NodeId, ...] = ()  # Whose entries the watch has passed over, at any time since it began.
 
 

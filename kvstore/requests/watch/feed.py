@@ -149,7 +149,7 @@ class Feed:
             if is_all
             else NEVER
         )
-        cursor = Cursor({node: self._offsets.get(node) for node in self._followers}, checkpoint)
+        cursor = Cursor({node: self._offsets.get(node) for node in self._followers}, checkpoint, self._epoch)
         place, is_whole = Place(cursor, self._batch, self._jumps), self.covers(followed)
         async for outcomes in self.read([key for key in self._in_batch if self.channels.of(key)]):
             self._publish(outcomes)

@@ -52,8 +52,8 @@ class LogServer:
         if self._membership.topology.level < 2:
             raise CallFailed(Reason.BUSY, "it keeps no change log yet")
         self._records.check_vouched([])
-        log, offset = self._records.changes, since.offset
-        if offset is None or self._is_gone(offset):
+        log = self._records.changes
+        if since.offset is None or self._is_gone(offset := max(since.offset, log.origin)):
             return Changes([], log.end, is_gap=True)
         keys: dict[bytes, None] = {}
         scanned = 0

@@ -2,8 +2,8 @@
 
 A write that has reached a majority is soon on all its owners, and each logs it. So a stream misses nothing as
 long as it passes over no entry in the logs of a majority of every arc. What it cannot fetch for now, it owes:
-its cursor keeps the old offset, and it catches up when that member answers again. A log in which it has
-passed over entries is followed again, but never counts again: one write may reach its owners far apart.
+its cursor keeps the old offset, and it catches up when that member answers again. `losses.py` judges what
+it can never fetch.
 """
 
 import asyncio
@@ -11,22 +11,23 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import NamedTuple
 
 from cluster.membership.mesh import Mesh
-from cluster.placement.ring import NodeId, majority
+from cluster.placement.ring import NodeId
 from cluster.tasks import outcomes
 from kvstore.model.problems import NotReady, Overloaded, Problem
 from kvstore.requests.listing.by_key import AFTER_EVERY_KEY, Range, SortedLister
 from kvstore.requests.watch.channels import Channel, Event, Link, Repeats
-from kvstore.requests.watch.cursors import Checkpoint, Cursor, expired
+from kvstore.requests.watch.cursors import Checkpoint, Cursor
 from kvstore.requests.watch.feed import READ_KEYS, Feed, Place
 from kvstore.requests.watch.logs import READ_LOG, Changes, Since
+from kvstore.requests.watch.losses import Losses
 from kvstore.settings import Settings
 
 WATCHERS_MAX = 6000
 CATCHING_UP_MAX = 32  # Watchers that fetch or read for themselves at one time.
 MISSED_KEYS_MAX = 1000
 OWED_CHECK_S = 0.5
-STRAGGLERS_S = 0.1  # A log that a first cursor has no offset in counts as lost.
-PURGE_MARGIN_S = 60.0  # For the lag of a release, of a checkpoint, and of the clocks.
+STRAGGLERS_S = 0.1
+FIRST_STRAGGLERS_S = READ_LOG.timeout_s  # A log that a first cursor has no offset in is lost for good.
 
 
 class Update(NamedTuple):
@@ -42,6 +43,7 @@ class Watches:
 
     def __init__(self, mesh: Mesh, feed: Feed, lister: SortedLister, settings: Settings) -> None:
         self.mesh, self.feed, self.lister, self.settings = mesh, feed, lister, settings
+        self.losses = Losses(mesh, settings.tombstone_grace_s)
         self.turns = asyncio.Semaphore(CATCHING_UP_MAX)
         self.is_closed = False
 
@@ -50,9 +52,15 @@ class Watches:
         self.feed.channels.wake_all()
 
     async def updates(
-        self, prefixes: tuple[bytes, ...], cursor: Cursor | None, *, initial: bool, heartbeat_s: float
+        self,
+        prefixes: tuple[bytes, ...],
+        cursor: Cursor | None,
+        *,
+        initial: bool,
+        heartbeat_s: float,
+        is_brief: bool = False,
     ) -> AsyncGenerator[Update, None]:
-        """It ends only with a `Problem`."""
+        """It ends only with a `Problem`. A brief watch is not resumed, so it can afford to lose a log."""
         if self.feed.channels.watchers >= WATCHERS_MAX:
             raise Overloaded(f"the node has its limit of {WATCHERS_MAX} watchers; use another")
         with self.feed.channels.watching(prefixes) as channel:
@@ -60,7 +68,7 @@ class Watches:
             until = self.mesh.loop.time() + self.settings.request_timeout_s
             while not (self.feed.is_whole or self.is_closed) and self.mesh.loop.time() < until:
                 await channel.sleep(self.mesh.loop, until)
-            until = self.mesh.loop.time() + STRAGGLERS_S
+            until = self.mesh.loop.time() + (STRAGGLERS_S if cursor or is_brief else FIRST_STRAGGLERS_S)
             while self._awaits_a_member() and self.mesh.loop.time() < until:
                 await channel.sleep(self.mesh.loop, until)
             stream = Stream(self, channel, cursor, heartbeat_s)
@@ -88,7 +96,6 @@ class Stream:
     _link: Link
     _first_batch: int
     _jumps: int
-    _epoch: int  # In which the lost logs were last weighed.
     _owed_since: float
 
     def __init__(self, watches: Watches, channel: Channel, cursor: Cursor | None, heartbeat_s: float) -> None:
@@ -99,7 +106,7 @@ class Stream:
         self._check_served()
         topology = self._mesh.membership.topology
         now = Checkpoint(self._mesh.clock.now_ms(), topology.epoch, len(topology.removed))
-        self.cursor = cursor or Cursor(self._feed.place.cursor.offsets, now)
+        self.cursor = cursor or self._feed.place.cursor._replace(checkpoint=now)
 
     async def existing(self) -> AsyncIterator[list[Event]]:
         for prefix in self._channel.prefixes:
@@ -137,16 +144,16 @@ class Stream:
                 raise NotReady(
                     "the watcher has fallen behind, or its events could not be read; resume the watch"
                 )
-            if self.cursor.lost and self._epoch != self._mesh.membership.topology.epoch:
-                return None
-            owed = self._owed
-            can_pay = loop.time() >= self._owed_since + OWED_CHECK_S and any(map(self._feed.follows, owed))
+            if self.cursor.lost and self.cursor.epoch != self._feed.place.cursor.epoch:
+                return None  # The lost logs may have come to share an arc.
+            is_due = loop.time() >= self._owed_since + OWED_CHECK_S
+            can_pay = is_due and any(map(self._feed.follows, self._owed))
             if can_pay or self._feed.place.jumps != self._jumps:
                 return None
             if loop.time() >= heartbeat_at:
                 return Update((), self._advanced())
             await self._channel.sleep(
-                loop, min(heartbeat_at, loop.time() + OWED_CHECK_S) if owed else heartbeat_at
+                loop, min(heartbeat_at, loop.time() + OWED_CHECK_S) if self._owed else heartbeat_at
             )
 
     def _advanced(self) -> Cursor:
@@ -158,14 +165,18 @@ class Stream:
         return self.cursor
 
     def _move_to(self, place: Place) -> None:
-        offsets, checkpoint, _ = place.cursor
+        offsets, checkpoint = place.cursor.offsets, place.cursor.checkpoint
         if self._owed:
             offsets = {**offsets, **self._owed}
         if self._owed or not checkpoint.at_ms:
             checkpoint = self.cursor.checkpoint
-        self.cursor = Cursor(offsets, checkpoint, self.cursor.lost)
+        self.cursor = Cursor(offsets, checkpoint, self.cursor.epoch, self.cursor.lost)
 
     async def _reach(self, place: Place) -> AsyncIterator[Update]:
+        # A node that is behind would drop the offsets of members that it does not know.
+        if place.cursor.epoch < self.cursor.epoch:
+            raise NotReady("this node has yet to hear of a ring change; try again")
+        self.cursor = self.cursor._replace(epoch=place.cursor.epoch)
         targets, repeats = place.cursor.offsets, Repeats()
         offsets = {node: self.cursor.offsets.get(node, 0) for node in targets}
         silent = {node for node in targets if not self._feed.follows(node)}
@@ -186,40 +197,22 @@ class Stream:
                     keys.update(dict.fromkeys(changes.keys))
                 else:
                     silent.add(node)
-            self._count_losses(offsets)
+            self._note_losses(offsets)
             async for events in self._read(list(keys)):
                 yield Update(list(filter(repeats.is_new, events)), self.cursor)
             self.cursor = self.cursor._replace(offsets={**self.cursor.offsets, **offsets})
             # A long search must not be a silent one.
             if keys or any(map(is_behind, targets.keys() - silent)):
                 yield Update((), self.cursor)
-        self._count_losses(offsets)
+        self._note_losses(offsets)
         self._owed = {node: at for node, at in offsets.items() if at is not None and is_behind(node)}
         if not self._feed.covers(targets.keys() - self._owed):
             raise NotReady("too few members answer to resume the watch; try again")
         self._move_to(place)
 
-    def _count_losses(self, offsets: dict[NodeId, int | None]) -> None:
-        """Ends the watch once they could hide a change."""
+    def _note_losses(self, offsets: dict[NodeId, int | None]) -> None:
         self._check_served()
-        topology, checkpoint = self._mesh.membership.topology, self.cursor.checkpoint
-        lost = {*self.cursor.lost, *(node for node, offset in offsets.items() if offset is None)}
-        lost.difference_update(topology.removed)
-        self.cursor, self._epoch = self.cursor._replace(lost=tuple(sorted(lost))), topology.epoch
-        if lost and not self._feed.can_spare(lost):
-            raise expired(
-                "changes that the watch has not seen are older than --change-retention, or were damaged"
-            )
-        # A delete that has been purged is only in the logs of those that owned the key then.
-        gone = (
-            len(lost) + len(topology.removed) - checkpoint.removed if topology.epoch > checkpoint.epoch else 0
-        )
-        age_s = self._mesh.clock.now_s() - checkpoint.at_ms / 1000
-        is_young = (
-            self._mesh.clock.known and abs(age_s) + PURGE_MARGIN_S < self._watches.settings.tombstone_grace_s
-        )
-        if gone > topology.ring.copies - majority(topology.ring.copies) and not is_young:
-            raise expired("members have gone since the cursor, and deletes that only they knew may be purged")
+        self.cursor = self._watches.losses.noted(self.cursor, offsets)
 
     async def _fetch(self, offsets: dict[NodeId, int | None]) -> Sequence[object]:
         ask, prefixes = self._mesh.peers.ask, self._channel.prefixes
