@@ -8,11 +8,9 @@ some. Only a node that owns nothing is wiped, so what came before a wipe is no l
 import asyncio
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 
 import msgspec
 
-from cluster.errors import CallFailed
 from kvstore.storage.disk import CHANGES, MARKS, Change
 from kvstore.storage.store import Store
 
@@ -38,7 +36,8 @@ class ChangeLog:
     @property
     def floor(self) -> int:
         if (stored := self._store.get(FLOOR)) is None:
-            era = int.from_bytes(self._store.load("eras") or b"")
+            self._store.check_writable()  # Or each try on a full disk would use up an era.
+            era = self._next_era()
             self._store.save("eras", (era + 1).to_bytes(2))
             self._store.write([(FLOOR, stored := (era << ERA_BITS).to_bytes(8))])
             self.forget()
@@ -55,9 +54,11 @@ class ChangeLog:
         """Where the log began after the last wipe."""
         return int.from_bytes(self._store.load("origin") or b"")
 
-    def note_wipe(self) -> None:
-        with suppress(CallFailed):  # Readers then take it for a loss, which is safe.
-            self._store.save("origin", self.floor.to_bytes(8))
+    def wipe_with_the_store(self) -> None:
+        era = self._next_era()
+        self._store.wipe()
+        if era:  # Saved second, or a crash could let a later loss pass for this wipe.
+            self._store.save("origin", (era << ERA_BITS).to_bytes(8))
 
     def entry(self, keys: list[bytes]) -> Change:
         """To be written at once."""
@@ -91,3 +92,6 @@ class ChangeLog:
         """The stored log has changed underneath."""
         self._head = None
         self._heads.clear()
+
+    def _next_era(self) -> int:
+        return int.from_bytes(self._store.load("eras") or b"")

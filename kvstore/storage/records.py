@@ -107,9 +107,7 @@ class Records:
         self.apply([(position, record, None) for position, record in rows], is_news=False)
 
     def wipe(self) -> None:
-        self._store.wipe()
-        if self._is_level_2():
-            self.changes.note_wipe()
+        self.changes.wipe_with_the_store()
 
     def apply(self, edits: Sequence[Edit], *, is_news: bool = True) -> None:
         changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]

@@ -6,9 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from cluster.errors import CallFailed
 from kvstore.http.watch import WatchRoutes
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import CursorExpired, NotReady
+from kvstore.storage.changelog import ERA_BITS
 from tests.simulation.world import STRICT, scenario
 
 
@@ -68,6 +70,26 @@ async def test_a_joiner_that_was_dropped_and_wiped_has_lost_no_log(world):
     await world.settle()
     assert joiner.node.records.changes.floor
     assert not (await cursor_at_ready(via, cursor)).lost
+
+
+@scenario()
+async def test_a_full_disk_uses_up_no_eras_of_the_log(world):
+    (lone,) = await world.found(1)
+
+    async def wipe_and_read(node):
+        first_era = node.records.changes.floor >> ERA_BITS
+        node.records.wipe()
+        await node.store.maintain()
+        await asyncio.sleep(0.02)  # For its sync.
+        lone.disk.full = True
+        for _ in range(100):
+            with pytest.raises(CallFailed):
+                node.records.changes.entry([b"k"])
+        lone.disk.full = False
+        await asyncio.sleep(2)
+        return (node.records.changes.floor >> ERA_BITS) - first_era
+
+    assert await lone.call(wipe_and_read) <= 2
 
 
 @scenario(seeds=5, change_retention_s=5)

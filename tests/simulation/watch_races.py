@@ -173,7 +173,8 @@ class WatchRaces:
         position = position_of(key.encode())
 
         async def merge(node):
-            if (record := source.record(key)) and target.id in target.topology.owners(cell_at(position)):
+            is_owner = target.ready and target.id in target.topology.owners(cell_at(position))
+            if is_owner and (record := source.record(key)):
                 node.records.merge([(position, record)])
 
         await target.call(merge)
