@@ -150,6 +150,60 @@ async def test_a_watch_ends_as_soon_as_two_lost_logs_come_to_share_an_arc(world)
         watch.result()
 
 
+@scenario(rebalance_rate=1000, give_up_move_after_s=5)
+async def test_a_joiner_that_was_dropped_is_no_longer_a_lost_log(world):
+    via, *_ = await world.found(3)
+    await asyncio.gather(*(via.put(f"ballast/{index}", bytes(1000)) for index in range(20)))
+    joiner = world.machine("a").start()
+    await world.until(joiner.stored_keys)
+    joiner.lose_power()
+    cursor = await cursor_at_ready(via, await cursor_at_ready(via))
+    assert cursor.lost
+    await world.until(lambda: via.topology.stable)
+    assert not (await cursor_at_ready(via, cursor)).lost
+
+
+@scenario()
+async def test_a_removal_counts_against_a_cursor_until_its_move_has_ended(world):
+    """The last entry of a write may be made by the move, in the log of an owner that leaves next."""
+    via, dead, leaver = await world.found(3)
+    world.network.mute(leaver, b"late key")
+    await via.put("late key", b"v", quorum=STRICT)
+    cursor = await cursor_at_ready(via)
+    dead.lose_power()
+    await asyncio.sleep(5)
+    await via.admin("remove", [dead.name], force=True)
+    await asyncio.sleep(8)
+    cursor = await cursor_at_ready(via, cursor)
+    assert via.topology.move
+    world.network.heal()
+    await world.settle()
+    await via.admin("leave", leaver.name, force=True)
+    await world.settle()
+    with pytest.raises(CursorExpired):
+        await cursor_at_ready(via, cursor)
+
+
+@scenario()
+async def test_a_cursor_from_an_epoch_that_was_lost_with_a_majority_gets_an_answer(world):
+    via, other, survivor = await world.found(3)
+    cursor = await cursor_at_ready(via)
+    survivor.lose_power()
+    for rate in range(1, 9):
+        await via.admin("throttle", rate << 20)
+    await asyncio.sleep(1)
+    cursor = await cursor_at_ready(via, cursor)
+    for machine in (via, other):
+        machine.lose_power()
+    survivor.start()
+    await asyncio.sleep(20)
+    await survivor.admin("remove", [via.name, other.name], force=True)
+    await world.settle()
+    assert cursor.epoch > survivor.topology.epoch
+    with pytest.raises(CursorExpired):
+        await cursor_at_ready(survivor, cursor)
+
+
 @scenario()
 async def test_a_long_poll_has_no_cursor_to_lose(world, monkeypatch):
     one, via, leaver, other = await world.found(4)

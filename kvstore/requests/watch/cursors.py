@@ -10,6 +10,7 @@ from zlib import crc32
 
 import msgspec
 
+from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from kvstore.model.problems import BadRequest, CursorExpired
 from kvstore.requests.watch.logs import Offset
@@ -22,7 +23,18 @@ class Checkpoint(NamedTuple):
 
     at_ms: int
     epoch: int
-    removed: int  # How many members had been removed by then.
+    removed: int  # How many members had been removed by then, and their keys moved to others.
+
+
+NEVER = Checkpoint(0, 0, 0)
+
+
+def checkpoint_now(mesh: Mesh) -> Checkpoint:
+    """It holds once the logs have been read to their end by calls that start after this."""
+    topology = mesh.membership.topology
+    in_the_ring = len(topology.members) - len(topology.voters)
+    at_ms = mesh.clock.now_ms() if mesh.clock.known else 0
+    return Checkpoint(at_ms, topology.epoch, len(topology.removed) - in_the_ring)
 
 
 class Cursor(NamedTuple):

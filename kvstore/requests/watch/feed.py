@@ -19,7 +19,7 @@ from kvstore.model.problems import Problem
 from kvstore.requests.quorum import CurrentPlacements
 from kvstore.requests.reads import Reader, Reading
 from kvstore.requests.watch.channels import Channel, Channels, Event, Repeats
-from kvstore.requests.watch.cursors import Checkpoint, Cursor
+from kvstore.requests.watch.cursors import NEVER, Checkpoint, Cursor, checkpoint_now
 from kvstore.requests.watch.logs import AWAIT_LOG, READ_LOG, Changes, Since
 
 NOTED_KEYS_MAX = 2000
@@ -28,7 +28,6 @@ READ_BYTES = 1 << 20
 CHECK_S = 0.5
 RETRY_S = 0.2
 LINGER_S = 20.0  # Long polls come and go.
-NEVER = Checkpoint(0, 0, 0)
 
 
 class Place(NamedTuple):
@@ -51,7 +50,7 @@ class Feed:
         self._followers: dict[NodeId, asyncio.Task[None]] = {}
         self._offsets: dict[NodeId, int] = {}  # Up to here, the keys are noted or done.
         # For those that answer: when the log was last read to its end.
-        self._ended_ms: dict[NodeId, int] = {}
+        self._ended: dict[NodeId, Checkpoint] = {}
         self._noted: dict[bytes, None] = {}
         self._in_batch: dict[bytes, None] = {}
         self._joined: dict[Channel, None] = {}
@@ -63,7 +62,7 @@ class Feed:
         self._running = self._running or self._tasks.spawn(self._run())
 
     def follows(self, node: NodeId) -> bool:
-        return node in self._ended_ms and not self._mesh.is_down(node)
+        return node in self._ended and not self._mesh.is_down(node)
 
     def covers(self, nodes: Iterable[NodeId]) -> bool:
         return self._mesh.membership.belongs and self._placements().uncovered(set(nodes)) is None
@@ -101,7 +100,7 @@ class Feed:
         finally:
             for follower in self._followers.values():
                 follower.cancel()
-            self._followers, self._offsets, self._ended_ms, self._noted = {}, {}, {}, {}
+            self._followers, self._offsets, self._ended, self._noted = {}, {}, {}, {}
             self._running, self.is_whole, self._repeats = None, False, Repeats()
 
     def _follow_the_members(self) -> None:
@@ -113,7 +112,7 @@ class Feed:
         for node in [node for node in self._followers if node not in topology.nodes]:
             self._followers.pop(node).cancel()
             self._offsets.pop(node, None)
-            self._ended_ms.pop(node, None)
+            self._ended.pop(node, None)
         for node in topology.nodes:
             self._followers[node] = self._followers.get(node) or self._tasks.spawn(self._follow(node))
 
@@ -122,16 +121,17 @@ class Feed:
             while len(self._noted) >= NOTED_KEYS_MAX:
                 self._has_room.clear()
                 await self._has_room.wait()
-            method = AWAIT_LOG if node in self._ended_ms else READ_LOG
+            method = AWAIT_LOG if node in self._ended else READ_LOG
+            asked, since = checkpoint_now(self._mesh), Since(self._offsets.get(node))
             try:
-                self._note(node, await self._mesh.peers.ask(node, method, Since(self._offsets.get(node))))
+                self._note(node, await self._mesh.peers.ask(node, method, since), asked)
             except CallFailed:
-                self._ended_ms.pop(node, None)
+                self._ended.pop(node, None)
                 await asyncio.sleep(RETRY_S)
 
-    def _note(self, node: NodeId, changes: Changes) -> None:
+    def _note(self, node: NodeId, changes: Changes, asked: Checkpoint) -> None:
         self._offsets[node] = changes.offset
-        self._ended_ms[node] = self._mesh.clock.now_ms() if changes.is_end else self._ended_ms.get(node, 0)
+        self._ended[node] = asked if changes.is_end else self._ended.get(node, NEVER)
         self._jumps += changes.is_gap
         self._noted.update(dict.fromkeys(changes.keys))
         self._has_work.set()
@@ -143,12 +143,8 @@ class Feed:
         while self._joined:
             self._joined.popitem()[0].audience = next(self._audiences)
         followed = list(filter(self.follows, self._followers))
-        is_all = len(followed) == len(self._followers) and self._mesh.clock.known
-        checkpoint = (
-            Checkpoint(min(self._ended_ms.values(), default=0), self._epoch, self._removed)
-            if is_all
-            else NEVER
-        )
+        is_all = followed and len(followed) == len(self._followers)
+        checkpoint = Checkpoint(*map(min, zip(*self._ended.values(), strict=True))) if is_all else NEVER
         cursor = Cursor({node: self._offsets.get(node) for node in self._followers}, checkpoint, self._epoch)
         place, is_whole = Place(cursor, self._batch, self._jumps), self.covers(followed)
         async for outcomes in self.read([key for key in self._in_batch if self.channels.of(key)]):

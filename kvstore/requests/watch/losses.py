@@ -26,7 +26,8 @@ class Losses:
         """Adds the logs that have no offset to the cursor's lost ones. Raises if that makes too many."""
         topology, checkpoint = self._membership.topology, cursor.checkpoint
         lost = {*cursor.lost, *(node for node, offset in offsets.items() if offset is None)}
-        lost.difference_update(topology.removed)
+        if topology.epoch >= cursor.epoch:  # A node that is behind cannot tell who has gone.
+            lost.intersection_update(topology.nodes)
         if lost and not self._is_a_minority_of_every_arc(lost):
             raise expired("changes that the watch missed are older than --change-retention, or were damaged")
         if topology.epoch > checkpoint.epoch:

@@ -16,7 +16,7 @@ from cluster.tasks import outcomes
 from kvstore.model.problems import NotReady, Overloaded, Problem
 from kvstore.requests.listing.by_key import AFTER_EVERY_KEY, Range, SortedLister
 from kvstore.requests.watch.channels import Channel, Event, Link, Repeats
-from kvstore.requests.watch.cursors import Checkpoint, Cursor
+from kvstore.requests.watch.cursors import Cursor, checkpoint_now
 from kvstore.requests.watch.feed import READ_KEYS, Feed, Place
 from kvstore.requests.watch.logs import READ_LOG, Changes, Since
 from kvstore.requests.watch.losses import Losses
@@ -96,6 +96,7 @@ class Stream:
     _link: Link
     _first_batch: int
     _jumps: int
+    _epoch: int
     _owed_since: float
 
     def __init__(self, watches: Watches, channel: Channel, cursor: Cursor | None, heartbeat_s: float) -> None:
@@ -104,9 +105,7 @@ class Stream:
         self._heartbeat_s = heartbeat_s
         self._owed: dict[NodeId, int] = {}
         self._check_served()
-        topology = self._mesh.membership.topology
-        now = Checkpoint(self._mesh.clock.now_ms(), topology.epoch, len(topology.removed))
-        self.cursor = cursor or self._feed.place.cursor._replace(checkpoint=now)
+        self.cursor = cursor or self._feed.place.cursor._replace(checkpoint=checkpoint_now(self._mesh))
 
     async def existing(self) -> AsyncIterator[list[Event]]:
         for prefix in self._channel.prefixes:
@@ -128,6 +127,7 @@ class Stream:
                 yield update
             missed = _keys_from(link)
         self._link, self._jumps, self._owed_since = self._channel.tail, place.jumps, self._mesh.loop.time()
+        self._epoch = place.cursor.epoch
         self._first_batch = self._feed.join(self._channel, missed)
 
     async def next_update(self) -> Update | None:
@@ -144,8 +144,8 @@ class Stream:
                 raise NotReady(
                     "the watcher has fallen behind, or its events could not be read; resume the watch"
                 )
-            if self.cursor.lost and self.cursor.epoch != self._feed.place.cursor.epoch:
-                return None  # The lost logs may have come to share an arc.
+            if (self.cursor.lost or self._owed) and self._feed.place.cursor.epoch != self._epoch:
+                return None  # Lost logs may have come to share an arc, and owed ones may have gone.
             is_due = loop.time() >= self._owed_since + OWED_CHECK_S
             can_pay = is_due and any(map(self._feed.follows, self._owed))
             if can_pay or self._feed.place.jumps != self._jumps:
@@ -170,13 +170,10 @@ class Stream:
             offsets = {**offsets, **self._owed}
         if self._owed or not checkpoint.at_ms:
             checkpoint = self.cursor.checkpoint
-        self.cursor = Cursor(offsets, checkpoint, self.cursor.epoch, self.cursor.lost)
+        epoch = max(place.cursor.epoch, self.cursor.epoch)
+        self.cursor = Cursor(offsets, checkpoint, epoch, self.cursor.lost)
 
     async def _reach(self, place: Place) -> AsyncIterator[Update]:
-        # A node that is behind would drop the offsets of members that it does not know.
-        if place.cursor.epoch < self.cursor.epoch:
-            raise NotReady("this node has yet to hear of a ring change; try again")
-        self.cursor = self.cursor._replace(epoch=place.cursor.epoch)
         targets, repeats = place.cursor.offsets, Repeats()
         offsets = {node: self.cursor.offsets.get(node, 0) for node in targets}
         silent = {node for node in targets if not self._feed.follows(node)}
@@ -208,6 +205,9 @@ class Stream:
         self._owed = {node: at for node, at in offsets.items() if at is not None and is_behind(node)}
         if not self._feed.covers(targets.keys() - self._owed):
             raise NotReady("too few members answer to resume the watch; try again")
+        if place.cursor.epoch < self.cursor.epoch:  # This node may have yet to hear of some members.
+            held = self.cursor.offsets.items()
+            self._owed |= {node: at for node, at in held if node not in targets and at is not None}
         self._move_to(place)
 
     def _note_losses(self, offsets: dict[NodeId, int | None]) -> None:
