@@ -5,6 +5,8 @@ from collections import deque
 from heapq import heappop, heappush
 from itertools import count
 
+STEPS_AT_ONCE_MAX = 1_000_000  # More than this without any time passing is an endless loop.
+
 
 class Scheduler:
     def __init__(self):
@@ -17,11 +19,11 @@ class Scheduler:
 
     def run_until(self, future):
         ready, timers, errors, done = self.ready, self.timers, self.errors, future.done
-        running, steps = None, 0
+        running, steps, steps_max = None, 0, STEPS_AT_ONCE_MAX
         try:
             while not (done() or errors):
                 if not ready:
-                    self.now = timers[0][0]
+                    self.now, steps_max = timers[0][0], steps + STEPS_AT_ONCE_MAX
                     while timers and timers[0][0] == self.now:
                         ready.append(heappop(timers)[2])
                 event = ready.popleft()
@@ -34,6 +36,7 @@ class Scheduler:
                 if loop is not running:
                     asyncio._set_running_loop(running := loop)
                 steps += 1
+                assert steps < steps_max, f"time stands still at {self.now:.3f}, in {callback}"
                 if context is None:
                     callback(*args)
                 else:

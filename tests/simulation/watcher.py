@@ -102,6 +102,7 @@ class Watcher:
             ]
             if not found or world.now > deadline:
                 return found + self.revivals
+            await asyncio.sleep(0.01)  # A refusal by a lone node takes no time.
 
     def _take(self, update, service):
         for event in update.events:
