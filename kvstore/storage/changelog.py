@@ -36,10 +36,7 @@ class ChangeLog:
     @property
     def floor(self) -> int:
         if (stored := self._store.get(FLOOR)) is None:
-            self._store.check_writable()  # Or each try on a full disk would use up an era.
-            era = self._next_era()
-            self._store.save("eras", (era + 1).to_bytes(2))
-            self._store.write([(FLOOR, stored := (era << ERA_BITS).to_bytes(8))])
+            self._store.write([(FLOOR, stored := self._start_of_era())])
             self.forget()
         return int.from_bytes(stored)
 
@@ -54,11 +51,16 @@ class ChangeLog:
         """Where the log began after the last wipe."""
         return int.from_bytes(self._store.load("origin") or b"")
 
+    def begin_era(self) -> None:
+        """Before the stored log is deleted, so that no offset is used twice."""
+        era = int.from_bytes(self._store.load("eras") or b"")
+        self._store.save("eras", (era + 1).to_bytes(2))
+
     def wipe_with_the_store(self) -> None:
-        era = self._next_era()
+        self.begin_era()
         self._store.wipe()
-        if era:  # Saved second, or a crash could let a later loss pass for this wipe.
-            self._store.save("origin", (era << ERA_BITS).to_bytes(8))
+        # Saved last, or a crash could leave the old log below it.
+        self._store.save("origin", self._start_of_era())
 
     def entry(self, keys: list[bytes]) -> Change:
         """To be written at once."""
@@ -93,5 +95,5 @@ class ChangeLog:
         self._head = None
         self._heads.clear()
 
-    def _next_era(self) -> int:
-        return int.from_bytes(self._store.load("eras") or b"")
+    def _start_of_era(self) -> bytes:
+        return (int.from_bytes(self._store.load("eras") or b"") << ERA_BITS).to_bytes(8)

@@ -107,7 +107,10 @@ class Records:
         self.apply([(position, record, None) for position, record in rows], is_news=False)
 
     def wipe(self) -> None:
-        self.changes.wipe_with_the_store()
+        if self._is_level_2():
+            self.changes.wipe_with_the_store()
+        else:
+            self._store.wipe()
 
     def apply(self, edits: Sequence[Edit], *, is_news: bool = True) -> None:
         changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]
@@ -128,6 +131,9 @@ class Records:
         if self._counted_below is None:
             return True
         if not self._counted_below:
+            self._store.check_writable()  # Or each try on a full disk would use up an era.
+            if self._is_level_2():
+                self.changes.begin_era()
             self._store.delete_ranges(
                 [whole(it) for it in (PURGEABLE, JOURNAL, LEAVES, INDEX, CHANGES, MARKS)]
             )

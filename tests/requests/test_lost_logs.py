@@ -10,7 +10,6 @@ from cluster.errors import CallFailed
 from kvstore.http.watch import WatchRoutes
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import CursorExpired, NotReady
-from kvstore.storage.changelog import ERA_BITS
 from tests.simulation.world import STRICT, scenario
 
 
@@ -73,23 +72,21 @@ async def test_a_joiner_that_was_dropped_and_wiped_has_lost_no_log(world):
 
 
 @scenario()
-async def test_a_full_disk_uses_up_no_eras_of_the_log(world):
+async def test_a_log_that_begins_on_a_full_disk_has_lost_nothing(world):
     (lone,) = await world.found(1)
 
-    async def wipe_and_read(node):
-        first_era = node.records.changes.floor >> ERA_BITS
+    async def wipe_and_begin(node):
+        log = node.records.changes
         node.records.wipe()
-        await node.store.maintain()
-        await asyncio.sleep(0.02)  # For its sync.
         lone.disk.full = True
-        for _ in range(100):
-            with pytest.raises(CallFailed):
-                node.records.changes.entry([b"k"])
+        with pytest.raises(CallFailed):
+            log.entry([b"k"])
         lone.disk.full = False
         await asyncio.sleep(2)
-        return (node.records.changes.floor >> ERA_BITS) - first_era
+        return log.floor, log.origin
 
-    assert await lone.call(wipe_and_read) <= 2
+    floor, origin = await lone.call(wipe_and_begin)
+    assert floor == origin > 0
 
 
 @scenario(seeds=5, change_retention_s=5)
