@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import httpx
 
 from tests.support.api import watching
+from tests.support.processes import wait_until
 
 VISIT_S = 2
 PATIENCE_S = 45
@@ -26,6 +27,9 @@ class Watcher:
 
     def __enter__(self):
         self._thread.start()
+        wait_until(
+            lambda: self._cursor
+        )  # A watch that begins among the faults may lack a log from the start.
         return self
 
     def __exit__(self, *_):
