@@ -53,8 +53,7 @@ class ChangeLog:
 
     def begin_era(self) -> None:
         """Before the stored log is deleted, so that no offset is used twice."""
-        era = int.from_bytes(self._store.load("eras") or b"")
-        self._store.save("eras", (era + 1).to_bytes(2))
+        self._store.save("eras", (self._era() + 1).to_bytes(2))
 
     def wipe_with_the_store(self) -> None:
         self.begin_era()
@@ -95,5 +94,8 @@ class ChangeLog:
         self._head = None
         self._heads.clear()
 
+    def _era(self) -> int:
+        return int.from_bytes(self._store.load("eras") or b"")
+
     def _start_of_era(self) -> bytes:
-        return (int.from_bytes(self._store.load("eras") or b"") << ERA_BITS).to_bytes(8)
+        return (self._era() << ERA_BITS).to_bytes(8)

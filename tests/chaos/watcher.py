@@ -27,9 +27,8 @@ class Watcher:
 
     def __enter__(self):
         self._thread.start()
-        wait_until(
-            lambda: self._cursor
-        )  # A watch that begins among the faults may lack a log from the start.
+        # A watch that begins among the faults may lack a log from the start.
+        wait_until(lambda: self._cursor)
         return self
 
     def __exit__(self, *_):

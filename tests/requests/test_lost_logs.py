@@ -49,6 +49,18 @@ async def cursor_at_ready(via, cursor=None):
     pytest.fail("the watch never got ready")
 
 
+async def add_ballast(via, kilobytes):
+    """So that a throttled move takes a while."""
+    await asyncio.gather(*(via.put(f"ballast/{index}", bytes(1000)) for index in range(kilobytes)))
+
+
+async def die_while_joining(world):
+    joiner = world.machine("a").start()
+    await world.until(joiner.stored_keys)
+    joiner.lose_power()
+    return joiner
+
+
 @scenario(seeds=3)
 async def test_a_new_watch_waits_for_a_member_that_is_only_slow(world):
     via, slow, _ = await world.found(3)
@@ -59,15 +71,14 @@ async def test_a_new_watch_waits_for_a_member_that_is_only_slow(world):
 @scenario(rebalance_rate=1000, give_up_move_after_s=2)
 async def test_a_joiner_that_was_dropped_and_wiped_has_lost_no_log(world):
     via, *_ = await world.found(3)
-    await asyncio.gather(*(via.put(f"ballast/{index}", bytes(1000)) for index in range(20)))
+    await add_ballast(via, 20)
     cursor = await cursor_at_ready(via)
-    joiner = world.machine("a").start()
-    await world.until(joiner.stored_keys)
-    joiner.lose_power()
+    joiner = await die_while_joining(world)
+    first_origin = world.nodes[-1].records.changes.origin
     await world.until(lambda: via.topology.stable)
     joiner.start()
     await world.settle()
-    assert joiner.node.records.changes.floor
+    assert joiner.node.records.changes.floor > first_origin
     assert not (await cursor_at_ready(via, cursor)).lost
 
 
@@ -99,7 +110,8 @@ async def test_a_node_that_missed_joins_keeps_the_joiners_in_a_cursor(world):
         await via.put(f"k{index}", b"v")
         await asyncio.sleep(0.5)
         cursor = await cursor_at_ready(via, cursor)
-    assert all(joiner.node.records.changes.floor for joiner in joiners)
+    logs = [joiner.node.records.changes for joiner in joiners]
+    assert all(log.floor > log.origin for log in logs)
     stale.start()
     cursor = await cursor_at_ready(stale, cursor)
     assert not (await cursor_at_ready(via, cursor)).lost
@@ -137,7 +149,7 @@ async def test_a_watch_with_a_lost_log_outlasts_an_outage_and_the_replacement_of
 @scenario(rebalance_rate=1000)
 async def test_a_watch_ends_as_soon_as_two_lost_logs_come_to_share_an_arc(world):
     one, via, leaver, other = await world.found(4)
-    await asyncio.gather(*(via.put(f"ballast/{index}", bytes(1000)) for index in range(100)))
+    await add_ballast(via, 100)
     watch, _ = await watch_without(world, via, [one, other])
     assert not watch.done()
     await via.admin("leave", leaver.name, force=True)
@@ -150,10 +162,8 @@ async def test_a_watch_ends_as_soon_as_two_lost_logs_come_to_share_an_arc(world)
 @scenario(rebalance_rate=1000, give_up_move_after_s=5)
 async def test_a_joiner_that_was_dropped_is_no_longer_a_lost_log(world):
     via, *_ = await world.found(3)
-    await asyncio.gather(*(via.put(f"ballast/{index}", bytes(1000)) for index in range(20)))
-    joiner = world.machine("a").start()
-    await world.until(joiner.stored_keys)
-    joiner.lose_power()
+    await add_ballast(via, 20)
+    await die_while_joining(world)
     cursor = await cursor_at_ready(via, await cursor_at_ready(via))
     assert cursor.lost
     await world.until(lambda: via.topology.stable)
