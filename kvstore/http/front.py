@@ -15,7 +15,7 @@ from http import HTTPStatus
 from time import monotonic, time
 from typing import cast
 
-from kvstore.http import exchange, kv
+from kvstore.http import exchange, guards, kv
 from kvstore.http.access import grant_of
 from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
 from kvstore.http.general import SLICE_BYTES, GeneralHandler, GeneralServer
@@ -44,7 +44,7 @@ _METHODS = {b"GET": "GET", b"PUT": "PUT", b"DELETE": "DELETE"}
 class HttpConnection(Connection):
     _transport: asyncio.Transport
     _read: Read
-    _if_none_match: str | None
+    _read_condition: kv.ReadCondition | None
     _write: Write | Atomic
 
     def __init__(
@@ -149,6 +149,8 @@ class HttpConnection(Connection):
         queue = self._admission.reads if is_get else self._admission.writes
         try:
             grant = grant_of(router.access, headers, Role.READ if is_get else Role.WRITE)
+            if headers.guards:
+                guards.check_guards(headers.guards, guards.OF_A_READ if is_get else guards.OF_A_WRITE)
         except Problem:
             return False
         if is_get and not router.key_budget.has_room:
@@ -158,8 +160,9 @@ class HttpConnection(Connection):
             return True
         try:
             if is_get:
+                self._read_condition = kv.read_condition_in(headers)
                 self._read = self._keys.start_read(grant, tail, query)
-                self._read.on_done, self._if_none_match = self._end_read, headers.if_none_match
+                self._read.on_done = self._end_read
                 router.key_budget.enter()
             else:
                 self._write = self._keys.start_write(
@@ -179,7 +182,7 @@ class HttpConnection(Connection):
         now = monotonic()
         self._admission.reads.leave(now - self.active_at, now)
         self._router.load.requests -= 1
-        answer = self._keys.answer_read(self._read, outcome, self._if_none_match)
+        answer = self._keys.answer_read(self._read, outcome, self._read_condition)
         del self._read
         self._router.key_budget.leave(len(answer.body))
         if len(answer.body) <= SMALL_ANSWER_BYTES:

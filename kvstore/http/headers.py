@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from kvstore.http.guards import guards_among
 from kvstore.model.problems import BadRequest, NotImplementedYet
 
 _SINGLE = ("authorization", "content-type", "host", "kv-context", "origin")
@@ -19,7 +20,7 @@ class Headers(msgspec.Struct, gc=False):
     content_encoding: str
     if_match: str | None
     if_none_match: str | None
-    has_date_condition: bool
+    guards: tuple[str, ...]  # The names of the headers that the route must honour or refuse.
     last_event_id: str
 
 
@@ -49,6 +50,6 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         content_encoding=found.get("content-encoding", ""),
         if_match=found.get("if-match"),
         if_none_match=found.get("if-none-match"),
-        has_date_condition="if-unmodified-since" in found,
+        guards=guards_among(found),
         last_event_id=found.get("last-event-id", ""),
     )

@@ -1,6 +1,7 @@
 """The routes for one key at a time. The lean front and aiohttp both serve keys through this."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from kvstore.http.answers import Answer, problem_answer
 from kvstore.http.exchange import Exchange
@@ -9,8 +10,9 @@ from kvstore.http.params import key_in_path, needs_context, query_of
 from kvstore.http.results import quorum_met, timestamp, why_no_value, why_refused
 from kvstore.model.atomic import Condition, Effect
 from kvstore.model.grants import Grant, Role
-from kvstore.model.problems import BadRequest, NotImplementedYet, Problem
+from kvstore.model.problems import BadRequest, PreconditionFailed, Problem
 from kvstore.model.tags import condition_of, etag, is_current
+from kvstore.model.versions import Version
 from kvstore.requests.admission import SMALL_BYTES_MAX
 from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.quorum import DEFAULT_QUORUM, Quorum
@@ -31,6 +33,17 @@ _INCREMENT_PARAMETERS = (*_TOUCH_PARAMETERS, "by", "min", "max")
 _query_of = lru_cache(maxsize=256)(query_of)  # A client sends the same few again and again.
 
 
+class ReadCondition(NamedTuple):
+    if_match: Condition | None
+    if_none_match: str | None
+
+
+def read_condition_in(headers: Headers) -> ReadCondition | None:
+    if not headers.guards:
+        return None
+    return ReadCondition(condition_of(headers.if_match, None), headers.if_none_match)
+
+
 class KeyRoutes:
     def __init__(self, service: Service, stats: Stats) -> None:
         self._service = service
@@ -43,14 +56,16 @@ class KeyRoutes:
                 if (query := exchange.query(WAITING_GET_PARAMETERS))
                 else DEFAULT_QUORUM
             )
+            condition = read_condition_in(exchange.headers)
             read = self._service.get(exchange.grant, key_in_path(exchange.tail), quorum)
-            return self.answer_read(read, await read.ended(), exchange.headers.if_none_match)
+            return self.answer_read(read, await read.ended(), condition)
 
     async def get_local(self, exchange: Exchange) -> Answer:
         exchange.query()
-        key = key_in_path(exchange.tail)
+        key, condition = key_in_path(exchange.tail), read_condition_in(exchange.headers)
         reading = self._service.get_local(exchange.grant, key)
-        return self._show(key.encode(), reading, {})
+        answer = self._show(key.encode(), reading, {})
+        return _conditional(answer, reading.versions, condition) if condition else answer
 
     async def write(self, exchange: Exchange) -> Answer:
         """PUT and DELETE."""
@@ -100,7 +115,7 @@ class KeyRoutes:
     ) -> Write | Atomic:
         """With no value, it is a delete."""
         service, key, context = self._service, key_in_path(tail), headers.context
-        condition = _condition_in(headers)
+        condition = condition_of(headers.if_match, headers.if_none_match)
         quorum, required, ttl = DEFAULT_QUORUM, False, None
         if raw_query:
             query = _query_of(raw_query, _DELETE_PARAMETERS if value is None else _PUT_PARAMETERS)
@@ -121,15 +136,11 @@ class KeyRoutes:
             condition=condition,
         )
 
-    def answer_read(self, read: Read, outcome: Reading | Problem, if_none_match: str | None) -> Answer:
+    def answer_read(self, read: Read, outcome: Reading | Problem, condition: ReadCondition | None) -> Answer:
         if isinstance(outcome, Problem):
             return problem_answer(outcome)
         answer = self._show(read.key, outcome, {"KV-Quorum": quorum_met(outcome, self._stats)})
-        if if_none_match and answer.status == 200 and is_current(if_none_match, outcome.versions):
-            return Answer(
-                304, {name: it for name, it in answer.headers.items() if not name.startswith("Content-")}
-            )
-        return answer
+        return _conditional(answer, outcome.versions, condition) if condition else answer
 
     def answer_write(self, write: Write | Atomic, outcome: Written | Effect | Problem) -> Answer:
         if isinstance(outcome, Problem):
@@ -177,15 +188,22 @@ class KeyRoutes:
         return Answer(200, headers, version.value)
 
 
-def _condition_in(headers: Headers) -> Condition | None:
-    if headers.has_date_condition:
-        raise NotImplementedYet("a write cannot depend on a date; send If-Match with the key's ETag")
-    return condition_of(headers.if_match, headers.if_none_match)
+def _conditional(answer: Answer, versions: list[Version], condition: ReadCondition) -> Answer:
+    """Apply a read's condition to its answer. As RFC 9110 orders, a 404 or a 409 stays what it is."""
+    if answer.status != 200:
+        return answer
+    headers = {name: it for name, it in answer.headers.items() if not name.startswith("Content-")}
+    if condition.if_match and not condition.if_match.holds(versions):
+        problem = PreconditionFailed("the key's ETag is not among those of If-Match", etag=headers["ETag"])
+        return problem_answer(problem, headers)
+    if condition.if_none_match and is_current(condition.if_none_match, versions):
+        return Answer(304, headers)
+    return answer
 
 
 async def _atomic_request(
     exchange: Exchange, allowed: tuple[str, ...]
 ) -> tuple[dict[str, str], Condition | None]:
-    if await exchange.body(SMALL_BYTES_MAX, "the body") or exchange.headers.context is not None:
-        raise BadRequest("this request takes no body and no KV-Context; its parameters go in the query")
-    return exchange.query(allowed), _condition_in(exchange.headers)
+    if await exchange.body(SMALL_BYTES_MAX, "the body"):
+        raise BadRequest("this request takes no body; its parameters go in the query")
+    return exchange.query(allowed), condition_of(exchange.headers.if_match, exchange.headers.if_none_match)

@@ -23,6 +23,7 @@ from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, answer, problem_ans
 from kvstore.http.batch import BatchRoute
 from kvstore.http.bulk import BulkRoutes
 from kvstore.http.exchange import Exchange
+from kvstore.http.guards import ETAG_CONDITIONS, OF_A_READ, OF_A_WRITE, check_guards
 from kvstore.http.headers import headers_of
 from kvstore.http.metrics import Metrics
 from kvstore.http.views import ViewRoutes
@@ -43,6 +44,7 @@ class Endpoint(NamedTuple):
     handler: Handler
     role: Role
     budget: FetchBudget | None = None  # For a route that fetches values.
+    guards: frozenset[str] = frozenset()  # Those that it honours. Any other is refused.
 
 
 class Router:
@@ -52,17 +54,17 @@ class Router:
         self.access, self.admission, self.load = access, service.admission, load
         self.keys = keys = kv.KeyRoutes(service, node.stats)
         bulk, views = BulkRoutes(service, node.stats), ViewRoutes(node, offload)
-        write = Endpoint(keys.write, Role.WRITE)
+        write = Endpoint(keys.write, Role.WRITE, guards=OF_A_WRITE)
         new_budget = partial(FetchBudget, node.settings.request_timeout_s)
         self.key_budget = new_budget()
         watch = WatchRoutes(service, access, node.stats)
         get = partial(watch.polled, partial(_run, Endpoint(keys.get, Role.READ, self.key_budget)))
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
-            kv.ROUTE: {**_readable(get), "PUT": write, "DELETE": write},
-            "/v1/increment/": {"POST": Endpoint(keys.increment, Role.WRITE)},
-            "/v1/touch/": {"POST": Endpoint(keys.touch, Role.WRITE, new_budget())},
-            "/v1/local/": _readable(keys.get_local),
+            kv.ROUTE: {**_readable(get, guards=OF_A_READ), "PUT": write, "DELETE": write},
+            "/v1/increment/": {"POST": Endpoint(keys.increment, Role.WRITE, guards=ETAG_CONDITIONS)},
+            "/v1/touch/": {"POST": Endpoint(keys.touch, Role.WRITE, new_budget(), ETAG_CONDITIONS)},
+            "/v1/local/": _readable(keys.get_local, guards=OF_A_READ),
             "/v1/locate/": _readable(views.locate),
             "/v1/admin/": {"POST": Endpoint(AdminRoute(node).post, Role.ADMIN)},
             "/v1/batch": {
@@ -109,6 +111,8 @@ class Router:
             try:
                 headers = headers_of(request.raw_headers)
                 grant = grant_of(self.access, headers, endpoint.role if endpoint else Role.NONE)
+                if endpoint:
+                    check_guards(headers.guards, endpoint.guards)
                 exchange = Exchange(
                     request,
                     *_tail_and_query(path[len(route) :], raw_query, route),
@@ -184,6 +188,9 @@ async def _run(endpoint: Endpoint, exchange: Exchange) -> Answer:
 
 
 def _readable(
-    handler: Handler, role: Role = Role.READ, budget: FetchBudget | None = None
+    handler: Handler,
+    role: Role = Role.READ,
+    budget: FetchBudget | None = None,
+    guards: frozenset[str] = frozenset(),
 ) -> dict[str, Endpoint]:
-    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, budget))
+    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, budget, guards))

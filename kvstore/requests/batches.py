@@ -55,8 +55,8 @@ class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
             raise BadRequest("only an increment takes by, min and max")
         if self.op == "get" and self.if_match is not None:
             raise BadRequest("a get takes if_none_match, but no if_match")
-        if self.op in ("increment", "touch") and self.context is not None:
-            raise BadRequest("an atomic operation takes no context")
+        if self.op not in ("put", "delete") and self.context is not None:
+            raise BadRequest("only a put or a delete takes a context")
 
 
 class Defaults(msgspec.Struct, frozen=True):
