@@ -46,10 +46,17 @@ class StateStore(Protocol):
     def failures(self) -> int:
         """How often the disk has failed. Each time, writes that were not yet synced may have been lost."""
 
+    @property
+    def progress(self) -> int:
+        """Rises with each sync, and is stored by it. Only an older copy of the data has less."""
+
     def load(self, name: str) -> bytes | None: ...
 
     def save(self, name: str, value: bytes) -> None:
         """Never raises: a failure shows in the next `after_sync`."""
+
+    def note(self, name: str, value: bytes) -> None:
+        """Save a value that may be lost, without causing a sync. Never raises."""
 
     def mark_level(self, level: int) -> None:
         """Before any later write, make releases below this feature level refuse the data. Never raises."""

@@ -10,7 +10,7 @@ from cluster.placement.ring import Member, NodeId, Ring
 
 State = Literal["joining", "normal", "leaving"]
 
-LEVEL = 2  # The highest feature level that this release knows.
+LEVEL = 3  # The highest feature level that this release knows.
 
 # From level 2 on, the fields are wrapped in an array of one. The first release cannot read that, and so
 # cannot join such a cluster, or pass its topology on without the fields that it does not know.

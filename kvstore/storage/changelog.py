@@ -17,6 +17,7 @@ from kvstore.storage.store import Store
 FLOOR = MARKS + b"changes"  # The entries up to this offset are gone.
 BYTES_MAX = 1 << 30
 ERA_BITS = 48
+FORGOTTEN_ERAS = 32
 ENTRY_BYTES = 16  # About what one takes besides its keys.
 TRIMS_PER_RETENTION = 16
 
@@ -54,6 +55,10 @@ class ChangeLog:
     def begin_era(self) -> None:
         """Before the stored log is deleted, so that no offset is used twice."""
         self._store.save("eras", (self._era() + 1).to_bytes(2))
+
+    def skip_forgotten_eras(self) -> None:
+        """A directory from the past does not know how many began after it was copied."""
+        self._store.save("eras", (self._era() + FORGOTTEN_ERAS).to_bytes(2))
 
     def wipe_with_the_store(self) -> None:
         self.begin_era()

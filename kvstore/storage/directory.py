@@ -2,6 +2,7 @@
 
 FORMAT   the version of the format
 NODE     a second copy of the named values, so that no damage to the database costs the node its identity
+ORIGIN   with the file `anchor-*`, shows whether the directory has been copied
 db/      the database
 damaged/ the tables that the last salvage could not read whole; nothing needs them
 """
@@ -20,7 +21,7 @@ import msgspec
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2  # The latest that this release reads. A directory has that of its cluster's level.
+FORMAT = 3  # The latest that this release reads. A directory has that of its cluster's level.
 FORMAT_FILE = "FORMAT"
 NODE_FILE = "NODE"
 DATABASE = "db"
@@ -64,11 +65,11 @@ class DataDirectory:
         return msgspec.msgpack.decode(content, type=NodeFile) if content else None
 
     def write_node_file(self, state: Mapping[bytes, bytes]) -> None:
-        self._replace(NODE_FILE, sealed(msgspec.msgpack.encode(NodeFile(self.format, dict(state)))))
+        self.replace_file(NODE_FILE, sealed(msgspec.msgpack.encode(NodeFile(self.format, dict(state)))))
 
     def write_format(self, version: int, *, mending: bool = False) -> None:
         mending &= version == 1
-        self._replace(FORMAT_FILE, f"{version}{MENDING if mending else ''}\n".encode())
+        self.replace_file(FORMAT_FILE, f"{version}{MENDING if mending else ''}\n".encode())
         self.format, self.marked_as_mending = version, mending
 
     def new_workshop(self) -> Path:
@@ -106,7 +107,7 @@ class DataDirectory:
         else:
             raise DirectoryError(
                 f"{file} is {_fault_of(text)}, and no {NODE_FILE} file says what it held; if this is a "
-                "node's directory, write its cluster's level (1 or 2) into it, and if not, use an empty one"
+                "node's directory, write its cluster's level (1, 2 or 3) into it, and if not, use an empty one"
             )
         if self.format > FORMAT:
             raise DirectoryError(
@@ -121,7 +122,7 @@ class DataDirectory:
             following.rename(self.database)
             self._sync()
 
-    def _replace(self, name: str, content: bytes) -> None:
+    def replace_file(self, name: str, content: bytes) -> None:
         draft = self.path / f"{name}.new"
         with draft.open("wb") as file:
             file.write(content)

@@ -79,6 +79,9 @@ class Records:
     def warm(self, positions: Iterable[bytes]) -> Awaitable[None] | None:
         return self._store.warm(RECORDS + position for position in positions)
 
+    def are_synced(self, positions: Iterable[bytes]) -> bool:
+        return self._store.are_synced(RECORDS + position for position in positions)
+
     def get_unvouched(self, position: bytes) -> bytes | None:
         return self._store.get(RECORDS + position)
 

@@ -10,11 +10,14 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
+import msgspec
+
 from cluster.errors import CallFailed, Reason
 from cluster.ports import SyncCallback
 from kvstore.stats import Stats
 from kvstore.storage.disk import (
     DATA_SPACES,
+    EVERY_KEY,
     LOSS,
     STATE,
     Change,
@@ -23,6 +26,7 @@ from kvstore.storage.disk import (
     DiskError,
     DiskStalled,
     KeyRange,
+    Loss,
     end_of,
     whole,
 )
@@ -30,10 +34,13 @@ from kvstore.storage.disk import (
 log = logging.getLogger(__name__)
 
 WAITERS_MAX = 20_000
+UNSYNCED_KEYS_MAX = 1_000_000
 HOT_KEYS_MAX = 4096
 HOT_VALUE_BYTES_MAX = 2048
 PEEKED_BYTES_MAX = 16 << 10
 SALVAGE_PAUSE_S = 10.0  # After one that failed.
+
+_PROGRESS = STATE + b"progress"
 
 
 def stored_state(disk: Disk, name: str) -> bytes:
@@ -58,6 +65,10 @@ class Store:
         self._hot: dict[bytes, bytes | None] = {}  # Recent reads. Emptied when full, which costs least.
         self._wipes = self._wipes_syncing = self._wipes_synced = 0
         self._dirty = False
+        self.progress = int.from_bytes(self._state.get(_PROGRESS, b""))  # The syncs that have ever ended.
+        self._progress_syncing = self.progress
+        self._keys_waiting: set[bytes] = set()  # Written since the last sync began.
+        self._keys_syncing: set[bytes] = set()
         self._waiting: list[SyncCallback] = []  # For the next sync.
         self._syncing: list[SyncCallback] | None = None  # For the one that runs.
         self._sync_started = 0.0
@@ -81,6 +92,13 @@ class Store:
         if value is None or len(value) <= HOT_VALUE_BYTES_MAX:
             self._hot[key] = value
         return value
+
+    def are_synced(self, keys: Iterable[bytes]) -> bool:
+        """Whether what `get` returns for these keys would outlast a loss of power."""
+        if not (self._keys_waiting or self._keys_syncing):
+            return True
+        keys = list(keys)
+        return self._keys_waiting.isdisjoint(keys) and self._keys_syncing.isdisjoint(keys)
 
     def warm(self, keys: Iterable[bytes]) -> Awaitable[None] | None:
         """Something to wait for, unless `get` can have all these keys without waiting for the disk."""
@@ -116,6 +134,7 @@ class Store:
         self.check_writable()
         for key, _ in changes:
             self._hot.pop(key, None)
+            self._keys_waiting.add(key)
         try:
             if self._state_unwritten:
                 self._write_state()
@@ -138,7 +157,7 @@ class Store:
     def check_writable(self) -> None:
         if self.problem:
             raise CallFailed(Reason.STORAGE, self.problem)
-        if len(self._waiting) >= WAITERS_MAX:
+        if len(self._waiting) >= WAITERS_MAX or len(self._keys_waiting) >= UNSYNCED_KEYS_MAX:
             raise CallFailed(Reason.BUSY, "its disk is too far behind")
 
     def wipe(self) -> None:
@@ -163,6 +182,20 @@ class Store:
             self.write([(key, value)])
         except CallFailed:
             self._state_unwritten = True
+
+    def note(self, name: str, value: bytes) -> None:
+        """Save a value that may be lost. It causes no sync, and reaches the disk with the next one."""
+        key = STATE + name.encode()
+        if not self.problem:
+            with suppress(DiskError):  # A failing disk shows in the next write.
+                self._disk.write([(key, value)])
+                self._state[key] = value
+
+    def declare_all_lost(self, cause: str) -> None:
+        """Treat every key as one that damage may have cost."""
+        self.save("loss", msgspec.msgpack.encode(Loss(cause, [EVERY_KEY])))
+        self.failures += 1
+        self._reload()
 
     def mark_level(self, level: int) -> None:
         if level > self._format:  # Each level has the format of its number.
@@ -303,15 +336,26 @@ class Store:
         if self._waiting and self._syncing is None:
             self._syncing, self._waiting, self._dirty = self._waiting, [], False
             self._sync_started, self._wipes_syncing = self._loop.time(), self._wipes
+            self._keys_syncing |= self._keys_waiting
+            self._keys_waiting = set()
+            self._write_progress()
             state = dict(self._state) if self._state_uncopied and not self._state_unwritten else None
             self._state_uncopied &= state is None
             self._disk.sync(self._on_synced, state)
+
+    def _write_progress(self) -> None:
+        """An older copy of the directory has a lower count, which is how the other members can tell."""
+        following = self._progress_syncing + 1
+        with suppress(DiskError):  # A failing disk shows in the next write.
+            self._disk.write([(_PROGRESS, following.to_bytes(8))])
+            self._state[_PROGRESS], self._progress_syncing = following.to_bytes(8), following
 
     def _on_synced(self, error: DiskError | None) -> None:
         self._stats.on_sync(self._loop.time() - self._sync_started)
         failure = self._fail(error, even_a_stall=True) if error else None
         if not error:
-            self._wipes_synced = self._wipes_syncing
+            self._wipes_synced, self.progress = self._wipes_syncing, self._progress_syncing
+            self._keys_syncing = set()
         else:
             self._state_uncopied = True
         callbacks, self._syncing = self._syncing or [], None
