@@ -53,7 +53,7 @@ def lead(client: kvstore.Client, group: str, work: Callable[[int], bool]) -> Non
 
 def main(url: str = "http://127.0.0.1:7001") -> None:
     name = secrets.token_hex(4)
-    with kvstore.Client(url, strict=True) as client, ThreadPoolExecutor(12) as pool:
+    with kvstore.Client(url) as client, ThreadPoolExecutor(12) as pool:
 
         def successes(count: int, attempt: Callable[[], object]) -> int:
             return sum(map(bool, pool.map(lambda _: attempt(), range(count))))

@@ -42,8 +42,7 @@ def _key(session_id: str) -> str:
 
 
 def main(url: str = "http://127.0.0.1:7001") -> None:
-    # Strict, so that no read after a log-out can miss it.
-    with kvstore.Client(url, strict=True) as client:
+    with kvstore.Client(url) as client:
         sessions = Sessions(client, lifetime_s=3600)
         ada = sessions.log_in("ada")
         print("logged in:", sessions.user(ada))

@@ -65,7 +65,8 @@ class Cart:
 
 
 def main(url: str = "http://127.0.0.1:7001") -> None:
-    with kvstore.Client(url) as client, ThreadPoolExecutor(8) as devices:
+    # A write with a context loses nothing by being sloppy, and succeeds with most of its owners down.
+    with kvstore.Client(url, strict=False) as client, ThreadPoolExecutor(8) as devices:
         cart = Cart(client, uuid.uuid4().hex)
         cart.add("cake")
         changes = [devices.submit(cart.add, item) for item in ["apple", "bread", "milk"] * 5]

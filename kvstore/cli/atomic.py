@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.keys import IfMatch, Key, whole_seconds
+from kvstore.cli.keys import IfMatch, Key, given, whole_seconds
 from kvstore.cli.output import AsJson, print_json, report
 from kvstore.cli.parsing import Exit, duration, fail
 from kvstore.client import Lease
@@ -51,7 +51,7 @@ def touch(
 ) -> None:
     """Set a key's deadline. Exits with 3 if it is absent."""
     with connection.client() as client:
-        entry = client.touch(key, None if ttl == "none" else whole_seconds(ttl), if_match=if_match)
+        entry = client.touch(key, None if ttl == "none" else whole_seconds(ttl), **given(if_match=if_match))
     if entry is None:
         fail(f"the key {key!r} does not exist", Exit.ABSENT)
     if as_json:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from pathlib import Path
@@ -13,7 +14,8 @@ from kvstore.cli.output import printable
 from kvstore.cli.parsing import Exit, fail, flag, flags_first
 from kvstore.client import Client, ConditionFailed, Error, Siblings, Unavailable
 from kvstore.client.clients import DEFAULT_URL
-from kvstore.files import read_secrets
+from kvstore.client.headers import Token
+from kvstore.files import FileError, read_secrets
 
 TIMEOUT_S = 35.0  # Longer than any node's --request-timeout, so that its own explanation arrives.
 
@@ -23,7 +25,7 @@ _EXITS = {Unavailable: Exit.UNAVAILABLE, ConditionFailed: Exit.CONDITION, Siblin
 @dataclass(frozen=True)
 class Connection:
     urls: Sequence[str]
-    token: str | None = field(repr=False)
+    token: Token | None = field(repr=False)
     tls_ca: Path | None
 
     def client(
@@ -69,8 +71,24 @@ def _connection(
     token, token_file, secret, secret_file = flags_first(
         invocation, token=token, token_file=token_file, secret=secret, secret_file=secret_file
     )
-    known = read_secrets("token", token, token_file)[0] or read_secrets("secret", secret, secret_file)[0]
-    return Connection([part.strip() for part in url.split(",")], known[0] if known else None, tls_ca)
+    known = _credential("token", token, token_file) or _credential("secret", secret, secret_file)
+    return Connection([part.strip() for part in url.split(",")], known, tls_ca)
+
+
+def _credential(name: str, given: str | None, path: Path | None) -> Token | None:
+    """A file is read again for each request, since it may be rotated while a command runs."""
+    latest = next(iter(read_secrets(name, given, path)[0]), "")
+    if not (path and path.is_file()):  # A pipe can be read only once.
+        return latest or None
+
+    def current() -> str:
+        nonlocal latest
+        with suppress(FileError):  # It may be missing or empty while it is being replaced.
+            if (found := read_secrets(name, None, path)[0][0]).isprintable():
+                latest = found
+        return latest
+
+    return current
 
 
 def connected(command: Callable[..., None]) -> Callable[..., None]:

@@ -51,7 +51,19 @@ Writes = Annotated[
 IfMatch = Annotated[
     str | None, typer.Option(help="Only if the key has this ETag, or with * any. Else exit 6.")
 ]
-Strict = Annotated[bool, typer.Option("--strict", help="Count only the key's owners, never stand-ins.")]
+Strict = Annotated[
+    bool | None,
+    typer.Option(
+        "--strict/--sloppy",
+        help="Count only the key's owners, or stand-ins too. Default: strict, unless the node has another.",
+        show_default=False,
+    ),
+]
+
+
+def given(**options: str | None) -> dict[str, Any]:
+    """The options that are on the command line. The client refuses None for a guard."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 @connected
@@ -59,9 +71,9 @@ def get(
     connection: Connection,
     key: Key,
     r: Reads = None,
-    strict: Strict = False,
+    strict: Strict = None,
     linearizable: Annotated[
-        bool, typer.Option("--linearizable", help="The latest value, for certain.")
+        bool, typer.Option("--linearizable", help="The latest value, whatever the node's default quorum.")
     ] = False,
     wait: Annotated[
         float | None,
@@ -75,11 +87,13 @@ def get(
     as_json: AsJson = False,
 ) -> None:
     """Print a key's value, byte for byte. Exits with 3 if it is absent, and 4 if it has siblings."""
+    if linearizable and strict is False:
+        fail("pass --linearizable or --sloppy, not both", Exit.USAGE)
     with connection.client() as client:
         try:
             if wait is None and if_none_match is None:
                 entry = client.get(key, r=r, strict=strict, linearizable=linearizable)
-            elif r or strict or linearizable:
+            elif r or strict is not None or linearizable:
                 fail("--wait and --if-none-match take no quorum", Exit.USAGE)
             else:
                 entry = client.wait_for_change(key, if_none_match, timeout=wait or 0)
@@ -118,7 +132,7 @@ def put(
     ] = False,
     content_type: Annotated[str | None, typer.Option(help="Served with the value.")] = None,
     w: Writes = None,
-    strict: Strict = False,
+    strict: Strict = None,
     as_json: AsJson = False,
 ) -> None:
     """Store a value."""
@@ -131,13 +145,12 @@ def put(
         written = client.put(
             key,
             body,
-            context=context,
             ttl=ttl,
             content_type=content_type,
-            if_match=if_match,
             if_absent=if_absent,
             w=w,
             strict=strict,
+            **given(context=context, if_match=if_match),
         )
     if as_json:
         print_json(written)
@@ -152,19 +165,19 @@ def delete(
     context: Context = None,
     if_match: IfMatch = None,
     w: Writes = None,
-    strict: Strict = False,
+    strict: Strict = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete a key, or all keys of a prefix. It is no error if there is none."""
     if key is not None and prefix is None:
         with connection.client() as client:
-            written = client.delete(key, context=context, if_match=if_match, w=w, strict=strict)
+            written = client.delete(key, w=w, strict=strict, **given(context=context, if_match=if_match))
         if as_json:
             print_json(written)
     elif key is not None or prefix is None:
         fail("pass a key or --prefix, and not both", Exit.USAGE)
-    elif (context, if_match, w) != (None, None, None):
-        fail("--prefix takes no --context, --if-match or --w", Exit.USAGE)
+    elif (context, if_match, w) != (None, None, None) or strict is False:
+        fail("--prefix takes no --context, --if-match, --w or --sloppy", Exit.USAGE)
     else:
         _delete_prefix(connection, prefix, yes, as_json)
 

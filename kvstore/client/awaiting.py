@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 import aiohttp
 from yarl import URL
 
+from kvstore.client.headers import CommonHeaders
 from kvstore.client.steps import (
     CONNECT_TIMEOUT_S,
     EVENTS,
@@ -25,8 +26,8 @@ _inherited: list[aiohttp.ClientSession] = []  # A forked child must not close th
 
 
 class AsyncTransport:
-    def __init__(self, headers: Mapping[str, bytes], tls: ssl.SSLContext | None) -> None:
-        self._headers = {name: value.decode() for name, value in headers.items()}
+    def __init__(self, headers: CommonHeaders, tls: ssl.SSLContext | None) -> None:
+        self._headers = headers
         self._tls = tls
         self._sessions: dict[tuple[asyncio.AbstractEventLoop, bool], aiohttp.ClientSession] = {}
         self._process = os.getpid()
@@ -61,14 +62,14 @@ class AsyncTransport:
         answer = await self._session(request.waits).request(
             request.method,
             URL(url + request.target, encoded=True),
-            headers=headers,
+            headers={**{name: value.decode() for name, value in self._headers().items()}, **headers},
             data=body,
             timeout=_timeout_of(timeout_s),
             allow_redirects=False,
             middlewares=(partial(_send_once, url),) if request.is_atomic else None,
             skip_auto_headers=None if body is None else ("Content-Type",),
         )
-        if request.waits and answer.content_type == EVENTS:
+        if request.headers.get("Accept") == answer.content_type == EVENTS:
             return Reply(url, answer.status, answer.headers, b"", _chunks(url, answer))
         async with answer:
             return Reply(url, answer.status, answer.headers, await answer.read())
@@ -84,7 +85,6 @@ class AsyncTransport:
                 connector=aiohttp.TCPConnector(
                     limit=0, limit_per_host=0 if waits else CONNECTIONS_MAX, ssl=self._tls or True
                 ),
-                headers=self._headers,
                 auto_decompress=False,  # A value that was stored compressed comes back as it is.
                 cookie_jar=aiohttp.DummyCookieJar(),
             )

@@ -5,11 +5,12 @@ import os
 import select
 import ssl
 from collections import defaultdict
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import closing, suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from kvstore.client.headers import CommonHeaders
 from kvstore.client.steps import (
     CONNECT_TIMEOUT_S,
     EVENTS,
@@ -28,7 +29,7 @@ _parts_of = lru_cache(maxsize=1024)(urlsplit)
 class BlockingTransport:
     """It needs no lock, since taking a connection from a list and putting it back are atomic."""
 
-    def __init__(self, headers: Mapping[str, bytes], tls: ssl.SSLContext | None) -> None:
+    def __init__(self, headers: CommonHeaders, tls: ssl.SSLContext | None) -> None:
         self._headers, self._tls = headers, tls
         self._idle: dict[str, list[http.client.HTTPConnection]] = defaultdict(list)
         self._process = os.getpid()
@@ -42,7 +43,7 @@ class BlockingTransport:
                 self._write(connection, _parts_of(url).path, request)
             answer = connection.getresponse()
             headers = {name.lower(): value for name, value in answer.headers.raw_items()}
-            if request.waits and headers.get("content-type") == EVENTS:
+            if request.headers.get("Accept") == headers.get("content-type") == EVENTS:
                 return Reply(url, answer.status, headers, b"", _chunks(url, connection, answer))
             reply = Reply(url, answer.status, headers, answer.read())
         except BaseException as error:
@@ -64,7 +65,7 @@ class BlockingTransport:
 
     def _write(self, connection: http.client.HTTPConnection, root: str, request: Request) -> None:
         connection.putrequest(request.method, root + request.target, skip_accept_encoding=True)
-        for headers in (self._headers, request.headers):
+        for headers in (self._headers(), request.headers):
             for name, value in headers.items():
                 connection.putheader(name, value)
         body = request.body

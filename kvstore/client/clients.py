@@ -2,10 +2,9 @@
 
 import asyncio
 import ssl
-import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, closing, suppress
 from datetime import timedelta
 from functools import wraps
 from os import PathLike
@@ -14,13 +13,14 @@ from urllib.parse import urlsplit
 
 from kvstore.client.blocking import BlockingTransport
 from kvstore.client.errors import Unavailable
+from kvstore.client.headers import CommonHeaders, Token, common_headers
+from kvstore.client.holding import held_by_task, held_by_thread
 from kvstore.client.locks import Lease, Lock
 from kvstore.client.models import Event, KeyRange, Quorums, QuorumSize, Reading
 from kvstore.client.operations import Operations
 from kvstore.client.routing import Router
 from kvstore.client.steps import Pause, Reply, Steps
 from kvstore.client.watches import Watch
-from kvstore.release import VERSION
 
 DEFAULT_URL = "http://127.0.0.1:7001"
 
@@ -34,33 +34,30 @@ class _Base:
         self,
         urls: str | Sequence[str] = DEFAULT_URL,
         *,
-        token: str | None = None,
+        token: Token | None = None,
         tls_ca: str | PathLike[str] | None = None,
         timeout: float = 5.0,
         retry_for: float = 15.0,
         route: bool = True,
         r: QuorumSize | None = None,
         w: QuorumSize | None = None,
-        strict: bool = False,
+        strict: bool | None = None,
     ) -> None:
         """Nothing is sent before the first call.
 
         urls: one node or several, as a sequence or separated by commas.
-        token: a client token, or the cluster secret.
+        token: a client token, or the cluster secret, or a function that returns the current one.
         tls_ca: a PEM file with the authority of the nodes' certificates, if the system does not trust it.
         timeout: the seconds that one node may stay silent. Keep it above the nodes' `--request-timeout`.
         retry_for: the seconds after which a call starts no further attempt; each of `urls` gets one.
         route: whether to learn the ring, and so reach owners directly and fail over to any member.
-        r, w, strict: the quorums of calls that name none.
+        r, w, strict: the quorums of calls that name none. `strict=False` lets stand-ins count.
         """
         given = [_checked_url(url) for url in (urls.split(",") if isinstance(urls, str) else urls)]
         if not given:
             raise ValueError("at least one URL is needed")
-        headers = {"User-Agent": f"kvstore/{VERSION}".encode(), "Accept-Encoding": b"identity"}
-        if token is not None:
-            if not (token.strip() and token.strip().isprintable()):
-                raise ValueError("the token must be one line of printable text")
-            headers["Authorization"] = f"Bearer {token.strip()}".encode()
+        headers = common_headers(token)
+        self._token_grace_s = retry_for if callable(token) else 0
         # Loading the authorities is slow.
         uses_tls = tls_ca or any(url.startswith("https:") for url in given)
         self._router = Router(given, follow_ring=route, timeout_s=timeout)
@@ -68,7 +65,7 @@ class _Base:
         self._operations = Operations(self._router, retry_for, Quorums(r=r, w=w, strict=strict))
         self._set_up(headers, ssl.create_default_context(cafile=tls_ca) if uses_tls else None)
 
-    def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
+    def _set_up(self, headers: CommonHeaders, tls: ssl.SSLContext | None) -> None:
         raise NotImplementedError
 
 
@@ -171,34 +168,19 @@ class Client(_Base):
 
         It reconnects by itself, and raises `CursorExpired` if that would leave a gap.
         """
-        watch = Watch(self._router, self._retry_for_s, prefix, cursor, initial)
+        watch = Watch(self._router, self._retry_for_s, prefix, cursor, initial, self._token_grace_s)
         while True:
             with closing(self._run(watch.connect()).stream) as chunks, suppress(Unavailable):
                 for chunk in chunks:
                     yield from watch.events_in(chunk)
 
-    @contextmanager
     def lock(
         self, name: str, ttl: int | timedelta = 10, wait: float | timedelta | None = 30
-    ) -> Iterator[Lease]:
+    ) -> AbstractContextManager[Lease]:
         """Hold `locks/name` for a `with` block. Raises `ConditionFailed` if it is not free within `wait`."""
-        lock, ended = Lock(self._router, name, ttl, wait), threading.Event()
-        lease = self._run(lock.acquire())
+        return held_by_thread(Lock(self._router, name, ttl, wait), self._run)
 
-        def keep() -> None:
-            while not (ended.wait(lock.renew_every_s) or lease.lost):
-                self._run(lock.renew(lease))
-
-        keeper = threading.Thread(target=keep, name=f"lock {name}", daemon=True)
-        keeper.start()
-        try:
-            yield lease
-        finally:
-            ended.set()
-            self._run(lock.release(lease))
-            keeper.join()
-
-    def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
+    def _set_up(self, headers: CommonHeaders, tls: ssl.SSLContext | None) -> None:
         self._transport = BlockingTransport(headers, tls)
 
     def close(self) -> None:
@@ -276,7 +258,7 @@ class AsyncClient(_Base):
         self, prefix: str = "", *, initial: bool = False, cursor: str | None = None
     ) -> AsyncGenerator[Event, None]:
         """As `Client.watch`."""
-        watch = Watch(self._router, self._retry_for_s, prefix, cursor, initial)
+        watch = Watch(self._router, self._retry_for_s, prefix, cursor, initial, self._token_grace_s)
         while True:
             async with aclosing((await self._run(watch.connect())).stream) as chunks:
                 with suppress(Unavailable):
@@ -284,28 +266,13 @@ class AsyncClient(_Base):
                         for event in watch.events_in(chunk):
                             yield event
 
-    @asynccontextmanager
-    async def lock(
+    def lock(
         self, name: str, ttl: int | timedelta = 10, wait: float | timedelta | None = 30
-    ) -> AsyncIterator[Lease]:
+    ) -> AbstractAsyncContextManager[Lease]:
         """Hold `locks/name` for a block. Raises `ConditionFailed` if it is not free within `wait`."""
-        lock = Lock(self._router, name, ttl, wait)
-        lease = await self._run(lock.acquire())
+        return held_by_task(Lock(self._router, name, ttl, wait), self._run)
 
-        async def keep() -> None:
-            while not lease.lost:
-                await asyncio.sleep(lock.renew_every_s)
-                await self._run(lock.renew(lease))
-
-        keeper = asyncio.create_task(keep())
-        try:
-            yield lease
-        finally:
-            keeper.cancel()
-            await self._run(lock.release(lease))
-            await asyncio.wait([keeper])
-
-    def _set_up(self, headers: dict[str, bytes], tls: ssl.SSLContext | None) -> None:
+    def _set_up(self, headers: CommonHeaders, tls: ssl.SSLContext | None) -> None:
         # aiohttp is slow to import, and `Client` needs none.
         from kvstore.client.awaiting import AsyncTransport
 

@@ -12,11 +12,14 @@ QuorumSize = int | Literal["one", "majority", "all"]
 
 
 class Quorums(TypedDict, total=False):
-    """How many owners must answer a read or sync a write, and whether only owners count."""
+    """How many owners must answer a read or sync a write, and whether only owners count.
+
+    None, like leaving one out, keeps the client's setting, or failing that the node's default.
+    """
 
     r: QuorumSize | None
     w: QuorumSize | None
-    strict: bool
+    strict: bool | None
 
 
 class KeyRange(TypedDict, total=False):

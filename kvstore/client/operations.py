@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from time import monotonic
 from typing import Any, Literal, TypeVar, Unpack
@@ -37,6 +37,10 @@ POLL_S, POLL_MARGIN_S = 20.0, 5.0  # One long poll, and how late its answer may 
 T = TypeVar("T")
 Merge = Callable[[list[bytes]], bytes | str]
 
+# The default of an argument that guards a write. None is refused there: it is what a program has in place
+# of the ETag or context of an absent key, and must not turn the write into an overwrite.
+_LEFT_OUT: Any = msgspec.UNSET
+
 
 class Operations:
     def __init__(self, router: Router, retry_for_s: float, quorums: Quorums) -> None:
@@ -66,11 +70,11 @@ class Operations:
         key: str,
         value: bytes | str,
         *,
-        context: str | None = None,
+        context: str = _LEFT_OUT,
         ttl: Ttl | Literal["keep"] | None = None,
         content_type: str | None = None,
         content_encoding: str | None = None,
-        if_match: str | None = None,
+        if_match: str = _LEFT_OUT,
         if_absent: bool = False,
         if_exists: bool = False,
         **quorums: Unpack[Quorums],
@@ -86,14 +90,14 @@ class Operations:
         return self._write(key, request, self._patience())
 
     def delete(
-        self, key: str, *, context: str | None = None, if_match: str | None = None, **quorums: Unpack[Quorums]
+        self, key: str, *, context: str = _LEFT_OUT, if_match: str = _LEFT_OUT, **quorums: Unpack[Quorums]
     ) -> Steps[Written]:
         """Delete the key, or with `context` only what that had seen. An absent key is no error."""
         target, headers = (
             path_of("/v1/kv/", key, self._query(quorums)),
             _headers(context) | _conditions(if_match),
         )
-        request = Request("DELETE", target, headers, is_atomic=if_match is not None)
+        request = Request("DELETE", target, headers, is_atomic=if_match is not _LEFT_OUT)
         return self._write(key, request, self._patience())
 
     def increment(
@@ -121,7 +125,7 @@ class Operations:
         return accepted(reply).parsed(int)
 
     def touch(
-        self, key: str, ttl: Ttl | None, *, if_match: str | None = None, **quorums: Unpack[Quorums]
+        self, key: str, ttl: Ttl | None, *, if_match: str = _LEFT_OUT, **quorums: Unpack[Quorums]
     ) -> Steps[Entry | None]:
         """Set the key's deadline, or with None remove it, and return its value. An absent key stays so."""
         target = path_of(
@@ -139,20 +143,19 @@ class Operations:
         change: Callable[[bytes | None], bytes | str],
         *,
         merge: Merge | None = None,
-        ttl: Ttl | None = None,
+        ttl: Ttl | Literal["keep"] | None = "keep",
         content_type: str | None = None,
-        atomic: bool = False,
+        atomic: bool | None = None,
         **quorums: Unpack[Quorums],
     ) -> Steps[bytes]:
-        """Read the key, `merge` any siblings, and write `change(value)` with the context that was read.
+        """Replace the key's value with `change(value)`, and return that. An absent key gives it None.
 
-        Returns what was written. `change` gets None for an absent key. When a node fails, the same write
-        is sent to another, so a change is never applied on top of itself. The content type and encoding
-        are kept, and the deadline is not.
+        Without `merge` it is atomic: it writes only if the key has not changed, and otherwise starts again.
+        With `merge` it merges any siblings, and writes with the context that it read.
 
-        With `atomic`, it writes only if the key has not changed, and otherwise starts again.
+        The content type and encoding stay. So does the deadline, unless `ttl` sets one or is None.
         """
-        patience = self._patience()
+        patience, atomic = self._patience(), merge is None if atomic is None else atomic
         while True:
             reading = yield from self.read(key, linearizable=atomic, **quorums)
             if atomic and len(reading.siblings) > 1:
@@ -160,10 +163,18 @@ class Operations:
             value = _bytes(change(_merged(key, reading, merge)))
             old = reading.siblings[0] if reading.siblings else Sibling(b"")
             labels = content_type or old.content_type, old.content_encoding
-            headers = _headers(None if atomic else reading.context, *labels)
-            if atomic:
-                headers |= _conditions(reading.etag, if_absent=not reading.siblings)
-            target = path_of("/v1/kv/", key, self._query(quorums, ttl=_seconds(ttl)))
+            if not atomic:
+                headers = _headers(reading.context, *labels)
+            elif reading.siblings:
+                headers = _headers(_LEFT_OUT, *labels) | _conditions(reading.etag)
+            else:
+                headers = _headers(_LEFT_OUT, *labels) | _conditions(_LEFT_OUT, if_absent=True)
+            seconds = None if ttl == "keep" and not (atomic and reading.siblings) else _seconds(ttl)
+            if ttl == "keep" and not atomic and (deadline := _last_deadline(reading)):
+                # A node of release 0.2.0 ignores the header, and goes by `ttl`.
+                headers["KV-Expires"] = deadline.isoformat()
+                seconds = max(1, math.floor((deadline - datetime.now(UTC)).total_seconds()))
+            target = path_of("/v1/kv/", key, self._query(quorums, ttl=seconds))
             attempts = self._patience()
             try:
                 yield from self._write(
@@ -206,7 +217,12 @@ class Operations:
             "content_encoding": content_encoding,
         }
         ops = [
-            {**shared, "key": key, "value": _bytes(values[key]), "context": (contexts or {}).get(key)}
+            {
+                **shared,
+                "key": key,
+                "value": _bytes(values[key]),
+                "context": _context((contexts or {}).get(key, _LEFT_OUT)),
+            }
             for key in _distinct(values)
         ]
         return self._batch(ops, quorums, written_of)
@@ -215,7 +231,10 @@ class Operations:
         self, keys: Iterable[str], *, contexts: Mapping[str, str] | None = None, **quorums: Unpack[Quorums]
     ) -> Steps[dict[str, Written]]:
         """As `delete` for each key, in batches. Not atomic: raises `BatchError` if any fails."""
-        ops = [{"op": "delete", "key": key, "context": (contexts or {}).get(key)} for key in _distinct(keys)]
+        ops = [
+            {"op": "delete", "key": key, "context": _context((contexts or {}).get(key, _LEFT_OUT))}
+            for key in _distinct(keys)
+        ]
         return self._batch(ops, quorums, written_of)
 
     def keys_page(
@@ -334,12 +353,9 @@ class Operations:
     def _query_for(self, quorums: Quorums, **more: object) -> str:
         if unknown := quorums.keys() - Quorums.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        chosen = self._quorums | quorums
-        usual = {
-            "r": chosen.get("r"),
-            "w": chosen.get("w"),
-            "quorum": "strict" if chosen.get("strict") else None,
-        }
+        chosen = {**self._quorums, **{name: it for name, it in quorums.items() if it is not None}}
+        mode = None if (strict := chosen.get("strict")) is None else "strict" if strict else "sloppy"
+        usual = {"r": chosen.get("r"), "w": chosen.get("w"), "quorum": mode}
         return query_of(**usual | more)
 
 
@@ -347,10 +363,32 @@ def _seconds(ttl: Ttl | str | None) -> float | str | None:
     return math.ceil(ttl.total_seconds()) if isinstance(ttl, timedelta) else ttl
 
 
+def _last_deadline(reading: Reading) -> datetime | None:
+    """When the key would be gone, if ever."""
+    deadlines = [sibling.expires_at for sibling in reading.siblings if sibling.expires_at]
+    return max(deadlines, default=None) if len(deadlines) == len(reading.siblings) else None
+
+
 def _conditions(if_match: str | None, if_absent: bool = False, if_exists: bool = False) -> dict[str, str]:
-    if (if_match is not None) + if_absent + if_exists > 1:
+    if if_match is None:
+        raise TypeError(
+            "if_match is None, which would guard nothing; to require an absent key, use put with"
+            " if_absent=True, and for no condition leave if_match out"
+        )
+    etag = None if if_match is _LEFT_OUT else if_match
+    if (etag is not None) + if_absent + if_exists > 1:
         raise TypeError("pass only one of if_match, if_absent and if_exists")
-    return _checked({"If-Match": "*" if if_exists else if_match, "If-None-Match": "*" if if_absent else None})
+    return _checked({"If-Match": "*" if if_exists else etag, "If-None-Match": "*" if if_absent else None})
+
+
+def _context(context: str | None) -> str | None:
+    """The context to send, or None for an overwrite."""
+    if context is None:
+        raise TypeError(
+            "a context is None, which would overwrite concurrent writes; for a key that was absent, pass"
+            " kvstore.NO_CONTEXT, and to overwrite leave the context out"
+        )
+    return None if context is _LEFT_OUT else context
 
 
 def query_of(**parameters: object) -> str:
@@ -392,10 +430,10 @@ def _bytes(value: bytes | str) -> bytes:
     return _utf8(value, "a value that is not bytes")
 
 
-def _headers(
-    context: str | None, content_type: str | None = None, encoding: str | None = None
-) -> dict[str, str]:
-    return _checked({"KV-Context": context, "Content-Type": content_type, "Content-Encoding": encoding})
+def _headers(context: str, content_type: str | None = None, encoding: str | None = None) -> dict[str, str]:
+    return _checked(
+        {"KV-Context": _context(context), "Content-Type": content_type, "Content-Encoding": encoding}
+    )
 
 
 def _checked(given: dict[str, str | None]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """One watch through all its connections: what to ask for, and the events in what comes back. No I/O."""
 
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from kvstore.client.models import Event
 from kvstore.client.operations import query_of
 from kvstore.client.results import accepted, sibling_of
 from kvstore.client.routing import Patience, Router
-from kvstore.client.steps import Reply, Request, Steps
+from kvstore.client.steps import EVENTS, Reply, Request, Steps
 
 HEARTBEAT_S = 3
 SILENCE_S = 7.0  # After this, the node counts as frozen.
@@ -18,8 +19,15 @@ SILENCE_S = 7.0  # After this, the node counts as frozen.
 
 class Watch:
     def __init__(
-        self, router: Router, retry_for_s: float, prefix: str, cursor: str | None, initial: bool
+        self,
+        router: Router,
+        retry_for_s: float,
+        prefix: str,
+        cursor: str | None,
+        initial: bool,
+        token_grace_s: float,
     ) -> None:
+        self._token_grace_s = token_grace_s
         self._router, self._prefix, self._cursor, self._initial = router, prefix, cursor, initial
         # Once a watch has run, it never gives up.
         self._first_patience: Patience | None = Patience(retry_for_s)
@@ -39,12 +47,22 @@ class Watch:
             yield self._patience.pause()
         initial = "true" if self._initial and not self._cursor else None
         query = query_of(prefix=self._prefix, cursor=self._cursor, initial=initial, heartbeat=HEARTBEAT_S)
-        request = Request("GET", f"/v1/watch{query}", timeout_s=SILENCE_S, waits=True)
-        reply = accepted((yield from self._router.send(request, self._first_patience or self._patience)))
+        request = Request("GET", f"/v1/watch{query}", {"Accept": EVENTS}, timeout_s=SILENCE_S, waits=True)
+        reply = accepted((yield from self._send(request)))
         if reply.stream is None:
             raise reply.foreign()
         self._url, self._line, self._fields = reply.url, [], {}
         self._unconfirmed, self._listed = self._unconfirmed | self._listed, set()
+        return reply
+
+    def _send(self, request: Request) -> Steps[Reply]:
+        """A rotated token reaches the nodes and the client at different moments, which a watch outlasts."""
+        reply = yield from self._router.send(request, self._first_patience or self._patience)
+        grace = Patience(0 if self._first_patience else self._token_grace_s)
+        while reply.status == HTTPStatus.UNAUTHORIZED and not grace.spent:
+            self._router.avoid(reply.url)
+            yield grace.pause()
+            reply = yield from self._router.send(request, self._patience)
         return reply
 
     def events_in(self, chunk: bytes) -> Iterator[Event]:

@@ -7,7 +7,7 @@ import msgspec
 from kvstore.http.guards import guards_among
 from kvstore.model.problems import BadRequest, NotImplementedYet
 
-_SINGLE = ("authorization", "content-type", "host", "kv-context", "origin")
+_SINGLE = ("authorization", "content-type", "host", "kv-context", "kv-expires", "origin")
 
 
 class Headers(msgspec.Struct, gc=False):
@@ -18,6 +18,7 @@ class Headers(msgspec.Struct, gc=False):
     context: str | None
     content_type: str
     content_encoding: str
+    expires: str | None
     if_match: str | None
     if_none_match: str | None
     guards: tuple[str, ...]  # The names of the headers that the route must honour or refuse.
@@ -48,6 +49,7 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         context=found.get("kv-context"),
         content_type=found.get("content-type", ""),
         content_encoding=found.get("content-encoding", ""),
+        expires=found.get("kv-expires"),
         if_match=found.get("if-match"),
         if_none_match=found.get("if-none-match"),
         guards=guards_among(found),

@@ -1,7 +1,11 @@
 """The routes for one key at a time. The lean front and aiohttp both serve keys through this."""
 
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from kvstore.http.answers import Answer, problem_answer
 from kvstore.http.exchange import Exchange
@@ -29,6 +33,9 @@ _DELETE_PARAMETERS = (*_GET_PARAMETERS, "context")
 _PUT_PARAMETERS = (*_DELETE_PARAMETERS, "ttl")
 _TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl")
 _INCREMENT_PARAMETERS = (*_TOUCH_PARAMETERS, "by", "min", "max")
+
+_Instant = Annotated[datetime, msgspec.Meta(tz=True)]
+_DEADLINE_MS_MAX = datetime(9999, 1, 1, tzinfo=UTC).timestamp() * 1000  # A later one could not be shown.
 
 _query_of = lru_cache(maxsize=256)(query_of)  # A client sends the same few again and again.
 
@@ -125,6 +132,8 @@ class KeyRoutes:
                 grant, key, quorum, context=context, context_required=required, condition=condition
             )
         version = service.version(value, headers.content_type, headers.content_encoding)
+        if headers.expires is not None:
+            version, ttl = version._replace(expires_ms=_deadline_ms(headers.expires, context)), None
         return service.put(
             grant,
             key,
@@ -199,6 +208,17 @@ def _conditional(answer: Answer, versions: list[Version], condition: ReadConditi
     if condition.if_none_match and is_current(condition.if_none_match, versions):
         return Answer(304, headers)
     return answer
+
+
+def _deadline_ms(text: str, context: str | None) -> int:
+    """From `KV-Expires`, by which a write with a context keeps the deadline that it read."""
+    if context is None:
+        raise BadRequest("KV-Expires needs a KV-Context; without one, give a ttl in seconds, or ttl=keep")
+    with suppress(msgspec.ValidationError):
+        deadline_ms = round(msgspec.convert(text, _Instant).timestamp() * 1000)
+        if 0 < deadline_ms <= _DEADLINE_MS_MAX:
+            return deadline_ms
+    raise BadRequest("KV-Expires must be a time in RFC 3339 with a zone, as a read gives it")
 
 
 async def _atomic_request(
