@@ -40,6 +40,9 @@ class Backend:
     def start(self, command: Command, grant: Grant, allowance: Allowance | None) -> Read | Write | Atomic:
         """For a command on a key. Raises a `Problem` for what it can tell at once."""
         service, key = self.service, self._prefix + stored_key(command.key)
+        if command.deletes_the_old_value:
+            condition = Condition("*" if command.cas is None else [command.cas - 1])
+            return service.change(grant, key, Change("delete", condition))
         if command.op == "get":
             return service.get(grant, key, LINEARIZABLE, allowance)
         if command.op == "set":
@@ -54,6 +57,8 @@ class Backend:
             return Result(cas=ended.tag + 1)
         if isinstance(ended, Problem):
             return ended
+        if command.refusal:
+            return command.refusal
         if ended.refusal:
             return _refused(command, ended)
         return Result() if command.op == "delete" else self._item(ended.versions, ended.has_claimed)

@@ -113,6 +113,7 @@ def _fits(shape: _Shape, key_bytes: int, extra_bytes: int, value_bytes: int) -> 
 
 def _command(shape: _Shape, reply: "_Reply", extras: tuple[int, ...], cas: int) -> Command:
     command = Command(shape.op, reply.answer, reply.key, cas=cas or None)
+    command.is_a_set, command.is_quiet_get = shape.op == "set", bool(shape.returns) and reply.is_quiet
     match shape.op:
         case "set" | "add" | "replace":
             command.flags, command.exptime = extras
@@ -130,13 +131,13 @@ def _command(shape: _Shape, reply: "_Reply", extras: tuple[int, ...], cas: int) 
 class _Reply:
     def __init__(self, opcode: int, opaque: int, shape: _Shape) -> None:
         self._opcode, self._opaque, self._shape = opcode, opaque, shape
-        self.key = b""
+        self.key, self.is_quiet = b"", opcode in _QUIET
 
     def always(self, op: Op, error: _Error) -> Command:
         return Command(op, lambda _: self._packet(*error))
 
     def answer(self, outcome: Outcome) -> bytes:
-        shape, is_quiet = self._shape, self._opcode in _QUIET
+        shape, is_quiet = self._shape, self.is_quiet
         if isinstance(outcome, TooLarge):
             return self._packet(_TOO_LARGE, b"Too large.")
         if isinstance(outcome, Problem):

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from kvstore.model.problems import Problem
+from kvstore.model.problems import Problem, TooLarge
 
 VERSION = b"1.6.18"  # Clients go by it.
 KEY_BYTES_MAX = 250
@@ -58,6 +58,13 @@ class Command(Struct, gc=False):
     claim_within_s: int = 0
     refusal: Problem | None = None  # Its value was not taken.
     may_log_in: bool = False  # The text protocol's `set` carries the token, until the client has shown one.
+    is_quiet_get: bool = False  # Part of a multi-get, which the next command with an answer ends.
+    is_a_set: bool = False  # By its name in the protocol, also where a condition makes `op` another.
+
+    @property
+    def deletes_the_old_value(self) -> bool:
+        """As in memcached, a `set` that is too large must not leave the value that it was to replace."""
+        return self.is_a_set and isinstance(self.refusal, TooLarge)
 
 
 Parser = Generator[Command | None, None, None]  # None asks for more input.

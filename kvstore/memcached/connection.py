@@ -154,6 +154,7 @@ class MemcachedConnection(Connection):
             self._unread.data.clear()
             self._waiting, self._reserved_bytes = None, 0
             if self._is_open:
+                self._write(self._pipeline.take_held_error())
                 self._transport.close()
 
     def _account(self) -> None:

@@ -81,11 +81,13 @@ class _Request:
                     "claim" if "N" in numbers or "R" in numbers else "touch" if "T" in numbers else "get"
                 )
                 command.cas, command.claim_within_s = None, numbers.get("R", 0)
+                command.is_quiet_get = "q" in self._flags
             case b"md":
                 command.op = "delete"
             case b"ms":
                 command.op, command.flags = self._mode(_SET_MODES, b"S"), numbers.get("F", 0)
-                command.op = "cas" if "C" in numbers and command.op in ("set", "replace") else command.op
+                command.is_a_set = command.op in ("set", "replace")
+                command.op = "cas" if "C" in numbers and command.is_a_set else command.op
             case b"ma":
                 command.op, command.delta = self._mode(_COUNT_MODES, b"I"), numbers.get("D", 1)
                 command.value = b"%d" % numbers.get("J", 0)

@@ -41,6 +41,7 @@ class Pipeline:
         self._allowance = Allowance(READ_BYTES)
         self._credential: str | None = None
         self._is_due = False
+        self._held_error = b""
         self.grant: Grant | None = None
         self.held_bytes = 0  # Of large values, in either direction.
 
@@ -66,7 +67,8 @@ class Pipeline:
         else:
             self._allowance.bytes_left = READ_BYTES
         job = _Job(command, monotonic())
-        if not (command.key and self.grant) or command.refusal or op == "auth":
+        is_only_refused = command.refusal and not command.deletes_the_old_value
+        if not (command.key and self.grant) or is_only_refused or op == "auth":
             command.key = b""  # It holds none, so it must not free one.
             jobs.append(job)
             self._run_without_a_key(job)
@@ -92,7 +94,21 @@ class Pipeline:
         self._keys.discard(job.command.key)
         if self.held_bytes:
             self.held_bytes -= _large(job.outcome)
-        return job.command.answer(job.outcome)
+        answer = job.command.answer(job.outcome)
+        if not job.command.is_quiet_get:
+            return self.take_held_error() + answer if self._held_error and answer else answer
+        if isinstance(job.outcome, Problem):
+            self._held_error = self._held_error or answer
+            return b""
+        return answer
+
+    def take_held_error(self) -> bytes:
+        """The first error of a run of quiet gets, which is sent together with the answer that ends the run.
+
+        Clients stop reading at an error, and would take any value after it for their next command's answer.
+        """
+        error, self._held_error = self._held_error, b""
+        return error
 
     def _run_small(self, job: _Job, allowance: Allowance | None) -> bool:
         """Without an allowance it is the first, and is refused where others would wait."""

@@ -81,7 +81,9 @@ def _whole_set(unread: Unread) -> Command | None:
     if not data.startswith(b"\r\n", start + size) or unread.refusal(size):
         return None
     key, value = bytes(found[1]), bytes(data[start : start + size])
-    command = Command("set", _STORED, key, value, int(found[2]), int(found[3]), may_log_in=True)
+    command = Command(
+        "set", _STORED, key, value, int(found[2]), int(found[3]), may_log_in=True, is_a_set=True
+    )
     del data[: start + size + 2]
     return command
 
@@ -155,6 +157,7 @@ def _storage(words: list[bytes]) -> Command:
         exptime=lines.exptime(words[3]),
         cas=lines.unsigned(words[5], 64) if op == "cas" else None,
         may_log_in=op == "set",
+        is_a_set=op == "set",
     )
 
 

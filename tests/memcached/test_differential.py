@@ -52,6 +52,26 @@ def test_answers_equal_those_of_memcached(nodes, needs, generate):
             ]
 
 
+def test_a_value_that_is_too_large_does_to_the_old_one_what_it_does_in_memcached(nodes, needs):
+    needs("memcached")
+    value = bytes(2_000_000)
+    lines = [b"%b k 0 0 2000000" % name for name in (b"set", b"add", b"replace", b"append", b"prepend")]
+    lines += [b"set k 0 0 2000000 noreply", b"cas k 0 0 2000000 " + CAS]
+    lines += [b"ms k 2000000" + flags for flags in (b"", b" q", b" MR", b" C" + CAS)]
+    requests = [(b"%b\r\n%b\r\nmg k s\r\n" % (line, value), False) for line in lines]
+    for opcode, extras in [(0x01, 8), (0x11, 8), (0x02, 8), (0x03, 8), (0x0E, 0), (0x0F, 0)]:
+        requests.append((packet(opcode, b"k", bytes(extras), value) + packet(0x00, b"k"), True))
+
+    def answers(port, request, is_binary):
+        with Wire(port) as setter, Wire(port) as wire:
+            assert setter.text(b"set k 0 0 1\r\nv\r\n") == b"STORED\r\n"
+            return exchange(wire, [(b"k", request)], is_binary)
+
+    with real_memcached() as (port, _):
+        for request in requests:
+            assert answers(nodes[0].memcached_port, *request) == answers(port, *request), request[0][:30]
+
+
 @pytest.mark.parametrize("protocol", ["-a", "-b"])
 def test_memccapable_passes(nodes, needs, protocol):
     command = [needs("memccapable"), "-h", "127.0.0.1", "-p", str(nodes[0].memcached_port), protocol]

@@ -87,6 +87,31 @@ def test_trouble_is_never_a_miss(tmp_path):
         assert [line[:26] for line in answers] == [b"SERVER_ERROR quorum_failed"] * 4
 
 
+def test_a_run_of_quiet_gets_has_one_error_and_it_comes_last(nodes):
+    keys = [b"quiet%d" % index for index in range(8)]
+    ask(nodes[0], b"".join(b"set %b 0 0 1\r\nv\r\n" % key for key in keys))
+    for key in ("quiet1", "quiet4"):
+        nodes[0].http.put(f"/v1/kv/memcached/{key}", content="w", headers={"KV-Context": "none"})
+    sound = [key for key in keys if key not in (b"quiet1", b"quiet4")]
+    with Wire(nodes[1].memcached_port) as wire:
+        for flags in (b"k q", b"k q T100"):
+            *hits, error = wire.text(b"".join(b"mg %b %b\r\n" % (key, flags) for key in keys)).splitlines()
+            assert hits == [b"HD k" + key for key in sound] and error.startswith(b"SERVER_ERROR siblings")
+        assert wire.text(b"mg quiet0 q\r\n") == b"HD\r\n"
+        wire.socket.sendall(b"mg quiet1 q\r\nquit\r\n")
+        assert wire.file.read().startswith(b"SERVER_ERROR siblings")
+    with Wire(nodes[1].memcached_port) as wire:
+        *hits, error = wire.binary(b"".join(packet(0x0D, key) for key in keys))
+        assert [hit[-1][4:-1] for hit in hits] == sound and error[1] == 0x84
+
+
+def test_a_value_that_is_too_large_deletes_nothing_that_it_would_not_have_replaced(nodes):
+    ask(nodes[0], b"set kept 0 0 1\r\nv\r\n")
+    for flag in (b"ME", b"MA", b"MP", b"C1"):
+        answer = ask(nodes[0], b"ms kept 2000000 %b\r\n%b\r\nmg kept s\r\n" % (flag, bytes(2_000_000)))
+        assert answer == b"SERVER_ERROR object too large for cache\r\nHD s1\r\n"
+
+
 def test_tokens_and_tls_guard_this_port_too(tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(tls)
