@@ -163,7 +163,12 @@ def _incremented(old: Version, change: Change, now_ms: int) -> Version | Refusal
     if (held := number_in(old.value)) is None:
         return Refusal.NOT_A_NUMBER
     number = held + change.by
-    if not change.least <= number <= change.most:
+    # A number that is already past a bound may move toward it.
+    is_too_low, is_too_high = (
+        number < change.least and change.by <= 0,
+        number > change.most and change.by >= 0,
+    )
+    if is_too_low or is_too_high:
         return Refusal.OUT_OF_RANGE
     return old._replace(attempt=0, value=b"%d" % number, written_ms=now_ms)
 
