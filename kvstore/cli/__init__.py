@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from kvstore.cli.help import HELP_FLAGS, Command, Group
 from kvstore.cli.parsing import Exit
 from kvstore.files import FileError
 from kvstore.release import VERSION
@@ -38,12 +39,16 @@ def main() -> None:
 
 def _app(asked_for: str) -> typer.Typer:
     """Imports only the command that is asked for, so that a node or a health check loads little."""
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=Group, context_settings=HELP_FLAGS, add_completion=False, pretty_exceptions_enable=False
+    )
     app.callback()(_root)
     for name in [asked_for] if asked_for in _COMMANDS else _COMMANDS:
         module, panel = _COMMANDS[name]
         function = f"{name}_" if name in ("list", "import") else name
-        app.command(name, rich_help_panel=panel)(getattr(import_module(f"kvstore.cli.{module}"), function))
+        app.command(name, cls=Command, rich_help_panel=panel)(
+            getattr(import_module(f"kvstore.cli.{module}"), function)
+        )
     if asked_for not in _COMMANDS:
         app.add_typer(_ring_app(), name="ring", rich_help_panel="Ring changes")
     return app
@@ -52,9 +57,9 @@ def _app(asked_for: str) -> typer.Typer:
 def _ring_app() -> typer.Typer:
     from kvstore.cli import changes, lab
 
-    ring = typer.Typer(help="Study placement, changing nothing.")
-    ring.command()(changes.plan)
-    ring.command()(lab.compare)
+    ring = typer.Typer(cls=Group, help="Study placement, changing nothing.")
+    ring.command(cls=Command)(changes.plan)
+    ring.command(cls=Command)(lab.compare)
     return ring
 
 
