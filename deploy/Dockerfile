@@ -13,6 +13,8 @@ RUN useradd --uid 10001 --no-create-home kvstore \
     && install -d -o kvstore -g kvstore -m 700 /data /secrets
 COPY --from=build /opt/kvstore /opt/kvstore
 ENV PATH=/opt/kvstore/bin:$PATH KVSTORE_DATA_DIR=/data KVSTORE_LISTEN=0.0.0.0:7001
+# `import` needs temporary files as large as a backup, and the root file system may be read-only.
+ENV TMPDIR=/data
 USER 10001
 EXPOSE 7001 11211
 ENTRYPOINT ["kvstore"]
