@@ -6,11 +6,12 @@ import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 from cryptography import x509
 
-from kvstore.access import Token, TokensFile
+from kvstore.access import RoleName, Token, TokensFile
 from kvstore.files import FileError, read_secrets, read_text
 from kvstore.model.grants import Role
 
@@ -80,6 +81,8 @@ def _tokens(path: Path) -> list[Token]:
         tokens = msgspec.toml.decode(read_text(path), type=TokensFile).token
     except msgspec.DecodeError as error:
         cause = re.sub(r"value (['\"]).*\1", "value", str(error))  # It could be a token in the wrong place.
+        if cause.endswith(".role`"):
+            cause += f"; the roles are {', '.join(get_args(RoleName))}, in lower case"
         raise FileError(f"{path} is not a valid tokens file: {cause}") from None
     if len({token.value for token in tokens}) < len(tokens):
         raise FileError(f"{path} has two tokens with the same value")

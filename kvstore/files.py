@@ -2,18 +2,24 @@
 
 from pathlib import Path
 
+LENGTH_MAX = 16 << 20
+
 
 class FileError(Exception):
     """The message names the file and the cause."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, length_max: int = LENGTH_MAX) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(length_max + 1)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > length_max:
+        raise FileError(f"{path} is over the limit of {length_max >> 20} MiB; is it the right file?")
+    return text
 
 
 def read_secrets(name: str, given: str | None, path: Path | None) -> tuple[list[str], list[str]]:

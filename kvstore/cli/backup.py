@@ -25,7 +25,7 @@ Compression = Literal["gz", "zst", "xz", "bz2"]
 
 PIPE = "-"
 COMPRESSIONS: dict[str, Compression] = {f".{name}": name for name in get_args(Compression)}
-MISLEADING_SUFFIXES = (".csv", ".zip", ".7z", ".tgz", ".lz4", ".br", ".zstd", ".gzip")
+MISLEADING_SUFFIXES = (".csv", ".tsv", ".xlsx", ".zip", ".7z", ".tgz", ".lz4", ".br", ".zstd", ".gzip")
 
 RetryFor = Annotated[
     float,
@@ -67,9 +67,8 @@ def export(
             Meter("exporting") as meter,
         ):
             records = _fetched(client, prefix, meter, expected)
-            count = export_file.write(
-                lines, records, {"cluster_id": status["cluster_id"], **scope}, format_version
-            )
+            notes = {"cluster_id": status["cluster_id"], "epoch": status["epoch"], **scope}
+            count = export_file.write(lines, records, notes, format_version)
     except OSError as error:
         fail(printable(f"cannot write {file}: {error.strerror}"))
     text = f"exported {count:,} key(s)" + f" that start with {' or '.join(map(repr, covered))}" * (

@@ -5,12 +5,13 @@ import io
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from itertools import chain
 from typing import IO
 
+from kvstore.cli.csv_mistakes import Totals, mistake_in
+from kvstore.cli.csv_rows import Rows
 from kvstore.cli.export_file import HEADER_BYTES_MAX, BadLine, Line, Unreadable, checked
 from kvstore.client import Record, Sibling
-from kvstore.model.limits import TTL_MAX_S, VALUE_BYTES_MAX
+from kvstore.model.limits import TTL_MAX_S
 
 DELIMITERS = ",;\t|"
 CONTENT_TYPE = "text/plain; charset=utf-8"
@@ -21,35 +22,42 @@ _WRONG_ENCODING = "this is not {} text; save it as CSV UTF-8, or pass --encoding
 
 
 def read(file: IO[bytes], encoding: str) -> Iterator[Line | BadLine]:
-    csv.field_size_limit(VALUE_BYTES_MAX)
     text, skipped = io.TextIOWrapper(file, encoding, errors="surrogateescape"), 0
     wrong_encoding, number = _WRONG_ENCODING.format(encoding), 1
     try:
-        while (first := text.readline(HEADER_BYTES_MAX).removeprefix("\ufeff")) and _is_filler(first):
+        while (first := _heading(text, skipped + 1)) and _is_filler(first):
             skipped += 1
         if _NOT_DECODED.search(first):
             raise BadLine(skipped + 1, wrong_encoding)
-        delimiter = max(DELIMITERS, key=first.count)
-        rows = csv.reader(
-            chain([first], text), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in first
-        )
+        rows, totals = Rows(first, text, max(DELIMITERS, key=first.count)), Totals()
         columns = _columns(skipped + 1, next(rows, []))
-        number = skipped + rows.line_num + 1
+        number = skipped + rows.lines_read + 1
         for row in rows:
             try:
                 if any(map(_NOT_DECODED.search, row)):
                     raise BadLine(number, wrong_encoding)
                 if "".join(row).strip():
-                    yield _line(number, columns, row)
+                    yield _line(number, columns, row, totals)
             except BadLine as bad:
                 yield bad
-            number = skipped + rows.line_num + 1
+            number = skipped + rows.lines_read + 1
     except UnicodeError:
         raise BadLine(number, wrong_encoding) from None
     except csv.Error as error:
-        yield Unreadable(number, f"the table cannot be read from here on ({error}); look for a stray quote")
+        yield Unreadable(number, f"the table cannot be read from here on: {error}")
     finally:
         text.detach()
+
+
+def _heading(text: IO[str], number: int) -> str:
+    line = text.readline(HEADER_BYTES_MAX)
+    if len(line) == HEADER_BYTES_MAX:
+        raise BadLine(
+            number,
+            f"the first row is over the limit of {HEADER_BYTES_MAX >> 10} KiB; it must name the columns key, "
+            "value and perhaps ttl",
+        )
+    return line.removeprefix("\ufeff")
 
 
 def _is_filler(line: str) -> bool:
@@ -66,7 +74,7 @@ def _columns(number: int, row: list[str]) -> list[str]:
     return columns
 
 
-def _line(number: int, columns: list[str], row: list[str]) -> Line:
+def _line(number: int, columns: list[str], row: list[str], totals: Totals) -> Line:
     if [cell.strip().lower() for cell in row] == columns:
         raise BadLine(number, "the names of the columns come again; remove this row")
     if any(cell.strip() for at, cell in enumerate(row) if at >= len(columns) or not columns[at]):
@@ -74,10 +82,18 @@ def _line(number: int, columns: list[str], row: list[str]) -> Line:
             number, "a cell has no column; put a value that contains the delimiter in double quotes"
         )
     cells = dict(zip(columns, row, strict=False))
+    if totals.is_total(cells.get("key", "").strip(), cells.get("value", "")):
+        raise BadLine(
+            number,
+            f"{cells['key'][:80]!r} looks like a row of totals; remove it, "
+            "or if it is a key, make it the first row",
+        )
     if "key" not in cells or "value" not in cells:
         raise BadLine(number, "the row has too few cells")
     if cells["key"] != cells["key"].strip():
         raise BadLine(number, f"the key {cells['key'][:80]!r} has spaces around it; remove them")
+    if mistake := mistake_in(cells["key"], cells["value"]):
+        raise BadLine(number, mistake)
     sibling = Sibling(
         cells["value"].encode(), CONTENT_TYPE, None, _deadline(number, cells.get("ttl", "").strip())
     )

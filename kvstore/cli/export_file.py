@@ -7,21 +7,27 @@ import codecs
 import hashlib
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from functools import partial
 from typing import IO, NamedTuple, TypeVar
 
 import msgspec
 
 from kvstore.client import Record
-from kvstore.model.limits import checked_key
-from kvstore.model.problems import BadRequest
+from kvstore.model.limits import IMPORTED_SIBLINGS_MAX, LABEL_LENGTH_MAX, VALUE_BYTES_MAX, checked_key
+from kvstore.model.outlines import Outline
+from kvstore.model.problems import BadRequest, TooLarge
 
 FORMAT = "kvstore-export"
 FORMAT_VERSION = 2  # Version 1 has no checksum.
 HEADER_BYTES_MAX = 64 << 10
 LINE_BYTES_MAX = 700 << 20  # The most siblings of the largest values that a node can be set to take.
+PIECE_BYTES = VALUE_BYTES_MAX * 3 // 2  # More than any value takes in base64.
+QUOTES_MAX = IMPORTED_SIBLINGS_MAX * 3 * LABEL_LENGTH_MAX  # Room for types and encodings of only quotes.
+VALUE_TOO_LARGE = f"a value is over the limit of {VALUE_BYTES_MAX >> 20} MiB, the most that a node can take"
 
 T = TypeVar("T")
+
+_ABSENT = msgspec.Raw()
+_OUTLINE = Outline(siblings=IMPORTED_SIBLINGS_MAX)
 
 
 class BadLine(Exception):
@@ -45,6 +51,8 @@ class Header(msgspec.Struct):
     format: str
     version: int
     prefixes: list[str] | None = None
+    cluster_id: str | None = None
+    epoch: int = 0
 
 
 class _End(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -53,7 +61,7 @@ class _End(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class _Kind(msgspec.Struct):
-    count: object = msgspec.UNSET
+    count: msgspec.Raw = _ABSENT
 
 
 def write(
@@ -85,13 +93,17 @@ def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
         _header_in(header).version,
         hashlib.sha256(_plain(header.removeprefix(codecs.BOM_UTF8))),
     )
-    lines = enumerate(iter(partial(file.readline, LINE_BYTES_MAX), b""), 2)
+    lines = enumerate(_bounded_lines(file), 2)
     number, count = 1, 0
     for number, line in lines:
+        if isinstance(line, TooLarge):
+            yield BadLine(number, line.detail)
+            count += 1
+            continue
         if line.isspace():
             continue
         try:
-            if _parsed(number, line, _Kind).count is not msgspec.UNSET:
+            if _parsed(number, line, _Kind).count:
                 break
             yield Line(number, len(line), checked(number, _parsed(number, line, Record)))
         except BadLine as bad:
@@ -105,8 +117,30 @@ def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
         _check_end(number, line, _End(count, checksum.hexdigest() if version > 1 else None))
     except BadLine as bad:
         yield bad
-    if more := next((number for number, line in lines if not line.isspace()), None):
+    if more := next((number for number, line in lines if isinstance(line, TooLarge) or line.strip()), None):
         yield Unreadable(more, "more follows the closing count; import each export by itself")
+
+
+def _bounded_lines(file: IO[bytes]) -> Iterator[bytes | TooLarge]:
+    """A line that passes a limit is given up there, and its rest is never held."""
+    while line := file.readline(PIECE_BYTES):
+        piece = line
+        try:
+            _OUTLINE.check(line)
+            while len(piece) == PIECE_BYTES and not piece.endswith(b"\n"):
+                if len(line) > LINE_BYTES_MAX:
+                    raise TooLarge(f"the line is over the limit of {LINE_BYTES_MAX >> 20} MiB")
+                # Each piece of a valid line has the quotes of some value's end, but not very many.
+                if not 0 < piece.count(b'"', HEADER_BYTES_MAX) < QUOTES_MAX:
+                    raise TooLarge(f"the line is too long for one key, or {VALUE_TOO_LARGE}")
+                line += (piece := file.readline(PIECE_BYTES))
+                _OUTLINE.check(line)
+        except TooLarge as problem:
+            yield problem
+            while piece and not piece.endswith(b"\n"):
+                piece = file.readline(PIECE_BYTES)
+        else:
+            yield line
 
 
 def checked(number: int, record: Record) -> Record:
@@ -117,6 +151,8 @@ def checked(number: int, record: Record) -> Record:
     if not record.siblings:
         raise BadLine(number, "a key needs at least one sibling")
     for sibling in record.siblings:
+        if len(sibling.value) > VALUE_BYTES_MAX:
+            raise BadLine(number, VALUE_TOO_LARGE)
         for moment in (sibling.written_at, sibling.expires_at):
             if moment and not moment.tzinfo:
                 raise BadLine(number, f"the time {moment.isoformat()} has no zone; add Z for UTC")
@@ -134,8 +170,6 @@ def _check_end(number: int, line: bytes, expected: _End) -> None:
         raise BadLine(number, f"the closing count is {end.count}, but {expected.count} key(s) come before it")
     if end.sha256 != expected.sha256:
         raise BadLine(number, "the checksum does not match: the export has been damaged or edited")
-    if end.sha256 and not line.endswith(b"\n"):
-        raise BadLine(number, "the export is cut off here: its last line break is missing")
 
 
 def _header_in(line: bytes) -> Header:

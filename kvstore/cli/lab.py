@@ -89,7 +89,7 @@ def _read_keys(path: Path) -> list[str]:
     """Distinct keys, by the store's own rules. Spaces are part of a key; blank lines are skipped."""
     keys: dict[str, None] = {}
     try:
-        text = read_text(path)
+        text = read_text(path, length_max=256 << 20)
     except FileError as error:
         fail(str(error), Exit.USAGE)
     for number, line in enumerate(text.split("\n"), 1):

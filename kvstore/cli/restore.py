@@ -26,6 +26,16 @@ from kvstore.cli.parsing import Exit, fail
 from kvstore.client import Client, Error
 from kvstore.client.batches import BYTES_MAX, OPERATIONS_MAX
 
+TABLE_SUFFIXES = {".csv", ".tsv"}
+# Files that are mistaken for a table or an export, by their first bytes.
+OTHER_FORMATS = {
+    b"PK\x03\x04": "a workbook or a zip archive; save the sheet as CSV UTF-8, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV UTF-8",
+    b"PAR1": "a Parquet file; convert it to CSV",
+    b"SQLite format 3\0": "an SQLite database; save the table as CSV",
+}
+NO_ROOM = "set TMPDIR to a writable folder with room"
+
 
 class Format(StrEnum):
     EXPORT = "export"
@@ -53,11 +63,12 @@ def import_(
     except LookupError:
         fail(f"{encoding!r} is not an encoding such as utf-8, cp1252 or utf-16", Exit.USAGE)
     name = "standard input" if file == PIPE else file
-    is_csv = form is Format.CSV if form else ".csv" in Path(file.lower()).suffixes
+    is_csv = form is Format.CSV if form else not TABLE_SUFFIXES.isdisjoint(Path(file.lower()).suffixes)
     counts = Counter(imported=0, skipped=0, expired=0)
     try:
         with ExitStack() as stack:
             stored, was_pipe = _rereadable(stack, file)
+            _check_format(stored, name)
             source = _Source(stored, name, encoding if is_csv else None, prefix, skip_bad)
             if source.header and (covered := source.header.prefixes) and covered != [""]:
                 say(f"{name} has only keys that start with {' or '.join(map(repr, covered))}", err=True)
@@ -78,6 +89,8 @@ def import_(
                     meter.show(counts.total() / total if total else None, f"{counts.total():,} keys")
     except OSError as error:
         fail(printable(f"cannot read {name}: {error.strerror}"), Exit.USAGE)
+    except sqlite3.Error as error:
+        fail(f"cannot list the keys of {name} in a temporary file: {error}; {NO_ROOM}")
     except BadLine as error:
         fail(printable(f"{name}, {error} ({counts['imported']:,} key(s) were imported)"))
     text = "imported {imported:,} key(s); skipped {skipped:,} that exist and {expired:,} that have expired"
@@ -167,6 +180,8 @@ class _Source:
                     yield line
         except BadLine:
             raise
+        except MemoryError:
+            raise BadLine(number + 1, "there is not enough memory to read the line near here") from None
         except Exception as error:  # Each compression library has errors of its own.
             yield Unreadable(number + 1, f"the file is damaged or cut off near here: {error}")
 
@@ -176,9 +191,21 @@ def _rereadable(stack: ExitStack, file: str) -> tuple[IO[bytes], bool]:
     source = sys.stdin.buffer if file == PIPE else stack.enter_context(open(file, "rb", buffering=0))  # noqa: SIM115 (the stack closes it)
     if file != PIPE and source.seekable():
         return source, False
-    copy = stack.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115
-    shutil.copyfileobj(source, copy)
+    try:
+        copy = stack.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115
+        with open(copy.fileno(), "wb", closefd=False) as buffered:  # A raw write may take only a part.
+            shutil.copyfileobj(source, buffered)
+    except OSError as error:
+        fail(printable(f"cannot copy the input to a temporary file: {error.strerror}; {NO_ROOM}"))
     return copy, True
+
+
+def _check_format(stored: IO[bytes], name: str) -> None:
+    stored.seek(0)
+    start = stored.read(max(map(len, OTHER_FORMATS)))
+    for magic, what in OTHER_FORMATS.items():
+        if start.startswith(magic):
+            fail(printable(f"{name} is {what}"))
 
 
 def _report_check(source: _Source, total: int, as_json: bool) -> None:

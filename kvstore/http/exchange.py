@@ -1,9 +1,11 @@
 """One request that aiohttp serves: its body, and its part of the node's memory."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection, Iterator
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from io import BytesIO
 from time import monotonic
 from typing import Protocol, TypeVar, cast
 
@@ -14,11 +16,13 @@ from aiohttp.http import HttpProcessingError
 from kvstore.http.headers import Headers
 from kvstore.http.params import query_of
 from kvstore.model.grants import Grant
+from kvstore.model.outlines import Outline
 from kvstore.model.problems import BadRequest, SlowRequest, TooLarge
 from kvstore.requests.admission import SMALL_BYTES_MAX, LargeRequests, SmallRequests, overloaded
 from kvstore.requests.load import Load
 
 CLIENT_PATIENCE_S = 30.0
+FIRST_INSPECTION_BYTES = 256 << 10
 
 T = TypeVar("T")
 
@@ -77,8 +81,11 @@ class Exchange:
         if self.updates:
             await self.updates.aclose()
 
-    async def body(self, limit: int, what: str) -> bytes:
-        """Whatever refuses a body by its stated length does so before any of it is read."""
+    async def body(self, limit: int, what: str, inspect: Callable[[bytes], None] | None = None) -> bytes:
+        """Whatever refuses a body by its stated length does so before any of it is read.
+
+        `inspect` sees the start of a large body now and then while it arrives, and may refuse it.
+        """
         content, stated = self.request.content, self.request.content_length or 0
         _check_size(stated, limit, what)
         if stated > SMALL_BYTES_MAX:
@@ -90,7 +97,7 @@ class Exchange:
             else:
                 started = monotonic()
                 async with asyncio.timeout(CLIENT_PATIENCE_S):
-                    body = await self._read_body(limit, what)
+                    body = await self._read_body(limit, what, inspect)
                 self.body_s = monotonic() - started
         except TimeoutError:
             raise SlowRequest(f"the body did not arrive within {CLIENT_PATIENCE_S:.0f} s") from None
@@ -105,8 +112,12 @@ class Exchange:
     def speaks_msgpack(self) -> bool:
         return "msgpack" in self.headers.content_type.lower()
 
-    async def parsed_body(self, shape: type[T], limit: int, what: str) -> T:
-        body = await self.body(limit, what)
+    async def parsed_body(self, shape: type[T], limit: int, what: str, outline: Outline | None = None) -> T:
+        """With `outline`, a list that is too long is refused before it is decoded."""
+        count = partial(outline.check, is_msgpack=self.speaks_msgpack) if outline else None
+        body = await self.body(limit, what, count)
+        if count:
+            count(body)
         try:
             if self.speaks_msgpack:
                 return msgspec.msgpack.decode(body, type=shape)
@@ -114,20 +125,23 @@ class Exchange:
         except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
             raise BadRequest(f"{what} is not valid: {str(error)[:300]}") from error
 
-    async def _read_body(self, limit: int, what: str) -> bytes:
+    async def _read_body(self, limit: int, what: str, inspect: Callable[[bytes], None] | None) -> bytes:
         request = self.request
         if request.version == HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0
-        chunks = []
-        try:
+        inspect_at = FIRST_INSPECTION_BYTES
+        with (
+            BytesIO() as body
+        ):  # Closed, since aiohttp keeps the error of a lost connection, and so this frame.
             async for chunk in request.content.iter_any():
                 _check_size(self.held_bytes + len(chunk), limit, what)
                 self.hold(len(chunk))
-                chunks.append(chunk)
-            return b"".join(chunks)
-        finally:
-            chunks.clear()  # aiohttp keeps the error of a lost connection, and so this frame.
+                body.write(chunk)
+                if inspect and body.tell() >= inspect_at:
+                    inspect(body.getvalue())
+                    inspect_at = 2 * body.tell()
+            return body.getvalue()
 
 
 def _check_size(size: int, limit: int, what: str) -> None:
