@@ -176,4 +176,4 @@ def _proposal(edit: Edit, current: Topology, force: bool) -> bytes | None:
         return None
     if not force and (risks := safety.risks(current, edited)):
         raise UnsafeChange(" and ".join(risks))
-    return edited.as_epoch(current.epoch + 1).encode()
+    return edited.as_epoch(max(edited.epoch, current.epoch + 1)).encode()

@@ -83,6 +83,10 @@ def throttle(topology: Topology, rate: int) -> Topology:
     return topology if topology.rate == rate else replace(topology, rate=rate)
 
 
+def skip_to(topology: Topology, epoch: int) -> Topology:
+    return topology if topology.epoch >= epoch else replace(topology, epoch=epoch)
+
+
 def abort(topology: Topology) -> Topology:
     """Undo every change that runs or waits, except removals. Joiners are turned away for good."""
     undone = _undone(topology)
