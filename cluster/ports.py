@@ -4,7 +4,7 @@ Timers run on the running event loop, which the simulator replaces too.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol, TypeVar
@@ -30,6 +30,10 @@ class Offload(Protocol):
         """Run a long computation without stalling the event loop."""
 
 
+async def _as_given(addresses: Sequence[str]) -> dict[str, list[list[str]]]:
+    return {address: [[address]] for address in addresses}
+
+
 @dataclass(frozen=True)
 class Environment:
     wall_clock: Callable[[], float]  # This machine's idea of the time, which may be wrong and may jump.
@@ -37,6 +41,8 @@ class Environment:
     rng: Random
     network: Network
     offload: Offload
+    # For each address, all the endpoints that its host name stands for, in one list for each IP version.
+    resolve: Callable[[Sequence[str]], Awaitable[dict[str, list[list[str]]]]] = _as_given
 
 
 class StateStore(Protocol):

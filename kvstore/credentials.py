@@ -3,7 +3,8 @@
 import hashlib
 import re
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
@@ -29,7 +30,6 @@ class Sources:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Credentials:
     secrets: list[str]
-    comments: list[str]  # Of the secret file. The first release takes them for secrets.
     tokens: list[Token]
     server_tls: ssl.SSLContext | None
     peer_tls: ssl.SSLContext | None
@@ -52,28 +52,37 @@ class Credentials:
 
 def load(sources: Sources) -> Credentials:
     """Raises `FileError`."""
-    secrets, comments = read_secrets("secret", sources.secret, sources.secret_file)
+    secrets, _ = read_secrets("secret", sources.secret, sources.secret_file)
     tokens = _tokens(sources.tokens_file) if sources.tokens_file else []
     server_tls = peer_tls = None
     expiries_s = {}
     if sources.tls_cert:
-        try:
-            server_tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        server_tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        key = f" with --tls-key {sources.tls_key}" if sources.tls_key else ""
+        with _loading(f"--tls-cert {sources.tls_cert}{key}", "a certificate and its unencrypted key"):
             server_tls.load_cert_chain(sources.tls_cert, sources.tls_key, password="")  # Never a prompt.
-            peer_tls = ssl.create_default_context(cafile=sources.tls_ca)
             expiries_s["--tls-cert"] = min(_ends_s(sources.tls_cert))
+        with _loading(f"--tls-ca {sources.tls_ca}", "the certificates of authorities"):
+            peer_tls = ssl.create_default_context(cafile=sources.tls_ca)
             if sources.tls_ca:  # While an authority is being replaced, the file has both.
                 expiries_s["--tls-ca"] = max(_ends_s(sources.tls_ca))
-        except (OSError, ValueError) as error:
-            raise FileError(f"cannot load --tls-cert, --tls-key or --tls-ca: {error}") from error
     return Credentials(
         secrets=secrets,
-        comments=comments,
         tokens=tokens,
         server_tls=server_tls,
         peer_tls=peer_tls,
         expiries_s=expiries_s,
     )
+
+
+@contextmanager
+def _loading(what: str, expected: str) -> Iterator[None]:
+    try:
+        yield
+    except (ssl.SSLError, ValueError, x509.InvalidVersion) as error:
+        raise FileError(f"cannot load {what}: expected {expected}, in PEM ({error})") from error
+    except OSError as error:
+        raise FileError(f"cannot load {what}: {error.strerror}") from error
 
 
 def _tokens(path: Path) -> list[Token]:

@@ -29,7 +29,6 @@ class Guard:
         self._sources, self._node = sources, node
         self._access, self._network, self._listener = access, network, listener
         self._reload_error: str | None = None
-        network.also_accepted = self._comments
         self._use(first)
 
     def reload(self) -> None:
@@ -53,7 +52,6 @@ class Guard:
         report.refusals = self._network.refusals
         vitals.certificates_left_s = {flag: at - time.time() for flag, at in self._now.expiries_s.items()}
         vitals.shortest_secret = min(map(len, self._now.secrets), default=vitals.shortest_secret)
-        vitals.accepts_comments = bool(self._comments())
         vitals.allows_open_peers = self._network.allows_open_peers
         vitals.reload_error = self._reload_error
 
@@ -62,8 +60,3 @@ class Guard:
         self._access.set(new.secrets, new.tokens)
         self._network.use(new.link_secrets, new.peer_tls)
         self._listener.tls = new.server_tls
-
-    def _comments(self) -> list[str]:
-        """The first release proves the first line of its file, whatever that is."""
-        topology = self._node.membership.topology
-        return self._now.comments if topology.level < 2 else []

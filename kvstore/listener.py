@@ -4,6 +4,7 @@ It accepts them itself, because the event loop's server hides a connection until
 """
 
 import asyncio
+import errno
 import resource
 import socket
 import ssl
@@ -76,8 +77,17 @@ class Listener:
     def start(self, address: str, front: Front) -> None:
         """Raises `OSError` if the address cannot be had."""
         found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
-        for family, place in dict.fromkeys((family, place) for family, *_, place in found):
-            self._sockets[listening := socket.create_server(place, family=family, backlog=BACKLOG)] = front
+        places, lacking = dict.fromkeys((family, place) for family, *_, place in found), 0
+        for family, place in places:
+            try:
+                listening = socket.create_server(place, family=family, backlog=BACKLOG)
+            except OSError as error:
+                # A name may have addresses that this machine lacks, as localhost has ::1 where IPv6 is off.
+                lacking += 1
+                if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) and lacking < len(places):
+                    continue
+                raise
+            self._sockets[listening] = front
             listening.setblocking(False)
             self._watch(listening)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from cluster.errors import CallFailed
 from cluster.placement.ring import CELLS
 from cluster.ports import Environment, synced
 from cluster.rpc.links import WebSocketNetwork
-from kvstore import credentials
+from kvstore import credentials, signals
 from kvstore.access import Access
 from kvstore.addresses import host_of, is_loopback, is_wildcard
 from kvstore.admin import lookout
@@ -69,6 +68,7 @@ class ServerSettings:
 
 def run(server: ServerSettings, settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT. Its start may raise `FileError`, `SettingsError` or `StartupError`."""
+    signals.hold()
     try:
         uvloop.run(_serve(server, settings))
     except (DirectoryError, OSError) as error:
@@ -80,12 +80,15 @@ def run(server: ServerSettings, settings: Settings) -> None:
         ) from error
     except (DiskError, CallFailed) as error:
         raise StartupError(f"cannot open {server.data_dir}: {error}") from error
+    finally:
+        signals.ignore()
 
 
 async def _serve(server: ServerSettings, settings: Settings) -> None:
-    stop = asyncio.Event()
-    for signal_number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    stop, soon = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
+    if signals.take(signals.STOP):
+        return
+    signals.take(signals.RELOAD)  # The files are about to be read anyway.
     first = credentials.load(server.sources)
     async with AsyncExitStack() as stack:
         disk = RocksDisk(stack.enter_context(claimed(server.data_dir)))
@@ -99,7 +102,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         )
         network.allows_open_peers = server.allow_open_peers
         stack.push_async_callback(network.close)
-        env = Environment(time.time, time.monotonic, Random(), network, asyncio.to_thread)
+        env = Environment(time.time, time.monotonic, Random(), network, asyncio.to_thread, network.resolve)
         node = Node(replace(settings, address=advertise), disk, env)
         access = Access(
             on_loopback=is_loopback(listen), hosts=server.hosts and (*server.hosts, host_of(advertise))
@@ -108,12 +111,13 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         router = Router(node, access, load, Metrics(node, disk, load), env.offload)
         listener, general = Listener(load, first.server_tls), GeneralServer(router, network)
         guard = Guard(server.sources, first, node, access, network, listener)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, guard.reload)
         node.examine = partial(_examine, server, guard, disk, listener)
         node.latency.slow_request_s = server.slow_request_s or float("inf")
         stack.push_async_callback(listener.close)
         stack.push_async_callback(general.close)
         stack.callback(network.hang_up)
+        if signals.take(signals.STOP):  # Nobody has been served, so there is nothing to drain.
+            return
         _listen(listener, listen, partial(HttpConnection, router, general))
         if server.memcached_listen:
             backend = Backend(node, access, load, server.memcached_prefix)
@@ -130,6 +134,8 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         tune_collector()
         me, scheme = node.membership.me, "https" if first.server_tls else "http"
         log.info("node %s of zone %s serves at %s://%s", me.name, me.zone, scheme, advertise)
+        stack.enter_context(signals.calling(signals.STOP, partial(soon, stop.set)))
+        stack.enter_context(signals.calling(signals.RELOAD, partial(soon, guard.reload)))
         await stop.wait()
         log.info("stopping")
         await _drain(node, load, listener, server.drain_s)
@@ -140,6 +146,8 @@ def _listen(listener: Listener, address: str, front: Front) -> None:
         listener.start(address, front)
     except OSError as error:
         raise StartupError(f"cannot listen on {address}: {error.strerror or error}") from error
+    except UnicodeError as error:
+        raise SettingsError(f"cannot listen on {address}: that is not a valid host name") from error
 
 
 def _addresses(

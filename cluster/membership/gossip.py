@@ -7,6 +7,7 @@ from types import NoneType
 
 from cluster.errors import CallFailed
 from cluster.membership.health import Health, HealthTable, Rumour
+from cluster.membership.seeds import endpoints_of
 from cluster.membership.spread import TopologySpread
 from cluster.membership.view import Membership
 from cluster.placement.ring import NodeId
@@ -51,7 +52,7 @@ class Gossip:
         self._membership = membership
         self._peers = peers
         self._spread = spread
-        self._rng = env.rng
+        self._env, self._rng = env, env.rng
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._table = HealthTable(Rumour(membership.me.id, membership.boot, False, membership.me.address))
@@ -68,7 +69,7 @@ class Gossip:
         async def find_moved_nodes() -> None:
             # When every member restarts at a new address, only the seeds lead to them.
             if self._membership.belongs and not all(map(self.is_up, self._others())):
-                await outcomes(*map(self._ping, seeds))
+                await outcomes(*map(self._ping, await endpoints_of(seeds, self._env)))
 
         self._tasks.every(ROUND_S, self._round)
         self._tasks.every(SEED_INTERVAL_S, find_moved_nodes)

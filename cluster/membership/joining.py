@@ -9,6 +9,7 @@ import msgspec
 from cluster.errors import ChangeRefused, ClusterError, UnsafeChange
 from cluster.membership.agreement import Agreement
 from cluster.membership.mesh import Mesh
+from cluster.membership.seeds import endpoints_of, names_one_node
 from cluster.placement import changes
 from cluster.placement.ring import Member, NodeId
 from cluster.ports import Environment, StateStore, synced
@@ -23,6 +24,8 @@ DEFAULT_REPLICAS = 3
 RETRY_S = 0.1
 BLOCKED_RETRY_S = 1.0
 QUIET_WAIT_S = 3.0  # Founders start a moment apart; only a longer wait is worth a warning.
+SETTLE_S = 3.0  # How long the nodes behind a shared name must stay the same before they found a cluster.
+MET_MAX = 256
 
 
 class Greeting(msgspec.Struct):
@@ -57,6 +60,9 @@ class Joining:
         self._replicas = replicas
         self._replaces = replaces
         self._founders: list[NodeId] = []
+        self._met: dict[str, None] = {}  # The advertised addresses of nodes that a shared name has led to.
+        self._candidates: list[NodeId] = []
+        self._candidates_since = 0.0
         self._level = level
         self._impostor = self._has_belonged = False
         peers.serve(HELLO, self._on_hello)
@@ -82,19 +88,57 @@ class Joining:
 
     async def _find_or_found(self) -> None:
         await synced(self._state)  # A node must not forget an id that others have heard.
-        answers = await outcomes(*(self._peers.ask(seed, HELLO, NOTHING) for seed in self._seeds))
-        greetings = [msgspec.msgpack.decode(a, type=Greeting) for a in answers if isinstance(a, bytes)]
-        for greeting in greetings:
+        found = await self._env.resolve(self._seeds)
+        endpoints = [endpoint for families in found.values() for family in families for endpoint in family]
+        answers = await self._greet([*endpoints, *self._met])
+        greetings = {at: answer for at, answer in answers.items() if isinstance(answer, Greeting)}
+        for greeting in greetings.values():
             if greeting.cluster_id:
                 await self._spread.agree_with(greeting.member.address)
                 return
-        if silent := [
-            f"{seed} ({a})" for seed, a in zip(self._seeds, answers, strict=True) if not isinstance(a, bytes)
-        ]:
+        silent, shared = [], []
+        for seed, families in found.items():
+            own = [endpoint for family in families for endpoint in family]
+            # A node need not listen on both IPv4 and IPv6.
+            if not any(all(endpoint in greetings for endpoint in family) for family in families):
+                silent += [f"{at} ({answers[at]})" for at in own if at not in greetings]
+            advertised = [greetings[at].member.address for at in own if at in greetings]
+            if not all(names_one_node(seed, address) for address in advertised):
+                shared.append(seed)
+                self._met = dict.fromkeys([*advertised, *self._met][:MET_MAX])
+        if silent:
             raise ChangeRefused(f"waiting for {', '.join(silent)}")
-        founders = {greeting.member.id: greeting.member for greeting in greetings} or {self._me.id: self._me}
+        founders = {it.member.id: it.member for it in greetings.values()} or {self._me.id: self._me}
+        if shared:
+            self._check_all_have_come(shared, sorted(founders))
         self._founders = sorted(founders)
-        await self._found(sorted(founders.values(), key=lambda member: member.name), greetings)
+        await self._found(sorted(founders.values(), key=lambda member: member.name), [*greetings.values()])
+
+    async def _greet(self, addresses: list[str]) -> dict[str, Greeting | ClusterError]:
+        addresses = list(dict.fromkeys(addresses))
+        answers = await outcomes(*(self._peers.ask(address, HELLO, NOTHING) for address in addresses))
+        return {
+            address: msgspec.msgpack.decode(answer, type=Greeting) if isinstance(answer, bytes) else answer
+            for address, answer in zip(addresses, answers, strict=True)
+        }
+
+    def _check_all_have_come(self, shared: list[str], candidates: list[NodeId]) -> None:
+        """A shared name may give only some of its nodes at first, and each such part could found a cluster.
+
+        A node keeps asking all that it has met, so two parts that overlap become one. Parts that do not are
+        made unlikely by the least size and by the wait.
+        """
+        now = asyncio.get_running_loop().time()
+        if candidates != self._candidates:
+            self._candidates, self._candidates_since, self._founders = candidates, now, []
+        needed = 2 if len(self._seeds) > 1 else max(2, self._replicas or DEFAULT_REPLICAS)
+        if len(candidates) < needed:
+            raise ChangeRefused(
+                f"waiting for {', '.join(shared)} to lead to {needed} nodes, and not only {len(candidates)}; "
+                "to found a smaller cluster, list the advertised address of each node in --join"
+            )
+        if now - self._candidates_since < SETTLE_S:
+            raise ChangeRefused(f"waiting a moment for more nodes to appear at {', '.join(shared)}")
 
     async def _found(self, founders: list[Member], greetings: list[Greeting]) -> None:
         replicas = {greeting.replicas for greeting in greetings} - {None} or {self._replicas}
@@ -102,6 +146,8 @@ class Joining:
             raise ChangeRefused("waiting for the nodes of --join to found their cluster")
         if len({member.name for member in founders}) < len(founders):
             raise ChangeRefused("two nodes of --join have the same --name")
+        if len({member.address for member in founders}) < len(founders):
+            raise ChangeRefused("two nodes of --join advertise the same address; give each its own")
         if len(replicas) > 1:
             raise ChangeRefused("the nodes of --join were given different --replicas")
         if any(greeting.founders != self._founders for greeting in greetings):
@@ -146,7 +192,8 @@ class Joining:
     async def _learn_addresses(self) -> None:
         """The topology says where members were when they joined; a member knows where they are now."""
         nodes = self._membership.topology.nodes.values()
-        for address in dict.fromkeys([*self._seeds, *(member.address for member in nodes)]):
+        endpoints = await endpoints_of(self._seeds, self._env)
+        for address in dict.fromkeys([*endpoints, *(member.address for member in nodes)]):
             if address == self._me.address:
                 continue
             try:

@@ -2,6 +2,7 @@
 
 A link opens as a WebSocket. It stays one towards the first release, and otherwise becomes a `FrameStream`.
 With a cluster secret, both ends prove that they know it before any frame is read, without sending it.
+A link lasts only as long as the secret that it was opened with is accepted.
 """
 
 import asyncio
@@ -13,10 +14,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from socket import AF_INET, AF_INET6
 
 import aiohttp
 from aiohttp import web
+from yarl import URL
 
+from cluster.rpc.resolver import Resolver
 from cluster.rpc.streams import FrameStream
 from cluster.tasks import Tasks
 
@@ -29,11 +33,14 @@ PROOF = "KV-Peer-Proof"
 
 BACKLOG_BYTES = 32 << 20
 CONNECT_TIMEOUT_S = 2.0
+RESOLVE_TIMEOUT_S = 1.0
 RECONNECT_PAUSE_S = 0.05
+LINGER_S = 5.0  # For a link that has been replaced to deliver what was written to it.
 HEARTBEAT_S = 4.0  # Replaces a connection that a partition has silently broken.
 SILENCE_S = 3 * HEARTBEAT_S
 LINKS_MAX = 4096
 CHALLENGES_MAX = 4096
+_AT = " at "  # As in "kv.example.com:7001 at 10.0.0.2", which is one of the IP addresses of a name.
 
 _transport: ContextVar[asyncio.Transport | None] = ContextVar("transport")  # Of the task's last request.
 
@@ -47,6 +54,8 @@ async def _note_transport(
 
 
 class _Link:
+    task: asyncio.Task[None]
+
     def __init__(self) -> None:
         self.frames: deque[bytes] = deque()
         self.backlog_bytes = 0
@@ -58,24 +67,59 @@ class WebSocketNetwork:
     def __init__(
         self, *, cluster_secrets: Sequence[str], tls: ssl.SSLContext | None, frame_bytes_max: int
     ) -> None:
-        self.use(cluster_secrets, tls)
-        self.also_accepted: Callable[[], Sequence[str]] = tuple  # Secrets that this node never proves.
         self.allows_open_peers = False
         self._frame_bytes_max = frame_bytes_max
         self._tasks = Tasks()
         self._closed = False
         self._links: dict[tuple[str, bool], _Link] = {}
-        self._incoming: dict[int, web.BaseRequest] = {}
+        self._incoming: dict[int, tuple[web.BaseRequest, bytes | None]] = {}  # With the proven secret.
         self._challenges: dict[str, None] = {}
         self.refusals: dict[str, str] = {}  # By address: why the last link was refused.
         # Without a DNS cache, a name is resolved at each connection.
-        connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False, force_close=True)
+        self._resolver = Resolver()
+        connector = aiohttp.TCPConnector(
+            limit=0, resolver=self._resolver, use_dns_cache=False, force_close=True
+        )
         self._session = aiohttp.ClientSession(connector=connector, middlewares=[_note_transport])
+        self.use(cluster_secrets, tls)
 
     def use(self, cluster_secrets: Sequence[str], tls: ssl.SSLContext | None) -> None:
-        """For links from now on. Those that are open stay, so that no call is lost."""
+        """Ends the incoming links of a withdrawn secret, and replaces all outgoing ones without a loss."""
         self._secrets = [secret.encode() for secret in cluster_secrets]
         self._tls = tls
+        for request, secret in self._incoming.values():
+            if request.transport and not (secret in self._secrets if secret else self._is_open_to_all):
+                request.transport.abort()
+        replaced, self._links = self._links, {}
+        for (address, bulk), link in replaced.items():
+            asyncio.get_running_loop().call_later(LINGER_S, link.task.cancel)
+            while link.frames:
+                self.send(address, bulk, link.frames.popleft())
+
+    async def resolve(self, addresses: Sequence[str]) -> dict[str, list[list[str]]]:
+        """For each address, an endpoint for every IP address of its host, in one list for each IP version."""
+        return dict(zip(addresses, await asyncio.gather(*map(self._endpoints, addresses)), strict=True))
+
+    async def _endpoints(self, address: str) -> list[list[str]]:
+        try:
+            host = URL(f"//{address}").raw_host or ""
+            async with asyncio.timeout(RESOLVE_TIMEOUT_S):
+                found = await self._resolver.resolve(host)
+        except (OSError, ValueError):
+            return [[address]]  # A call to it fails, and that says why.
+        families = [
+            [
+                address if it["host"] == host else f"{address}{_AT}{it['host']}"
+                for it in found
+                if it["family"] == family
+            ]
+            for family in (AF_INET, AF_INET6)
+        ]
+        return list(filter(None, families))
+
+    @property
+    def _is_open_to_all(self) -> bool:
+        return not self._secrets or self.allows_open_peers
 
     def attach(self, receive: Callable[[bytes], None], lost: Callable[[str, str], None]) -> None:
         self._receive, self._lost = receive, lost
@@ -86,7 +130,7 @@ class WebSocketNetwork:
             if self._closed or len(self._links) >= LINKS_MAX:
                 return False
             link = self._links[address, bulk] = _Link()
-            self._tasks.spawn(self._run_link(address, bulk, link))
+            link.task = self._tasks.spawn(self._run_link(address, bulk, link))
         if (link.stream or link).backlog_bytes > BACKLOG_BYTES:
             return False
         if link.stream:
@@ -99,7 +143,7 @@ class WebSocketNetwork:
 
     def hang_up(self) -> None:
         """End the incoming links, which an HTTP server that shuts down would wait for."""
-        for request in self._incoming.values():
+        for request, _ in self._incoming.values():
             if request.transport:
                 request.transport.abort()
 
@@ -115,9 +159,11 @@ class WebSocketNetwork:
         if request.headers.get("Upgrade", "").lower() != "websocket":
             return web.Response(status=204, headers={CHALLENGE: self._new_challenge()})
         is_open = not self._secrets or (self.allows_open_peers and PROOF not in request.headers)
-        proof = "" if is_open else self._answer(request)
-        if proof is None:
+        secret = None if is_open else self._secret_of_caller(request)
+        if not (is_open or secret):
             return web.Response(status=401, text="wrong cluster secret")
+        # By the caller's secret, so that the link depends on no other.
+        proof = _proof("server", request.headers[CHALLENGE], secret) if secret else ""
         socket = web.WebSocketResponse(
             protocols=PROTOCOLS,
             compress=False,
@@ -130,7 +176,7 @@ class WebSocketNetwork:
                 status=400, text=f"this node speaks the peer protocols {', '.join(PROTOCOLS)}"
             )
         on_proven()
-        self._incoming[id(request)] = request
+        self._incoming[id(request)] = request, secret
         try:
             await socket.prepare(request)
             if socket.ws_protocol == STREAM_PROTOCOL and request.transport:
@@ -166,31 +212,20 @@ class WebSocketNetwork:
         self._challenges[challenge] = None
         return challenge
 
-    def _answer(self, request: web.BaseRequest) -> str | None:
-        """This node's proof, if the caller's is good. Each challenge is good once."""
+    def _secret_of_caller(self, request: web.BaseRequest) -> bytes | None:
+        """The secret that the caller has proved, if any. Each challenge is good once."""
         both = request.headers.get(CHALLENGE, "")
         challenge = both.partition(".")[0]
         if challenge not in self._challenges:
             return None
         del self._challenges[challenge]
-        return (
-            self._prove("server", both)
-            if self._proven("client", both, request.headers.get(PROOF, ""))
-            else None
-        )
+        return self._secret_behind("client", both, request.headers.get(PROOF, ""))
 
-    def _prove(self, role: str, challenge: str, secret: bytes | None = None) -> str:
-        return hmac.digest(secret or self._secrets[0], ascii((role, challenge)).encode(), "sha256").hex()
-
-    def _proven(self, role: str, challenge: str, proof: object) -> bool:
-        return (
-            isinstance(proof, str)
-            and proof.isascii()
-            and any(
-                hmac.compare_digest(proof, self._prove(role, challenge, secret))
-                for secret in (*self._secrets, *map(str.encode, self.also_accepted()))
-            )
-        )
+    def _secret_behind(self, role: str, challenge: str, proof: object) -> bytes | None:
+        if not (isinstance(proof, str) and proof.isascii()):
+            return None
+        proven = (it for it in self._secrets if hmac.compare_digest(proof, _proof(role, challenge, it)))
+        return next(proven, None)
 
     async def _run_link(self, address: str, bulk: bool, link: _Link) -> None:
         cause = "the connection closed"
@@ -202,36 +237,47 @@ class WebSocketNetwork:
         except (aiohttp.ClientSSLError, PermissionError) as error:
             cause = str(error)
             self._warn_once(address, cause)
+        except aiohttp.ClientConnectorDNSError:
+            cause = "its name cannot be resolved"
         except (aiohttp.ClientError, OSError, ValueError) as error:
             cause = "no connection" if isinstance(error, OSError) else type(error).__name__
+        if self._links.get((address, bulk)) is not link:  # It has been replaced.
+            return
         link.frames.clear()
         link.backlog_bytes = 0
         self._lost(address, cause)
         await asyncio.sleep(RECONNECT_PAUSE_S)
-        del self._links[address, bulk]
+        if self._links.get((address, bulk)) is link:
+            del self._links[address, bulk]
         for frame in link.frames:
             self.send(address, bulk, frame)
 
     async def _connect_and_send(self, address: str, link: _Link) -> None:
-        url = f"{'https' if self._tls else 'http'}://{address}{PATH}"
+        named, _, ip = address.partition(_AT)
+        url = URL(f"{'https' if self._tls else 'http'}://{named}{PATH}")
+        name = url.raw_host if ip and self._tls else None  # The certificate is checked against the name.
+        url = url.with_host(ip) if ip else url
         headers = {}
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
             if self._secrets:
-                async with self._session.get(url, ssl=self._tls or True, allow_redirects=False) as response:
+                async with self._session.get(
+                    url, ssl=self._tls or True, server_hostname=name, allow_redirects=False
+                ) as response:
                     both = f"{response.headers.get(CHALLENGE)}.{secrets.token_hex(16)}"
-                headers = {CHALLENGE: both, PROOF: self._prove("client", both)}
+                headers = {CHALLENGE: both, PROOF: _proof("client", both, self._secrets[0])}
             socket = await self._session.ws_connect(
                 url,
                 protocols=PROTOCOLS,
                 headers=headers,
                 ssl=self._tls or True,
+                server_hostname=name,
                 autoping=False,
                 timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
             )
         try:
             proof = (await socket.receive(CONNECT_TIMEOUT_S)).data
             is_open = not headers or (self.allows_open_peers and proof == "")
-            if not (is_open or self._proven("server", headers[CHALLENGE], proof)):
+            if not (is_open or self._secret_behind("server", headers[CHALLENGE], proof)):
                 raise PermissionError("it did not prove the cluster secret")
             self.refusals.pop(address, None)
             if socket.protocol != STREAM_PROTOCOL:
@@ -274,6 +320,10 @@ class WebSocketNetwork:
         if self.refusals.get(address) != cause and len(self.refusals) < LINKS_MAX:
             self.refusals[address] = cause
             log.warning("cannot link to %s: %s", address, cause)
+
+
+def _proof(role: str, challenge: str, secret: bytes) -> str:
+    return hmac.digest(secret, ascii((role, challenge)).encode(), "sha256").hex()
 
 
 async def _ping(socket: aiohttp.ClientWebSocketResponse) -> None:

@@ -34,7 +34,6 @@ class Vitals:
     move_error: str | None = None
     certificates_left_s: dict[str, float] = field(default_factory=dict)
     shortest_secret: float = inf
-    accepts_comments: bool = False
     allows_open_peers: bool = False
     reload_error: str | None = None
 
@@ -122,12 +121,6 @@ def _access(vitals: Vitals) -> Iterator[Concern]:
             "secret_short",
             f"has a secret of under {SECRET_LENGTH_MIN} characters; rotate it to one from `openssl rand -hex "
             f"32`",
-        )
-    if vitals.accepts_comments:
-        yield (
-            "secret_comment",
-            "lets peers in with the comments of its secret file until the upgrade ends; remove them from "
-            "every member's file",
         )
     if vitals.allows_open_peers:
         yield (

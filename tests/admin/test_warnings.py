@@ -73,7 +73,6 @@ CASES = {
     "connections_high": (known_to_the_process(connections_share=0.9), forgotten),
     "watchers_high": (known_to_the_process(watchers_share=0.9), forgotten),
     "change_log_full": (known_to_the_process(change_log_share=0.9), forgotten),
-    "secret_comment": (known_to_the_process(accepts_comments=True), forgotten),
 }
 
 

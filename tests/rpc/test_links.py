@@ -63,3 +63,45 @@ async def test_frames_come_whole_wherever_the_stream_is_cut():
         for start in range(0, len(data), size):
             stream.data_received(data[start : start + size])
         assert received == list(filter(None, sent))
+
+
+@pytest.fixture
+async def pair():
+    """A network that sends, one that listens, its address, and the frames and losses of both."""
+    sender, receiver = (
+        links.WebSocketNetwork(cluster_secrets=["old"], tls=None, frame_bytes_max=1000) for _ in range(2)
+    )
+    events = asyncio.Queue()
+    for network in (sender, receiver):
+        network.attach(events.put_nowait, lambda address, cause: events.put_nowait(cause))
+    async with RawTestServer(receiver.accept) as server:
+        address = f"{server.host}:{server.port}"
+        sender.send(address, False, b"first")
+        assert await asyncio.wait_for(events.get(), 10) == b"first"
+        yield sender, receiver, address, events
+        await sender.close()
+        await receiver.close()
+
+
+async def test_a_peer_with_a_withdrawn_secret_is_heard_no_more(pair):
+    sender, receiver, address, events = pair
+    receiver.use(["new"], None)
+    sender.send(address, False, b"second")
+    assert await asyncio.wait_for(events.get(), 10) == "the connection closed"
+
+
+async def test_a_peer_with_a_withdrawn_secret_is_told_no_more(pair):
+    sender, _, address, events = pair
+    sender.use(["new"], None)
+    sender.send(address, False, b"second")
+    assert await asyncio.wait_for(events.get(), 10) == "it has another cluster secret"
+
+
+async def test_a_rotation_in_three_rounds_loses_no_frame(pair):
+    sender, receiver, address, events = pair
+    for secrets in (["old", "new"], ["new", "old"], ["new"]):
+        for network in (sender, receiver):
+            sender.send(address, False, b"before")
+            network.use(secrets, None)
+            sender.send(address, False, b"after")
+            assert {await asyncio.wait_for(events.get(), 10) for _ in range(2)} == {b"before", b"after"}
