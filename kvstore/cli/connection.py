@@ -72,7 +72,9 @@ def _connection(
         invocation, token=token, token_file=token_file, secret=secret, secret_file=secret_file
     )
     known = _credential("token", token, token_file) or _credential("secret", secret, secret_file)
-    return Connection([part.strip() for part in url.split(",")], known, tls_ca)
+    scheme = "https://" if tls_ca else "http://"
+    urls = [part if "://" in part or not part else scheme + part for part in map(str.strip, url.split(","))]
+    return Connection(urls, known, tls_ca)
 
 
 def _credential(name: str, given: str | None, path: Path | None) -> Token | None:

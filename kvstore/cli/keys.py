@@ -2,16 +2,19 @@
 
 import os
 import sys
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
 
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.output import AsJson, print_json, printable, report, say
+from kvstore.cli.output import AsJson, Meter, print_json, printable, report, say
 from kvstore.cli.parsing import Exit, duration, fail
-from kvstore.client import Siblings
+from kvstore.client import Client, Siblings
 from kvstore.client.models import QuorumSize
+from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import VALUE_BYTES_MAX
+from kvstore.model.problems import Forbidden
 
 
 def _quorum(text: str) -> QuorumSize:
@@ -162,6 +165,7 @@ def delete(
     key: Annotated[str | None, typer.Argument(help="1 to 1,024 bytes of UTF-8.")] = None,
     prefix: Annotated[str | None, typer.Option(help="In place of one key, all that start with this.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="With --prefix, do not ask first.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="With --prefix, only count the keys.")] = False,
     context: Context = None,
     if_match: IfMatch = None,
     w: Writes = None,
@@ -170,6 +174,8 @@ def delete(
 ) -> None:
     """Delete a key, or all keys of a prefix. It is no error if there is none."""
     if key is not None and prefix is None:
+        if dry_run:
+            fail("--dry-run goes only with --prefix; nothing was deleted", Exit.USAGE)
         with connection.client() as client:
             written = client.delete(key, w=w, strict=strict, **given(context=context, if_match=if_match))
         if as_json:
@@ -179,16 +185,35 @@ def delete(
     elif (context, if_match, w) != (None, None, None) or strict is False:
         fail("--prefix takes no --context, --if-match, --w or --sloppy", Exit.USAGE)
     else:
-        _delete_prefix(connection, prefix, yes, as_json)
+        _delete_prefix(connection, prefix, yes=yes, dry_run=dry_run, as_json=as_json)
 
 
-def _delete_prefix(connection: Connection, prefix: str, yes: bool, as_json: bool) -> None:
-    what = f"every key that starts with {prefix!r}" if prefix else "EVERY key"
-    if not yes:
-        say(f"Delete {what}? [y/N]", err=True)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            fail("nothing was deleted; answer y, or pass --yes")
+def _delete_prefix(connection: Connection, prefix: str, *, yes: bool, dry_run: bool, as_json: bool) -> None:
+    which = f"that start with {prefix!r}" if prefix else "of EVERY prefix"
     connection.member_status()
     with connection.client(retry_for_s=30) as client:
+        if dry_run or not yes:
+            count = _count_deletable(client, prefix)
+            if dry_run:
+                report({"would_delete": count}, f"would delete {count:,} key(s) {which}", as_json)
+                return
+            say(f"Delete {count:,} key(s) {which}? [y/N]", err=True)
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                fail("nothing was deleted; answer y, or pass --yes")
         deleted = client.delete_prefix(prefix, all=True)
     report({"deleted": deleted}, f"deleted {deleted:,} key(s)", as_json)
+
+
+def _count_deletable(client: Client, prefix: str) -> int:
+    """A token may be able to list more keys than it can delete."""
+    grant = Grant((Role[it["role"].upper()], it["prefix"].encode()) for it in client.grants())
+    try:
+        parts = grant.narrowed(Role.WRITE, os.fsencode(prefix))
+    except Forbidden as error:
+        fail(printable(error.detail))
+    count = 0
+    with Meter("counting") as meter:
+        for count, _ in enumerate(chain.from_iterable(client.keys(os.fsdecode(part)) for part in parts), 1):
+            if count % 1000 == 0:
+                meter.show(None, f"{count:,} keys")
+    return count
