@@ -7,6 +7,7 @@ db/      the database
 damaged/ the tables that the last salvage could not read whole; nothing needs them
 """
 
+import errno
 import fcntl
 import logging
 import os
@@ -40,6 +41,25 @@ class NodeFile(msgspec.Struct):
     state: dict[bytes, bytes]
 
 
+def sync_file(handle: int) -> None:
+    os.fsync(handle)
+    flush_drive_cache(handle)
+
+
+def flush_drive_cache(handle: int) -> None:
+    """On macOS, `fsync` only hands the data to the drive. This makes all that it was handed durable."""
+    if command := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(handle, command)
+        except OSError as error:
+            if error.errno not in (
+                errno.ENOTSUP,
+                errno.ENOTTY,
+                errno.EINVAL,
+            ):  # A network volume has no such call.
+                raise
+
+
 def sealed(content: bytes) -> bytes:
     return content + zlib.crc32(content).to_bytes(4)
 
@@ -71,6 +91,11 @@ class DataDirectory:
         mending &= version == 1
         self.replace_file(FORMAT_FILE, f"{version}{MENDING if mending else ''}\n".encode())
         self.format, self.marked_as_mending = version, mending
+
+    def check_writable(self) -> None:
+        with tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
+            file.write(b"probe")
+            sync_file(file.fileno())
 
     def new_workshop(self) -> Path:
         """A folder for work on copies of the database. What a crash leaves in it goes at the next start."""
@@ -107,7 +132,7 @@ class DataDirectory:
         else:
             raise DirectoryError(
                 f"{file} is {_fault_of(text)}, and no {NODE_FILE} file says what it held; if this is a "
-                "node's directory, write its cluster's level (1, 2 or 3) into it, and if not, use an empty one"
+                "node's directory, write its cluster's level (1, 2 or 3) into it, and else use an empty one"
             )
         if self.format > FORMAT:
             raise DirectoryError(
@@ -127,13 +152,13 @@ class DataDirectory:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         draft.rename(self.path / name)
         self._sync()
 
     def _sync(self) -> None:
         with _opened(self.path) as handle:
-            os.fsync(handle)
+            sync_file(handle)
 
 
 @contextmanager

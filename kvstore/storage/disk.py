@@ -1,6 +1,7 @@
 """The storage engine as the node sees it, and how its one key space is divided."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import Protocol
 
 import msgspec
@@ -55,6 +56,14 @@ class DiskStalled(DiskError):
     """The engine is behind with its own work and takes no write for now. Nothing is lost."""
 
 
+class Room(IntEnum):
+    """How much space is left, against the reserve that deletes and compaction need."""
+
+    EXHAUSTED = 0  # The rest is only for deletes and the node's own bookkeeping.
+    IN_RESERVE = 1  # No new value is taken, but requests under way may end, and reads may write back.
+    ENOUGH = 2
+
+
 OnDone = Callable[[DiskError | None], None]
 
 
@@ -75,6 +84,9 @@ class Disk(Protocol):
     def is_behind(self) -> bool:
         """Whether the engine is close to refusing writes until it has caught up with its own work."""
 
+    def room(self) -> Room:
+        """By the last measurement. It neither waits nor raises."""
+
     def scan(self, start: bytes, end: bytes, descending: bool = False) -> Iterator[tuple[bytes, bytes]]: ...
 
     def write(self, changes: Sequence[Change]) -> None: ...
@@ -87,11 +99,14 @@ class Disk(Protocol):
         `state` is all of `STATE`, if that has changed. The disk keeps a second copy of it.
         """
 
-    def reopen(self) -> None:
+    async def reopen(self) -> None:
         """Try to take writes again after an error."""
 
     def reclaim(self) -> None:
         """Start giving the space of deleted keys back to the file system."""
+
+    def note_live_bytes(self, live_bytes: int) -> None:
+        """How much of what is stored is still needed, so that the disk can tell when to compact."""
 
     def mark_format(self, version: int) -> None:
         """Durably make releases that do not know this format refuse the data."""
@@ -99,8 +114,11 @@ class Disk(Protocol):
     def mark_mended(self) -> None:
         """From a salvage until this is called, releases that know nothing of a `Loss` refuse the data."""
 
-    def salvage(self, done: OnDone) -> None:
-        """Replace damaged files with all that can be read, and note the `Loss`. Serving goes on meanwhile."""
+    def salvage(self, reopened: Callable[[], None], done: OnDone) -> None:
+        """Replace damaged files with all that can be read, and note the `Loss`. Serving goes on meanwhile.
+
+        Whenever the files may have changed, one of the two is called before anything is read from them.
+        """
 
     async def scrub(self, *, slowly: bool) -> None:
         """Read everything that is stored, past any cache. Raises `DiskDamaged` at the first bad byte."""

@@ -1,5 +1,6 @@
 """How RocksDB is set up and opened. rocksdict raises plain `Exception` for every failure."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from kvstore.storage.disk import DiskDamaged, DiskError, DiskStalled
 
 CACHE_BYTES = 128 << 20
 MEMTABLE_BYTES = 32 << 20
+MEMTABLE_BYTES_MIN = 1 << 20
+MEMTABLES_PER_VOLUME = 64
 
 # What opening does with a bad spot in the write-ahead log.
 STOP_AT_IT = DBRecoveryMode.point_in_time()
@@ -53,6 +56,15 @@ def engine_options(*, filters: bool = True) -> Options:
     return options
 
 
+def _fit_to_volume(options: Options, volume_bytes: int) -> None:
+    """A compaction needs room for all that it rewrites, so on a small volume every part must be small."""
+    unit = max(MEMTABLE_BYTES_MIN, volume_bytes // MEMTABLES_PER_VOLUME)
+    options.set_write_buffer_size(min(unit, MEMTABLE_BYTES))
+    options.set_target_file_size_base(min(unit // 2, 64 << 20))
+    options.set_max_bytes_for_level_base(min(3 * unit, 256 << 20))
+    options.set_max_compaction_bytes(min(4 * unit, 1 << 30))
+
+
 def open_database(
     path: Path,
     *,
@@ -66,6 +78,7 @@ def open_database(
     options.set_disable_auto_compactions(not compacting)
     access = AccessType.read_write() if writable else AccessType.read_only(False)
     try:
+        _fit_to_volume(options, shutil.disk_usage(path.parent).total)
         # Unless its column family is named, an existing database gets its stored options and an 8 MiB cache.
         return Rdict(str(path), options, column_families={"default": options}, access_type=access)
     except Exception as error:
@@ -92,6 +105,8 @@ def scan(
 
 
 def translated(error: Exception) -> DiskError:
+    if isinstance(error, DiskError):
+        return type(error)(str(error))
     text = str(error)
     if text.startswith("Corruption") or "While pread" in text:  # The second is a sector that cannot be read.
         return DiskDamaged(text)

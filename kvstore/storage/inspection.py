@@ -18,7 +18,7 @@ from typing import NamedTuple
 from rocksdict import Rdict
 
 from kvstore.storage import engine
-from kvstore.storage.directory import sealed, unsealed
+from kvstore.storage.directory import DataDirectory, flush_drive_cache, sealed, sync_file, unsealed
 from kvstore.storage.disk import MILESTONES, STATE, DiskDamaged, DiskError, whole
 
 SYNCED_FILE = "SYNCED"
@@ -55,7 +55,10 @@ class SyncedFile:
         self._memory[:] = sealed(_REACH.pack(*reach))
 
     def sync(self) -> None:
-        os.fsync(self._handle)
+        sync_file(self._handle)
+
+    def flush_drive_cache(self) -> None:
+        flush_drive_cache(self._handle)
 
     def close(self) -> None:
         self._memory.close()
@@ -68,6 +71,17 @@ def milestone_key(number: int) -> bytes:
 
 def milestones(database: Rdict) -> list[int]:
     return [int.from_bytes(key[1:]) for key, _ in engine.scan(database, *whole(MILESTONES))]
+
+
+def check_whole(directory: DataDirectory) -> None:
+    """Opening for writing would cover up a loss, by starting afresh from what is left."""
+    try:
+        directory.finish_replacing()
+        node = directory.read_node_file()
+        if cause := lost_writes(directory.database, node.state.keys() if node else ()):
+            raise DiskDamaged(cause)
+    except OSError as error:
+        raise DiskError(str(error)) from error
 
 
 def lost_writes(path: Path, state_names: Collection[bytes], *, filters: bool = True) -> str | None:

@@ -1,6 +1,7 @@
 """Copies all that can be read of a damaged database into a new one, and checks tables for rot.
 
-Both run in a process of their own, on hard links to the files, because RocksDB's repair holds the GIL.
+Both run in a process of their own, on hard links to the files, because RocksDB's repair holds the GIL. So
+does opening a database, which is why a long write-ahead log is replayed here too.
 
 The database itself gives every key outside its bad blocks. Within them, RocksDB's repair gives what the
 sound tables and the logs hold. That alone would not do, since it sets a whole table aside for one bad block.
@@ -23,7 +24,7 @@ from rocksdict import Rdict, WriteBatch, WriteOptions
 from kvstore.storage import engine
 from kvstore.storage.directory import DataDirectory
 from kvstore.storage.disk import EVERY_KEY, LOSS, MILESTONES, DiskDamaged, DiskError, Loss
-from kvstore.storage.inspection import lost_writes
+from kvstore.storage.inspection import check_whole, lost_writes
 
 OLD, NEW, REPAIRED = "old", "new", "repaired"  # Folders of the workshop.
 SET_ASIDE = f"{REPAIRED}/lost"
@@ -177,9 +178,24 @@ def _verify(workshop: Path) -> None:
     """RocksDB's repair reads every block of a table, and sets the table aside if one is bad."""
     os.nice(10)
     tables = list(workshop.glob("*.sst"))
+    for table in tables:
+        _drop_from_page_cache(table)
     Rdict.repair(str(workshop), engine.engine_options())
     if bad := [table.name for table in tables if not table.exists()]:
         raise DiskDamaged(f"the table {bad[0]} fails its checksum")
+
+
+def _drop_from_page_cache(path: Path) -> None:
+    """The cached copy of a block stays sound while the one on the device rots."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _replay_log(data_directory: Path) -> None:
+    directory = DataDirectory(data_directory)
+    check_whole(directory)
+    engine.open_database(directory.database, writable=True, compacting=False).close()
 
 
 def _main(job: str, workshop: str) -> None:
@@ -189,7 +205,7 @@ def _main(job: str, workshop: str) -> None:
 
     threading.Thread(target=end_with_the_node, daemon=True).start()
     try:
-        {"salvage": _salvage, "verify": _verify}[job](Path(workshop))
+        {"salvage": _salvage, "verify": _verify, "replay": _replay_log}[job](Path(workshop))
     except DiskDamaged as error:
         print(error, file=sys.stderr)
         sys.exit(DAMAGED_STATUS)

@@ -27,6 +27,7 @@ from kvstore.storage.disk import (
     DiskStalled,
     KeyRange,
     Loss,
+    Room,
     end_of,
     whole,
 )
@@ -39,6 +40,7 @@ HOT_KEYS_MAX = 4096
 HOT_VALUE_BYTES_MAX = 2048
 PEEKED_BYTES_MAX = 16 << 10
 SALVAGE_PAUSE_S = 10.0  # After one that failed.
+NO_ROOM = "the disk is full but for a reserve, so it takes only deletes; delete keys or free space on it"
 
 _PROGRESS = STATE + b"progress"
 
@@ -160,6 +162,9 @@ class Store:
         if len(self._waiting) >= WAITERS_MAX or len(self._keys_waiting) >= UNSYNCED_KEYS_MAX:
             raise CallFailed(Reason.BUSY, "its disk is too far behind")
 
+    def room(self) -> Room:
+        return self._disk.room()
+
     def wipe(self) -> None:
         """Delete all but the named values. If the disk fails, this is done again when it recovers."""
         self._wipes += 1
@@ -171,6 +176,13 @@ class Store:
 
     def reclaim(self) -> None:
         self._disk.reclaim()
+
+    def note_live_bytes(self, live_bytes: int) -> None:
+        try:
+            if not self.problem:
+                self._disk.note_live_bytes(live_bytes)
+        except DiskError as error:
+            self._fail(error)
 
     def load(self, name: str) -> bytes | None:
         return self._state.get(STATE + name.encode())
@@ -234,7 +246,7 @@ class Store:
             self.after_sync(lambda failure: None)
         elif self._syncing is None:
             try:
-                self._disk.reopen()
+                await self._disk.reopen()
             except DiskError as error:
                 self._fail(error)
                 return
@@ -244,12 +256,7 @@ class Store:
 
     def _start_salvage(self) -> None:
         self._salvage_at = float("inf")
-        try:
-            self._disk.salvage(self._on_salvaged)
-        except DiskError as error:
-            self._on_salvaged(error)
-        else:
-            self._reload_after_a_loss()
+        self._disk.salvage(self._reload_after_a_loss, self._on_salvaged)
 
     def _on_salvaged(self, error: DiskError | None) -> None:
         self._salvage_at = self._loop.time() + (SALVAGE_PAUSE_S if error else 0)
@@ -319,7 +326,7 @@ class Store:
 
     def _fail(self, error: DiskError, *, even_a_stall: bool = False) -> CallFailed:
         if isinstance(error, DiskStalled) and not even_a_stall:
-            return CallFailed(Reason.BUSY, "its disk is behind with compaction")
+            return CallFailed(Reason.BUSY, "its disk is behind with its own work")
         if isinstance(error, DiskDamaged):
             self._note_damage(error)
         if not self.problem:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import msgspec
 from sortedcontainers import SortedDict
 
-from kvstore.storage.disk import EVERY_KEY, HINTS, LOSS, RECORDS, STATE, DiskDamaged, DiskError, Loss
+from kvstore.storage.disk import EVERY_KEY, HINTS, LOSS, RECORDS, STATE, DiskDamaged, DiskError, Loss, Room
 
 SYNC_S = 0.002
 
@@ -23,6 +23,7 @@ class SimulatedDisk:
         self._older = {}  # What older files hold, and what damage to newer ones brings back.
         self.bad_block = None  # The start and end of the keys that cannot be read.
         self.full = False
+        self.room_left = Room.ENOUGH
         self.sync_s = SYNC_S
         self.stalled = False  # Whether the sync that runs is a slow one.
         self.format = 1
@@ -51,6 +52,9 @@ class SimulatedDisk:
     def is_behind(self):
         return False
 
+    def room(self):
+        return self.room_left
+
     def scan(self, start, end, descending=False):
         if bad := self.bad_block and self.bad_block[0] < end and start < self.bad_block[1]:
             start, end = (self.bad_block[1], end) if descending else (start, self.bad_block[0])
@@ -76,12 +80,15 @@ class SimulatedDisk:
         self.stalled = self.sync_s > SYNC_S
         self.loop.call_later(self.sync_s * (0.5 + self._rng.random()), self._end_sync, self._writes, done)
 
-    def reopen(self):
+    async def reopen(self):
         if self.full:
             raise DiskError("No space left on device")
         self.lose_power()
 
     def reclaim(self):
+        pass
+
+    def note_live_bytes(self, live_bytes):
         pass
 
     def mark_format(self, version):
@@ -92,7 +99,8 @@ class SimulatedDisk:
     def mark_mended(self):
         pass
 
-    def salvage(self, done):
+    def salvage(self, reopened, done):
+        reopened()
         self.loop.call_later(0.3 * self._rng.random(), self._end_salvage, done)
 
     async def scrub(self, *, slowly):

@@ -94,8 +94,8 @@ async def test_reopening_after_an_error_does_not_cover_up_a_damaged_log(tmp_path
         await fill(store, records)
         files = {file: file.read_bytes() for file in (tmp_path / "db").iterdir()}
 
-        def close_without_a_flush(close=disk._close_db):
-            close()
+        def close_without_a_flush(close=disk._close_db, **how):
+            close(**how)
             monkeypatch.undo()
             for file in (tmp_path / "db").iterdir():
                 file.unlink()
@@ -105,7 +105,7 @@ async def test_reopening_after_an_error_does_not_cover_up_a_damaged_log(tmp_path
 
         monkeypatch.setattr(disk, "_close_db", close_without_a_flush)
         with pytest.raises(DiskDamaged, match="acknowledged"):
-            disk.reopen()
+            await disk.reopen()
 
 
 async def test_a_swap_that_fails_half_way_loses_nothing(tmp_path, table, monkeypatch):

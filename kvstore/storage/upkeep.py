@@ -1,0 +1,131 @@
+"""The threads that measure the volume and give the space of deleted keys back, off the event loop."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from rocksdict import Rdict
+
+from kvstore.storage.disk import Room
+from kvstore.storage.space import EXHAUSTED_BELOW, Spare, measure
+
+MEASURE_EVERY_S = 0.25
+MEASURE_TIME_SHARE_MAX = 0.02  # A large database has many files to look at.
+
+# Rewriting everything costs at most three times the space that it frees, unless space is short.
+COMPACT_AFTER_SHARE = 0.25
+COMPACT_AFTER_BYTES = 256 << 10
+
+
+class Upkeep:
+    """Its methods are for the event loop and never wait, except `detach` and `close`."""
+
+    def __init__(self, database: Path) -> None:
+        self._path = database
+        self._db: Rdict | None = None
+        self._spare = Spare(database.parent)
+        self._spare_lock = threading.Lock()
+        self._written = self._written_when_measured = self._written_when_compacted = 0
+        self._room = Room.ENOUGH
+        self._compactor: threading.Thread | None = None
+        self._wake, self._is_closing = threading.Event(), False
+        self.space = measure(database, None, 0)
+        self.problem: str | None = None  # Why `space` is out of date.
+        self._live_bytes_peak = self.space.used // 2  # A guess, for what was deleted before a restart.
+        self._meter = threading.Thread(target=self._measure_forever, name="measure", daemon=True)
+        self._meter.start()
+
+    def attach(self, db: Rdict) -> None:
+        self._db = db
+
+    def detach(self) -> None:
+        """Wait until the database is no longer in use here. Its background work must have been cancelled."""
+        self._db = None
+        if self._compactor:
+            self._compactor.join()
+
+    def room(self) -> Room:
+        self._room = self.space.room(self._written - self._written_when_measured, self._room)
+        return self._room
+
+    def before_write(self, size: int) -> None:
+        self._written += size
+        if self._written - self._written_when_measured > self.space.reserve // 16:
+            self._wake.set()
+        if self._spare.size_bytes and self._needs_the_spare():
+            self.release_spare()
+
+    def release_spare(self) -> None:
+        """Only when the node is about to write, or whatever has filled the volume would take that too."""
+        if self._spare_lock.acquire(blocking=False):  # If not, it is being taken, so there is room.
+            try:
+                self._spare.release()
+            finally:
+                self._spare_lock.release()
+
+    def flush(self) -> None:
+        self._start(compacting=False)
+
+    def compaction_is_due(self, live_bytes: int) -> bool:
+        """Left alone, RocksDB would wait for new writes before it drops what was deleted or replaced."""
+        peak = self._live_bytes_peak = max(self._live_bytes_peak, live_bytes)
+        space, shrunk = self.space, peak - live_bytes
+        if self._is_busy() or space.free < min(live_bytes, space.reserve // 4):
+            return False
+        if self.room() is Room.ENOUGH:
+            return shrunk >= max(COMPACT_AFTER_BYTES, peak * COMPACT_AFTER_SHARE)
+        written = self._written - self._written_when_compacted
+        return shrunk >= COMPACT_AFTER_BYTES or written >= space.reserve // 8
+
+    def compact(self, live_bytes: int) -> None:
+        self._live_bytes_peak, self._written_when_compacted = live_bytes, self._written
+        self._start(compacting=True)
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._wake.set()
+        self._meter.join()
+        self._spare.release()
+
+    def _needs_the_spare(self) -> bool:
+        return self.space.free - self._spare.size_bytes < self.space.reserve * EXHAUSTED_BELOW
+
+    def _is_busy(self) -> bool:
+        return bool(self._compactor and self._compactor.is_alive())
+
+    def _start(self, *, compacting: bool) -> None:
+        if self._db is None or self._is_busy():
+            return
+        self.before_write(0)
+        self._compactor = threading.Thread(
+            target=self._rewrite, args=(self._db, compacting), name="compact", daemon=True
+        )
+        self._compactor.start()
+
+    def _rewrite(self, db: Rdict, compacting: bool) -> None:
+        with suppress(Exception):  # A failing disk shows in the next write.
+            # Even without `wait`, a flush waits for as long as the engine is behind.
+            db.compact_range(None, None) if compacting else db.flush(wait=False)
+        self._wake.set()
+
+    def _measure_forever(self) -> None:
+        while not self._is_closing:
+            started, written = monotonic(), self._written
+            try:
+                self.space = measure(self._path, self._live_table_bytes(), self._spare.size_bytes)
+            except OSError as error:
+                self.problem = str(error)
+            else:
+                self.problem = None
+                with self._spare_lock:
+                    self._spare.hold(self.space)
+            self._written_when_measured = written
+            self._wake.wait(max(MEASURE_EVERY_S, (monotonic() - started) / MEASURE_TIME_SHARE_MAX))
+            self._wake.clear()
+
+    def _live_table_bytes(self) -> int | None:
+        with suppress(Exception):  # It is being closed.
+            if self._db is not None:
+                return self._db.property_int_value("rocksdb.live-sst-files-size")
+        return None
