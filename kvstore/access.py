@@ -55,14 +55,22 @@ class Access:
         self.hosts = hosts  # If there are any, requests must name one of them.
         self._log_limit = LogLimit(REFUSALS_PER_S)
         self.generation = 0
+        self._grants: dict[bytes, Grant] = {}
         self.set([], [])
 
     def set(self, secrets: Sequence[str], tokens: Sequence[Token]) -> None:
         self.generation += 1
+        former = self._grants
         self._grants = {
             _fingerprint(token.value): token.grant(number) for number, token in enumerate(tokens, 1)
         }
         self._grants |= {_fingerprint(it): Grant([(Role.ADMIN, b"")], "the cluster secret") for it in secrets}
+        for fingerprint, held in former.items():
+            if now := self._grants.get(fingerprint):
+                held.change(now.parts, now.name)
+                self._grants[fingerprint] = held
+            else:
+                held.change([(Role.NONE, b"")], held.name)
         self.anonymous = Grant([(Role.NONE if tokens else Role.WRITE if secrets else Role.ADMIN, b"")])
         self.is_open_on_loopback = self._on_loopback and not tokens
 

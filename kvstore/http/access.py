@@ -6,6 +6,8 @@ from kvstore.http.headers import Headers
 from kvstore.model.grants import Grant, Role
 from kvstore.model.problems import Forbidden, Unauthorized
 
+FORWARDING = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+
 
 def grant_of(access: Access, headers: Headers, role: Role) -> Grant:
     if access.hosts and not (is_loopback(headers.host.lower()) or host_of(headers.host) in access.hosts):

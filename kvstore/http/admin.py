@@ -10,6 +10,7 @@ from cluster.errors import ChangeRefused, NoMajority
 from cluster.placement.plan import Plan
 from kvstore.http.answers import Answer, answer
 from kvstore.http.exchange import Exchange
+from kvstore.model.grants import Role
 from kvstore.model.limits import RATE_MAX, RATE_MIN, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.problems import NoRoute, QuorumFailed, Refused
 from kvstore.node import Node
@@ -87,6 +88,7 @@ class AdminRoute:
             raise NoRoute(f"there is no such admin command; there are {', '.join(COMMANDS)}")
         exchange.query()
         command = await exchange.parsed_body(COMMANDS[exchange.tail], BODY_BYTES_MAX, "the command")
+        exchange.grant.require(Role.ADMIN)  # The token may have been withdrawn while the body came.
         arguments = json.dumps(to_builtins(command))  # In ASCII, so that no name can forge a line.
         log.info(
             "%s at %s asks for %s %s", exchange.grant.name, exchange.request.remote, exchange.tail, arguments

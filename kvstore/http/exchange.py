@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 class HangUps(Protocol):
     cancel_on_hang_up: "asyncio.Task[object] | None"
+    is_half_closed: bool
 
 
 @dataclass(slots=True)
@@ -48,8 +49,9 @@ class Exchange:
     def wait_for_changes(self) -> None:
         """From here on, the request ends when its client hangs up, and its time is no latency."""
         self.is_waiting = True
-        cast(HangUps, self.request.protocol).cancel_on_hang_up = asyncio.current_task()
-        if self.request.transport is None:
+        connection = cast(HangUps, self.request.protocol)
+        connection.cancel_on_hang_up = asyncio.current_task()
+        if self.request.transport is None or connection.is_half_closed:
             raise asyncio.CancelledError
 
     def query(self, allowed: Collection[str] = ()) -> dict[str, str]:
@@ -127,9 +129,9 @@ class Exchange:
 
     async def _read_body(self, limit: int, what: str, inspect: Callable[[bytes], None] | None) -> bytes:
         request = self.request
-        if request.version == HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
+        expects = request.headers.get("Expect", "").lower() == "100-continue"
+        if expects and request.version == HttpVersion11 and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         inspect_at = FIRST_INSPECTION_BYTES
         with (
             BytesIO() as body

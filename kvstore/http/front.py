@@ -59,6 +59,7 @@ class HttpConnection(Connection):
         self._request = b""  # The one that runs here.
         self._method = ""
         self._is_open = self._reading_paused = False
+        self._is_half_closed = False  # The client will send no more, and may still want its answers.
         self._stalled_at = 0.0  # When the client stopped taking answers.
         self.active_at = monotonic()
 
@@ -76,6 +77,8 @@ class HttpConnection(Connection):
                 self.abort()
         elif self.is_busy and not (self._handler and self._handler.is_idle and not self._request):
             return
+        elif self._is_half_closed and now - self.active_at > BODY_PATIENCE_S:
+            self._transport.close()
         elif now - self.active_at > IDLE_S:
             self.abort()
         elif b"\r\n\r\n" in self._unread and now - self.active_at > BODY_PATIENCE_S:
@@ -95,6 +98,16 @@ class HttpConnection(Connection):
         if handler := self._handler:
             self._handler = None
             handler.connection_lost(exc)
+
+    def eof_received(self) -> bool:
+        """Whether to keep the connection for the answers that are due. TLS cannot send any after this."""
+        if self._transport.get_extra_info("ssl_object") is not None:
+            return False
+        self._is_half_closed = True
+        if self._handler:
+            self._handler.note_half_close()
+        self._serve()
+        return True
 
     def pause_writing(self) -> None:
         self._stalled_at = monotonic()
@@ -117,6 +130,7 @@ class HttpConnection(Connection):
             self._transport.pause_reading()
 
     def _serve(self, patient: bool = True) -> None:
+        patient = patient and not self._is_half_closed
         while (unread := self._unread) and not (self.is_busy or self._stalled_at):
             head_end = unread.find(b"\r\n\r\n") + 4
             if head_end < 4:
@@ -140,6 +154,8 @@ class HttpConnection(Connection):
             self._lend(end)
         if self._reading_paused and len(self._unread) <= UNREAD_BYTES_MAX:
             self._resume_reading()
+        if self._is_half_closed and self._is_open and not (self.is_busy or self._stalled_at):
+            self._transport.close()
 
     def _start(self, line: tuple[bytes, ...], headers: Headers, body: bytes) -> bool:
         """Whether the request has been taken: started, or refused for overload."""
@@ -202,7 +218,7 @@ class HttpConnection(Connection):
     def _end(self, answer: Answer) -> None:
         self.is_busy, self._request = False, b""
         self._send(answer)
-        if self._unread:
+        if self._unread or self._is_half_closed:
             self._serve()
 
     def _send(self, answer: Answer) -> None:
@@ -227,6 +243,8 @@ class HttpConnection(Connection):
         self.is_busy, self._lent_bytes, self.active_at = True, size, monotonic()
         self._resume_reading()
         self._unread = self._pass_on(self._unread)
+        if self._is_half_closed:
+            self._handler.note_half_close()
 
     def _pass_on(self, data: bytes) -> bytes:
         """Returns what is left."""

@@ -7,12 +7,14 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import cast
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from cluster.rpc import links
 from kvstore.http import exchange
+from kvstore.http.access import FORWARDING
 from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
 from kvstore.http.router import Router
+from kvstore.model.grants import Role
 from kvstore.model.problems import BadRequest
 
 log = logging.getLogger(__name__)
@@ -34,12 +36,30 @@ class GeneralServer(web.Server):
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         handler = cast(GeneralHandler, request.protocol)
-        handler.is_idle = False
-        if request.raw_path == links.PATH and "Origin" not in request.headers:
+        handler.begin(request)
+        if request.raw_path == links.PATH and self._may_be_a_peer(request):
             return await self._network.accept(request, handler.note_peer_link)
+        try:
+            return await self._answer(request, handler)
+        except asyncio.CancelledError:
+            if not handler.is_half_closed or handler.has_begun_answer:
+                raise
+        problem = BadRequest("a request that waits ends when its client closes its side of the connection")
+        response = _whole(problem_answer(problem))
+        response.force_close()
+        return response
+
+    def _may_be_a_peer(self, request: web.BaseRequest) -> bool:
+        """Not a page in a browser, nor a proxy's client where links need no secret."""
+        is_forwarded = any(name in request.headers for name in FORWARDING)
+        is_open = self._router.access.anonymous.role is Role.ADMIN
+        return "Origin" not in request.headers and not (is_forwarded and is_open)
+
+    async def _answer(self, request: web.BaseRequest, handler: "GeneralHandler") -> web.StreamResponse:
         prepared, handler.prepared = handler.prepared, None
         async with self._router.serving(request, prepared) as answer:
             del prepared
+            handler.has_begun_answer = True
             is_large = len(answer.body) > SMALL_ANSWER_BYTES
             response = (
                 web.StreamResponse(status=answer.status, headers=answer.headers)
@@ -60,8 +80,6 @@ class GeneralServer(web.Server):
 
 
 class GeneralHandler(web.RequestHandler):
-    __slots__ = ("_on_answered", "cancel_on_hang_up", "is_idle", "is_peer_link", "prepared")
-
     def __init__(self, server: GeneralServer, on_answered: Callable[[bool], None]) -> None:
         super().__init__(
             server,
@@ -77,12 +95,29 @@ class GeneralHandler(web.RequestHandler):
         self.prepared: Answer | None = None  # The answer to the next request, if the front already has it.
         self.cancel_on_hang_up: asyncio.Task[object] | None = None
         self.is_idle = True
-        self.is_peer_link = False
+        self.is_peer_link = self.is_half_closed = self.has_begun_answer = False
+        self._arriving: StreamReader | None = None  # The body of the running request.
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
         if self.cancel_on_hang_up:
             self.cancel_on_hang_up.cancel()
+
+    def begin(self, request: web.BaseRequest) -> None:
+        self.is_idle = self.has_begun_answer = False
+        self._arriving = request.content
+        if self.is_half_closed:
+            self.note_half_close()
+
+    def note_half_close(self) -> None:
+        """It looks the same as a client that has gone, so a request that could wait for long is ended."""
+        self.is_half_closed = True
+        if self.is_peer_link and self.transport:
+            self.transport.close()
+        elif self.cancel_on_hang_up:
+            self.cancel_on_hang_up.cancel()
+        elif self._arriving and not self._arriving.is_eof():
+            self._arriving.set_exception(ConnectionResetError("the client sent no more"))
 
     def note_peer_link(self) -> None:
         self.is_peer_link = True
@@ -91,7 +126,9 @@ class GeneralHandler(web.RequestHandler):
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
         resp, reset = await super().finish_response(request, resp, start_time)
-        self.is_idle = True
+        self.is_idle, self._arriving = True, None
+        if self.is_half_closed and not request.content.is_eof():
+            self.force_close()  # Or aiohttp would try to read the rest of the body.
         self._on_answered(bool(resp.keep_alive) and not reset)
         return resp, reset
 

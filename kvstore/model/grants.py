@@ -18,6 +18,10 @@ class Grant:
     __slots__ = ("everywhere", "name", "parts", "role")
 
     def __init__(self, parts: Iterable[tuple[Role, bytes]], name: str = "an anonymous client") -> None:
+        self.change(parts, name)
+
+    def change(self, parts: Iterable[tuple[Role, bytes]], name: str) -> None:
+        """In place, so that it also holds for the requests and connections that have this grant already."""
         self.parts = sorted(parts, key=lambda part: part[1])
         self.name = name  # For the log.
         self.role = max(role for role, _ in self.parts)  # The highest, on some keys at least.
