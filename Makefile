@@ -5,6 +5,11 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
+HAS_WHEELS = (3, 11) <= sys.version_info < (3, 15) and sys.implementation.name == "cpython" \
+	and sys.maxsize > 2**32 and not sysconfig.get_config_var("Py_GIL_DISABLED")
+NO_WHEELS = kvstore needs a 64-bit CPython from 3.11 to 3.14 that is not free-threaded, since its \
+	dependencies have wheels for no other; name one, as in: make PYTHON=python3.14
+
 .PHONY: run test test-slow lint chaos simulate bench
 
 run: $(VENV)/.installed
@@ -32,7 +37,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvstore needs Python 3.11 or later; pass PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys, sysconfig; $(HAS_WHEELS) or sys.exit("$(NO_WHEELS)")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
