@@ -1,10 +1,7 @@
 """`increment`, `touch` and `lock`."""
 
-import os
-import signal
-import subprocess
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Annotated
 
@@ -12,13 +9,11 @@ import typer
 
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.keys import IfMatch, Key, given, whole_seconds
+from kvstore.cli.lock_front import run_locked
 from kvstore.cli.output import AsJson, print_json, report
 from kvstore.cli.parsing import Exit, duration, fail
 from kvstore.client import Lease
 from kvstore.client.locks import TTL_S_MIN
-
-CHECK_S = 0.02
-TERMINATE_S = 0.1  # Well within the time from a lost lease to the next grant.
 
 _seconds = partial(typer.Option, parser=whole_seconds, metavar="DURATION")
 
@@ -72,31 +67,10 @@ def lock(
     """Run a command while holding a lock, and exit as it does. A lost lock ends it, with exit status 6."""
     if ttl < TTL_S_MIN:
         fail(f"--ttl must be at least {TTL_S_MIN}s", Exit.USAGE)
-    with connection.client(timeout_s=5, retry_for_s=1) as client, client.lock(name, ttl, wait) as lease:
-        status = _run_under(lease, command)
-    raise typer.Exit(status if status >= 0 else 128 - status)
 
+    @contextmanager
+    def held() -> Iterator[Lease]:
+        with connection.client(timeout_s=5, retry_for_s=1) as client, client.lock(name, ttl, wait) as lease:
+            yield lease
 
-def _run_under(lease: Lease, command: list[str]) -> int:
-    """In a process group of its own, so that its children end too, unless it needs the terminal."""
-    environment, grouped = os.environ | {"KVSTORE_LOCK_TOKEN": str(lease.token)}, not os.isatty(0)
-    try:
-        process = subprocess.Popen(command, env=environment, process_group=0 if grouped else None)
-    except OSError as error:
-        fail(f"cannot run {command[0]!r}: {error.strerror}", Exit.USAGE)
-
-    def send(number: int, _frame: object = None) -> None:
-        with suppress(ProcessLookupError):
-            (os.killpg if grouped else os.kill)(process.pid, number)
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, send)
-    while process.poll() is None and not lease.lost:
-        time.sleep(CHECK_S)
-    if process.returncode is None:
-        send(signal.SIGTERM)
-        time.sleep(TERMINATE_S)
-        send(signal.SIGKILL)
-        process.wait()
-        fail("the lock was lost, so the command was ended", Exit.CONDITION)
-    return process.returncode
+    raise typer.Exit(run_locked(command, held))

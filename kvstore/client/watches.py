@@ -25,7 +25,7 @@ class Watch:
         prefix: str,
         cursor: str | None,
         initial: bool,
-        token_grace_s: float,
+        token_grace_s: float = 0,
     ) -> None:
         self._token_grace_s = token_grace_s
         self._router, self._prefix, self._cursor, self._initial = router, prefix, cursor, initial
