@@ -43,6 +43,7 @@ class Exchange:
     large: LargeRequests
     held_bytes: int = 0
     body_s: float = 0  # How long the client took to send it.
+    answer: bytes = b""  # Kept here, so that its id stays its own for as long as `load` counts it.
     is_waiting: bool = False
     updates: AsyncGenerator[object, None] | None = None  # Those of a watch, to be closed with the request.
 
@@ -73,7 +74,24 @@ class Exchange:
         self.load.held_bytes += size
         self.held_bytes += size
 
+    def hold_answer(self, body: bytes) -> None:
+        """Count a large answer until the last request that sends these very bytes has ended."""
+        if id(body) not in self.load.senders:
+            self.load.check_room(len(body), self.held_bytes)
+            self.load.held_bytes += len(body)
+        self.load.senders[id(body)] += 1
+        self.answer = body
+
+    def _let_go_of_the_answer(self) -> None:
+        senders, body, self.answer = self.load.senders, self.answer, b""
+        senders[id(body)] -= 1
+        if not senders[id(body)]:
+            del senders[id(body)]
+            self.held_bytes += len(body)  # The last sender releases it with its own.
+
     async def end(self) -> None:
+        if self.answer:
+            self._let_go_of_the_answer()
         self.load.held_bytes -= self.held_bytes
         self.load.released_bytes += self.held_bytes
         if self.request.transport is None or self.request.transport.is_closing():

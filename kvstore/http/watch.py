@@ -15,6 +15,7 @@ from kvstore.http.exchange import Exchange
 from kvstore.http.kv import WAITING_GET_PARAMETERS
 from kvstore.http.params import is_true, key_in_path, seconds_in
 from kvstore.http.results import described
+from kvstore.http.shared_reads import SharedReads
 from kvstore.model.grants import Role
 from kvstore.model.problems import CursorExpired, NotReady, Problem
 from kvstore.model.tags import etag
@@ -37,6 +38,7 @@ class WatchRoutes:
         self._access = access
         self._stats = stats
         self._sending = _Sending()
+        self._reads = SharedReads()
 
     async def get(self, exchange: Exchange) -> Answer:
         """What may pass is no error, since a browser gives up for good on any status but 200."""
@@ -76,9 +78,9 @@ class WatchRoutes:
         def get_again() -> Awaitable[Answer]:
             # It may have been withdrawn.
             exchange.grant = grant_of(self._access, exchange.headers, Role.READ)
-            return get(exchange)
+            return self._read(get, exchange)
 
-        answer = await get(exchange)
+        answer = await self._read(get, exchange)
         exchange.wait_for_changes()
         with suppress(TimeoutError):
             while answer.status == unchanged and (left_s := deadline - monotonic()) > 0:
@@ -95,6 +97,20 @@ class WatchRoutes:
                     await asyncio.sleep(POLL_S)  # The key's own owners may still answer.
                     answer = await get_again()
         return answer
+
+    def _read(self, get: Callable[[Exchange], Awaitable[Answer]], exchange: Exchange) -> Awaitable[Answer]:
+        """The grant is checked here, since the read may run under that of another poll."""
+        key = self._service.key(exchange.grant, key_in_path(exchange.tail), Role.READ)
+        query, headers = exchange.query(WAITING_GET_PARAMETERS), exchange.headers
+        request = (
+            key,
+            query.get("r"),
+            query.get("w"),
+            query.get("quorum"),
+            headers.if_match,
+            headers.if_none_match,
+        )
+        return self._reads.answer(request, partial(get, exchange))
 
     async def _send_all(
         self,

@@ -1,6 +1,7 @@
 """What the clients of all fronts hold together."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from kvstore.model.problems import Overloaded
 from kvstore.requests.admission import SMALL_BYTES_MAX
@@ -17,6 +18,8 @@ class Load:
     released_bytes: int = 0  # All that was ever held and let go.
     abandoned_bytes: int = 0  # Of those, by clients that hung up.
     is_stopping: bool = False
+    # By the id of each large answer's body: how many requests are sending it. It counts as held only once.
+    senders: Counter[int] = field(default_factory=Counter)
 
     def check_room(self, size: int, own_bytes: int) -> None:
         """For a client that holds `own_bytes` already. One alone is always let through."""
