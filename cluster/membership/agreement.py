@@ -176,4 +176,7 @@ def _proposal(edit: Edit, current: Topology, force: bool) -> bytes | None:
         return None
     if not force and (risks := safety.risks(current, edited)):
         raise UnsafeChange(" and ".join(risks))
-    return edited.as_epoch(max(edited.epoch, current.epoch + 1)).encode()
+    epoch = max(edited.epoch, current.epoch + 1)
+    if force and (loss := safety.write_loss(current, edited, epoch)):
+        edited = msgspec.structs.replace(edited, last_write_loss=loss)
+    return edited.as_epoch(epoch).encode()

@@ -8,12 +8,19 @@ from collections.abc import Collection, Sequence
 
 from cluster.placement.balance import zones_covered
 from cluster.placement.ring import CELLS, Member, NodeId, Ring, majority, spans_of
-from cluster.placement.topology import Topology
+from cluster.placement.topology import Topology, WriteLoss
 
 
 def risks(before: Topology, after: Topology) -> list[str]:
     """What an edit would cost in safety. Each of these needs the operator's `--force`."""
     return [*shortfalls(before, after), *_losses(before, after)]
+
+
+def write_loss(before: Topology, after: Topology, epoch: int) -> WriteLoss | None:
+    """What to record if the edit that makes this epoch may cost acknowledged writes."""
+    if not _losses(before, after):
+        return None
+    return WriteLoss(epoch, tuple(node for node in before.nodes if node not in after.nodes))
 
 
 def shortfalls(before: Topology, after: Topology) -> list[str]:

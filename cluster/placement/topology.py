@@ -1,7 +1,7 @@
 """One agreed epoch of the cluster: its ring, the move that is running, and the changes that wait."""
 
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -15,6 +15,13 @@ LEVEL = 3  # The highest feature level that this release knows.
 # From level 2 on, the fields are wrapped in an array of one. The first release cannot read that, and so
 # cannot join such a cluster, or pass its topology on without the fields that it does not know.
 _WRAPPER = b"\x91"
+
+
+class WriteLoss(NamedTuple):
+    """A forced removal that took a whole write quorum of some keys with it."""
+
+    epoch: int
+    members: tuple[NodeId, ...]
 
 
 class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaults=True):
@@ -34,6 +41,7 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaul
     last_abort: str | None = None
     level: int = 1  # What the members may store and send. The fields below need level 2.
     postponed: tuple[NodeId, ...] = ()  # Asked to leave, but kept until others can take their place.
+    last_write_loss: WriteLoss | None = None  # Needs level 3.
 
     def encode(self) -> bytes:
         return self._encoded
@@ -49,7 +57,12 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaul
 
     def as_epoch(self, epoch: int) -> "Topology":
         """Ready to be proposed, with nothing that its level cannot hold."""
-        return replace(self, epoch=epoch, postponed=self.postponed if self.level >= 2 else ())
+        return replace(
+            self,
+            epoch=epoch,
+            postponed=self.postponed if self.level >= 2 else (),
+            last_write_loss=self.last_write_loss if self.level >= 3 else None,
+        )
 
     @cached_property
     def _encoded(self) -> bytes:

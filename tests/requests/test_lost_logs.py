@@ -212,6 +212,21 @@ async def test_a_cursor_from_an_epoch_that_was_lost_with_a_majority_gets_an_answ
 
 
 @scenario()
+async def test_a_removal_that_may_lose_writes_ends_every_earlier_watch(world):
+    await world.found(5, "abcde")
+    *holders, survivor = world.owners("k")
+    cursor = await cursor_at_ready(survivor)
+    for machine in holders:
+        machine.lose_power()
+    await asyncio.sleep(5)
+    await survivor.admin("remove", [machine.name for machine in holders], force=True)
+    await world.settle()
+    with pytest.raises(CursorExpired, match="forced removal"):
+        await cursor_at_ready(survivor, cursor)
+    assert await cursor_at_ready(survivor, await cursor_at_ready(survivor))
+
+
+@scenario()
 async def test_a_long_poll_has_no_cursor_to_lose(world, monkeypatch):
     one, via, leaver, other = await world.found(4)
     monkeypatch.setattr("kvstore.http.watch.grant_of", lambda *_: EVERYTHING)

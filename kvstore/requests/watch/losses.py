@@ -2,7 +2,7 @@
 
 A log in which the watch has passed over entries is followed again, but never counts again. Reading the others
 to their end would not make up for it, since one write may reach its owners far apart. The log of a removed
-member is gone too, but its successors log the keys anew.
+member is gone too, but its successors log the keys anew, also those that they held already.
 """
 
 from collections.abc import Mapping
@@ -25,6 +25,8 @@ class Losses:
     def noted(self, cursor: Cursor, offsets: Mapping[NodeId, int | None]) -> Cursor:
         """Adds the logs that have no offset to the cursor's lost ones. Raises if that makes too many."""
         topology, checkpoint = self._membership.topology, cursor.checkpoint
+        if self._is_from_before_a_write_loss(cursor):
+            raise expired("a forced removal may have cost writes that the watch has seen")
         lost = {*cursor.lost, *(node for node, offset in offsets.items() if offset is None)}
         if topology.epoch >= cursor.epoch:  # A node that is behind cannot tell who has gone.
             lost.intersection_update(topology.nodes)
@@ -38,6 +40,13 @@ class Losses:
             if gone > _spare(topology.ring.copies) and not self._is_young(checkpoint):
                 raise expired("members have gone since the cursor, and their deletes may be purged")
         return cursor._replace(lost=tuple(sorted(lost)))
+
+    def _is_from_before_a_write_loss(self, cursor: Cursor) -> bool:
+        """The epoch alone would not tell, since the lost members may have agreed on later ones."""
+        loss = self._membership.topology.last_write_loss
+        return loss is not None and (
+            cursor.epoch < loss.epoch or any(it in cursor.offsets for it in loss.members)
+        )
 
     def _is_a_minority_of_every_arc(self, lost: set[NodeId]) -> bool:
         placements = self._placements()
