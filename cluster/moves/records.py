@@ -28,6 +28,9 @@ class RecordStore(Protocol):
 
     def merge(self, rows: Sequence[Row]) -> None: ...
 
+    def announce(self, rows: Sequence[Row]) -> None:
+        """Tell those who follow this node's changes of these records, as if they had just been merged."""
+
     def discard(self, rows: Sequence[Row]) -> None:
         """Forget records that were just scanned."""
 

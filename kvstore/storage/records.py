@@ -106,6 +106,11 @@ class Records:
                 edits.append((position, old, new))
         self.apply(edits)
 
+    def announce(self, rows: Sequence[Row]) -> None:
+        self._damage.check_counted()
+        if self._is_level_2():
+            self._store.write([self.changes.entry([position[8:] for position, _ in rows])])
+
     def discard(self, rows: Sequence[Row]) -> None:
         self.apply([(position, record, None) for position, record in rows], is_news=False)
 

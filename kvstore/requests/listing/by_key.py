@@ -2,7 +2,7 @@
 
 Every member is asked for its next keys that have a value. A stretch ends where the first reply that was cut
 short ends, and counts once the replies make a quorum for every arc. Deleted keys are in no index, so they
-cost nothing. A key that too few of its owners have named may have been deleted, and is read.
+are never sent. A key that too few of its owners have named may have been deleted, and is read.
 """
 
 import asyncio
