@@ -7,6 +7,8 @@ x-settings: &settings
   KVSTORE_SECRET_FILE: /secrets/cluster
   # Data needs no token here. Before you publish a port beyond 127.0.0.1, use KVSTORE_TOKENS_FILE instead.
   KVSTORE_ALLOW_ANONYMOUS: "true"
+  # Or a web page could reach the data by pointing its own name at 127.0.0.1. Add the names that clients use.
+  KVSTORE_ALLOW_HOST: localhost
 
 x-confined: &confined
   image: ${COMPOSE_PROJECT_NAME:-kvstore}-node
@@ -21,6 +23,7 @@ x-confined: &confined
 x-node: &node
   <<: *confined
   restart: unless-stopped
+  stop_grace_period: 90s # Above the longest --drain, which is 60 s, and the seconds that follow it.
   # Founders become ready together, so none may wait for another's health check.
   depends_on:
     secret: {condition: service_completed_successfully}

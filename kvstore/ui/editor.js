@@ -25,6 +25,12 @@ export async function openKey(key, message) {
   if (!byId("opened").hidden) draw({ ...found, key }, located.owners);
 }
 
+export function closeKey() {
+  wanted = undefined;
+  byId("opened").hidden = true;
+  tell();
+}
+
 export async function reloadKey(hasChanged) {
   const shown = held;
   if (!shown || shown.key !== wanted || !hasChanged(wanted)) return;
@@ -101,8 +107,19 @@ async function change(op, done) {
   else tell(result.detail, "bad");
 }
 
+function faultOf(text, contentType = "") {
+  if (!/^[^;]*[/+]json\s*(;|$)/i.test(contentType)) return undefined;
+  try {
+    JSON.parse(text);
+  } catch (error) {
+    return `The value has the type ${contentType}, but is not valid JSON: ${error.message}.`;
+  }
+}
+
 byId("save-key").addEventListener("click", () => {
   const { content_type } = held.siblings?.[0] ?? held;
+  const fault = faultOf(editor.value, content_type);
+  if (fault && !confirm(`${fault}\n\nSave it anyway?`)) return tell(`Not saved. ${fault}`, "bad");
   const ttl = held.status === 200 ? "keep" : undefined;
   change({ op: "put", text: editor.value, content_type, ttl }, "Saved.");
 });

@@ -1,7 +1,7 @@
 // Polls the node, and connects the page's forms to it.
 
 import * as api from "./api.js";
-import "./browser.js";
+import { showAddress } from "./browser.js";
 import { byId, html, show } from "./dom.js";
 import { coloursOf } from "./format.js";
 import { drawNeedle, drawRing, markRing } from "./ring.js";
@@ -31,6 +31,7 @@ async function refresh() {
   colours = coloursOf(members);
   showStatus(status, colours);
   byId("trouble").hidden = true;
+  if (main.hidden) showAddress(); // Only now, since it may have needed a token.
   main.hidden = false;
   main.classList.remove("stale");
   const version = `${status.cluster_id} ${status.epoch}`;

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvstore.server import FINISH_S
 from tests.support.processes import ENVIRONMENT, free_port, kvstore
 
 ROOT = Path(__file__).parents[2]
@@ -83,6 +84,13 @@ def test_every_variable_is_a_flag_of_node_and_every_flag_is_documented():
         assert named_in(path, r"KVSTORE_\w+") <= variables, path
     flags = {variable.removeprefix("KVSTORE_").lower().replace("_", "-") for variable in variables}
     assert named_in("docs/deployment.md", r"(?m)^\| `--([\w-]+)") == flags
+
+
+def test_no_supervisor_kills_a_node_that_drains_for_as_long_as_it_may(tmp_path):
+    assert b"at most 60s" in kvstore("node", "--data-dir", tmp_path, "--drain", "61s").stderr
+    (unit_s,) = named_in("deploy/kvstore.service", r"TimeoutStopSec=(\d+)")
+    (compose_s,) = named_in("docker-compose.yml", r"stop_grace_period: (\d+)s")
+    assert min(int(unit_s), int(compose_s)) > 60 + FINISH_S
 
 
 def test_systemd_accepts_the_unit(check, tmp_path):

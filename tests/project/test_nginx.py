@@ -9,7 +9,7 @@ import pytest
 
 from kvstore import Client
 from tests.support.nginx import nginx
-from tests.support.processes import Cluster, kvstore, repeating
+from tests.support.processes import Cluster, free_port, kvstore, repeating
 
 ODD_KEYS = ["a//b", "a/", "a/../b", "../../../../x", "a%2Fb", "a b+c?d#e&f", "é/😀", "k" * 1024]
 
@@ -19,12 +19,24 @@ def installed(missing):
     shutil.which("nginx") or missing("needs nginx")
 
 
+@pytest.fixture(scope="module")
+def anonymous(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("anonymous"), flags=["--allow-anonymous"]) as nodes:
+        yield nodes
+
+
+def test_with_every_node_down_the_answer_says_so(tmp_path):
+    with nginx(tmp_path, [f"127.0.0.1:{free_port()}" for _ in range(3)]) as http:
+        answers = [http.request(method, "/v1/kv/k") for method in ("POST", "PUT", "GET", "DELETE")]
+    assert [answer.status_code for answer in answers] == [503, 503, 502, 503]
+
+
 @pytest.mark.parametrize("mount", ["", "/store"])
-def test_all_that_a_node_serves_gets_through(cluster, tmp_path, mount):
+def test_all_that_a_node_serves_gets_through(anonymous, tmp_path, mount):
     with (
-        nginx(tmp_path, [node.address for node in cluster], mount) as http,
+        nginx(tmp_path, [node.address for node in anonymous], mount) as http,
         Client(str(http.base_url), tls_ca=tmp_path / "ca.pem", route=False) as proxied,
-        Client(cluster[0].url) as direct,
+        Client(anonymous[0].url) as direct,
     ):
         for key in ODD_KEYS:
             proxied.put(key, mount + key)
@@ -40,7 +52,10 @@ def test_all_that_a_node_serves_gets_through(cluster, tmp_path, mount):
 
 @pytest.mark.slow
 def test_a_rolling_restart_fails_no_request(tmp_path):
-    with Cluster(tmp_path) as nodes, nginx(tmp_path, [node.address for node in nodes]) as http:
+    with (
+        Cluster(tmp_path, flags=["--allow-anonymous"]) as nodes,
+        nginx(tmp_path, [node.address for node in nodes]) as http,
+    ):
 
         def plain(turn):
             http.put(f"/v1/kv/plain/{turn}", content="v").raise_for_status()
@@ -64,7 +79,7 @@ def test_a_rolling_restart_fails_no_request(tmp_path):
         assert sum(http.get(f"/v1/kv/count/{index}").json() for index in range(8)) == sum(turns[:2])
 
 
-def test_an_atomic_write_is_never_sent_twice(tmp_path):
+def test_a_write_is_never_sent_twice(tmp_path):
     """These nodes take a request and hang up."""
     received = []
 
@@ -76,16 +91,17 @@ def test_an_atomic_write_is_never_sent_twice(tmp_path):
         ("PUT", "/v1/kv/k", {"If-Match": '"1"'}),
         ("DELETE", "/v1/kv/k", {"If-Match": "*"}),
         ("PUT", "/v1/kv/k", {"If-None-Match": "*"}),
-        ("PUT", "/v1/kv/k?ttl=keep", {}),
-        ("PUT", "/v1/kv/k?ttl=%6Beep", {}),
+        ("PUT", "/v1/kv/k", {}),
+        ("DELETE", "/v1/kv/k", {}),
         ("POST", "/v1/increment/k", {}),
         ("POST", "/v1/batch", {}),
     ]
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), HangingUp) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        for method, target, headers in [*requests, ("PUT", "/v1/kv/plain", {})]:
+        for method, target, headers in [*requests, ("GET", "/v1/kv/plain", {})]:
             with nginx(tmp_path, [f"127.0.0.1:{server.server_address[1]}"] * 3) as http:
                 received.clear()
                 assert http.request(method, target, headers=headers).status_code == 502
                 assert len(received) == (3 if target.endswith("plain") else 1), target
+                assert (b"Connection: close" in received[0]) == (method != "GET")
         server.shutdown()

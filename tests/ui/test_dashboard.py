@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.api import batch, put_op
 from tests.support.nginx import nginx
 from tests.support.processes import Cluster, wait_until
 
@@ -26,7 +27,7 @@ def dashboard(browser):
     """Opens a node's page. The test fails if that asks anyone else for anything, or if a script fails."""
     page, faults = browser.new_page(), []
 
-    def open_at(node):
+    def open_at(node, path="/ui"):
         def keep_to_the_node(route):
             if route.request.url.startswith(f"{node.url}/"):
                 route.continue_()
@@ -35,7 +36,7 @@ def dashboard(browser):
                 route.abort()
 
         page.route("**/*", keep_to_the_node)
-        page.goto(f"{node.url}/ui")
+        page.goto(f"{node.url}{path}")
         return page
 
     page.on("pageerror", lambda error: faults.append(error))
@@ -49,7 +50,7 @@ def dashboard(browser):
 @pytest.fixture(scope="module")
 def four_nodes(tmp_path_factory, browser):
     """The fourth shares a zone with the first, and has markup for a name."""
-    with Cluster(tmp_path_factory.mktemp("dashboard")) as running:
+    with Cluster(tmp_path_factory.mktemp("dashboard"), flags=["--allow-anonymous"]) as running:
         running.new_node(name=MARKUP).start()
         running.wait_settled()
         yield running
@@ -227,13 +228,56 @@ def test_the_key_browser_shows_edits_and_follows_keys_as_text(dashboard, four_no
     assert dialogs == ["confirm"] and not page.locator("main img").count()
 
 
+def test_keys_are_listed_by_folder_and_by_page(dashboard, four_nodes):
+    plain = [f"tree/k{number:02}" for number in range(60)]
+    deep = [f"tree/big/{number}" for number in range(200)]
+    batch(four_nodes[0].http, *map(put_op, [*deep, "tree/big0", "tree/c/d/e", *plain]))
+    page = dashboard(four_nodes[0], "/ui#prefix=tree/")
+    rows = page.locator("#keys button")
+    expect(rows).to_have_text(["tree/big/", "tree/big0", "tree/c/", *plain[:47]])
+    page.get_by_role("button", name="Next").click()
+    expect(rows).to_have_text(plain[47:])
+    page.get_by_role("button", name="Back").click()
+    page.get_by_role("button", name="tree/c/").click()
+    expect(rows).to_have_text(["tree/c/d/"])
+    page.go_back()
+    expect(rows).to_have_count(50)
+    page.get_by_role("button", name="All keys").click()
+    expect(rows.filter(has_text="tree")).to_have_text(["tree/"])
+
+
+def test_an_open_key_has_an_address(dashboard, four_nodes):
+    key = "linked/a b+c&d=é#%2F"
+    batch(four_nodes[0].http, {"op": "put", "key": key, "text": "found"})
+    page = dashboard(four_nodes[0], "/ui#prefix=linked/")
+    page.get_by_role("button", name=key).click()
+    expect(page.get_by_label("Value")).to_have_value("found")
+    page.reload()
+    expect(page.get_by_label("Value")).to_have_value("found")
+    expect(page.locator("#opened-key")).to_have_text(key)
+
+
+def test_broken_json_is_saved_only_after_a_warning(dashboard, four_nodes):
+    http, path = four_nodes[0].http, "/v1/kv/settings"
+    http.put(path, json=[]).raise_for_status()
+    page = dashboard(four_nodes[0], "/ui#key=settings")
+    expect(page.get_by_label("Value")).to_have_value("[]")
+    page.get_by_label("Value").fill("[1,]")
+    page.get_by_role("button", name="Save").click()  # A dialog that nobody handles is dismissed.
+    expect(page.locator("#key-message")).to_contain_text("not valid JSON")
+    assert http.get(path).text == "[]"
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Save").click()
+    wait_until(lambda: http.get(path).text == "[1,]")
+
+
 def test_the_dashboard_works_where_a_proxy_mounts_it(browser, four_nodes, missing, tmp_path):
     shutil.which("nginx") or missing("needs nginx")
     with nginx(tmp_path, [node.address for node in four_nodes[:3]], "/store") as http:
         page = browser.new_page(ignore_https_errors=True)
         for ending in ("ui", "ui/"):
             page.goto(f"{http.base_url}{ending}")
-            page.get_by_label("Browse by prefix").fill(f"../../../{ending}")
+            page.get_by_label("Browse by prefix").fill(f"../../../{ending}k")
             page.get_by_role("button", name="Open as key").click()
             page.get_by_label("Value").fill("v")
             page.get_by_role("button", name="Save").click()
