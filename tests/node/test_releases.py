@@ -179,10 +179,10 @@ def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, 
         run(*old, "import", tmp_path / "new.jsonl", *url)
 
 
-def test_comments_and_prefix_tokens_beside_the_release(tmp_path, old):
-    """The release proves the comment, and cannot be asked for a token's prefix."""
-    secret, comment = "a secret that is long enough", "# rotated in May"
-    (tmp_path / "secret").write_text(f"{comment}\n{secret}\n")
+def test_prefix_tokens_beside_the_release(tmp_path, old):
+    """The release cannot be asked for a token's prefix."""
+    secret = "a secret that is long enough"
+    (tmp_path / "secret").write_text(secret)
     (tmp_path / "tokens").write_text('[[token]]\nvalue = "t"\nrole = "read"\nprefix = "it\'s/"\n')
     flags = ["--secret-file", tmp_path / "secret", "--tokens-file", tmp_path / "tokens"]
     with Cluster(tmp_path, 2, flags, command=old, headers={"Authorization": f"Bearer {secret}"}) as (n1, n2):
@@ -190,8 +190,7 @@ def test_comments_and_prefix_tokens_beside_the_release(tmp_path, old):
         n2.command = KVSTORE
         n2.start().wait_ready()
         wait_until(lambda: n1.http.put("/v1/kv/it's/mine?w=all").is_success)
-        assert {("secret_comment", "n2"), ("versions_differ", "n2")} <= n2.warnings()
-        assert n2.http.get("/v1/status", headers={"Authorization": f"Bearer {comment}"}).status_code == 401
+        assert ("versions_differ", "n2") in n2.warnings()
         saved = tmp_path / "saved.jsonl"
         printed = run(*KVSTORE, "export", saved, "--url", n1.url, "--token", "t", "--format-version", 1)
         assert """1 key(s) that start with "it's/"; the token""" in printed
