@@ -1,11 +1,10 @@
 """What each command means for the store."""
 
-import asyncio
-import logging
 from collections.abc import Sequence
 
 from kvstore.access import Access
 from kvstore.memcached.commands import Command, Outcome, Result, Status, stored_key
+from kvstore.memcached.delayed_flush import DelayedFlush
 from kvstore.memcached.statistics import Statistics
 from kvstore.model import items
 from kvstore.model.atomic import KEEP, PAST, Change, Condition, Effect, Refusal
@@ -21,8 +20,6 @@ from kvstore.requests.quorum import LINEARIZABLE
 from kvstore.requests.reads import Allowance, Read, Reading
 from kvstore.requests.writes import Write, Written
 
-log = logging.getLogger(__name__)
-
 RELATIVE_S_MAX = 30 * 24 * 3600  # A larger expiry time is a date.
 FLUSH_PAGE_KEYS = 500
 FLUSH_TRIES = 10
@@ -35,7 +32,7 @@ class Backend:
         self.budget = FetchBudget(node.settings.request_timeout_s)
         self.statistics = Statistics(node)
         self._clock, self._prefix = node.clock, prefix
-        self._delayed_flush: asyncio.Task[None] | None = None
+        self._delayed_flush = DelayedFlush(node, prefix)
 
     def start(self, command: Command, grant: Grant, allowance: Allowance | None) -> Read | Write | Atomic:
         """For a command on a key. Raises a `Problem` for what it can tell at once."""
@@ -67,20 +64,9 @@ class Backend:
         """As in memcached, it takes the place of a delayed one."""
         grant.check(Role.WRITE, self._prefix.encode())
         delay_ms = self._ttl_ms(command.exptime or 0)
-        if self._delayed_flush:
-            self._delayed_flush.cancel()
-        if delay_ms > 0:
-            self._delayed_flush = self.tasks.spawn(self._flush_later(grant, delay_ms / 1000))
-        else:
+        await self._delayed_flush.schedule(delay_ms)
+        if delay_ms <= 0:
             await self._delete_all(grant)
-
-    async def _flush_later(self, grant: Grant, delay_s: float) -> None:
-        await asyncio.sleep(delay_s)
-        self._delayed_flush = None
-        try:
-            await self._delete_all(grant)
-        except Problem as problem:
-            log.warning("a delayed flush_all did not finish; send it again: %s", problem.detail)
 
     async def _delete_all(self, grant: Grant) -> None:
         cursor: str | None = ""

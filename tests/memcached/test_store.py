@@ -43,6 +43,19 @@ def test_a_flush_takes_its_prefix_alone_and_can_wait(nodes):
     wait_until(lambda: nodes[2].http.get("/v1/keys?prefix=memcached").json()["keys"] == ["memcached"])
 
 
+@pytest.mark.slow
+def test_a_delayed_flush_outlasts_a_restart_and_spares_later_items(tmp_path):
+    with Cluster(tmp_path, memcached=True) as (taker, other, _):
+        answer = ask(taker, b"set old 0 0 0\r\n\r\nflush_all 2\r\nset timer 0 2 0\r\n\r\n")
+        taker.kill()
+        assert answer == b"STORED\r\nOK\r\nSTORED\r\n"
+        wait_until(lambda: ask(other, b"mg timer\r\n") == b"EN\r\n")
+        assert ask(other, b"set new 0 0 0\r\n\r\n") == b"STORED\r\n"
+        taker.start()
+        wait_until(lambda: ask(other, b"mg old\r\n") == b"EN\r\n")
+        assert ask(other, b"mg new\r\n") == b"HD\r\n"
+
+
 def test_commands_that_were_sent_before_a_close_are_carried_out(nodes):
     with Wire(nodes[0].memcached_port) as wire:
         wire.socket.sendall(
