@@ -30,16 +30,20 @@ class LockQueue:
         self._send = send
         self._ticket: str | None = None
         self._last_number = 0
+        self._is_first = False
         self._renew_at = self._retry_at = 0.0
 
     def ahead(self) -> Steps[list[str]]:
         """The nearest tickets before this waiter's, or the last ones if it has none yet."""
+        if self._is_first:  # Later tickets sort behind, so there is nothing more to learn.
+            return []
         query = query_of(prefix=self._prefix, end=self._ticket, order="desc", limit=LISTED_MAX)
         reply = yield from self._try(Request("GET", f"/v1/keys{query}"), self._prefix)
         names = [key.removeprefix(self._prefix) for key in reply.parsed(KeyPage).keys] if reply else []
         tickets = list(filter(_TICKET.fullmatch, names))
         if tickets:
             self._last_number = int(tickets[0].partition("-")[0])
+        self._is_first = bool(reply and self._ticket and not tickets)
         return tickets
 
     def stay(self) -> Steps[None]:

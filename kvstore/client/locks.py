@@ -122,7 +122,7 @@ class Lock:
             yield from self._queue.stay()
             moved_at, is_first_try = moved_at if ahead == before else uptime_s(), False
             # Those near the front of a queue that moves look most often.
-            pause_s = min(POLL_S_MAX, max(POLL_S_MIN * (1 + len(ahead)), (uptime_s() - moved_at) / 4))
+            pause_s = min(POLL_S_MAX, max(POLL_S_MIN * (1 + 4 * len(ahead)), (uptime_s() - moved_at) / 4))
             yield Pause(max(0, min(pause_s * random.uniform(0.5, 1), deadline - uptime_s())))
         raise self._refusal()
 
