@@ -12,6 +12,7 @@ from cluster.membership.level import LevelRaiser
 from cluster.membership.mesh import Mesh
 from cluster.membership.spread import TopologySpread
 from cluster.membership.view import Membership
+from cluster.membership.witnesses import Continuity, Origin, Witness
 from cluster.moves.cleanup import Cleanup
 from cluster.moves.director import Director
 from cluster.moves.pacing import Pacer
@@ -35,6 +36,7 @@ from kvstore.healing.expiry import Expirer
 from kvstore.healing.handoff import Handoff
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Purger
+from kvstore.healing.rollback import RollbackRecovery
 from kvstore.healing.scrub import Scrubber
 from kvstore.model.status import DamageStatus
 from kvstore.release import VERSION
@@ -69,7 +71,7 @@ INDEX_REST_S = 0.005  # About as long as a step takes.
 
 
 class Node:
-    def __init__(self, settings: Settings, disk: Disk, env: Environment) -> None:
+    def __init__(self, settings: Settings, disk: Disk, origin: Origin, env: Environment) -> None:
         self.settings = settings
         self._loop = asyncio.get_running_loop()
         self.tasks = tasks = Tasks()
@@ -77,13 +79,20 @@ class Node:
         self._traffic = Traffic(stats, env.rng, self._loop.time())
         self.store = store = Store(disk, stats)
 
-        self.membership = membership = Membership(identity(settings, store, env.rng), store, env.wall_clock())
+        self.membership = membership = Membership(
+            identity(settings, store, env.rng), store, env.wall_clock(), env.rng
+        )
         self.peers = peers = Peers(membership, store, env.network, env.rng.getrandbits(62), tasks)
         spread = TopologySpread(membership, peers, tasks)
         self.gossip = Gossip(membership, peers, spread, env, tasks)
         self.clock = clock = AgreedClock(membership, peers, env)
         self.gossip.watch_returns(clock.ask)
-        self.mesh = mesh = Mesh(membership, peers, self.gossip, spread, clock, self._loop)
+        self._witness = Witness(membership, peers, store)
+        continuity = Continuity(
+            membership, peers, store, origin, tasks, has_lost_writes=bool(store.load("loss"))
+        )
+        self.gossip.watch_returns(continuity.introduce_again)
+        self.mesh = mesh = Mesh(membership, peers, self.gossip, spread, clock, continuity, self._loop)
         self.latency = Latency(mesh, stats)
         self.agreement = agreement = Agreement(mesh, store, env)
         self._level_raiser = LevelRaiser(mesh, agreement, store, settings.level_offered)
@@ -142,6 +151,9 @@ class Node:
         self._mender = Mender(
             mesh, reconciler, store, damage, records, hints, settings.request_timeout_s, stats, env.offload
         )
+        self._rollback = RollbackRecovery(
+            mesh, continuity, agreement, acceptor, records, store, timeout_s, stats
+        )
         self._scrubber = Scrubber(peers, store, stats, tasks, settings.scrub_interval_s)
 
         self.observer = Observer(mesh, env, self._report, self._rate)
@@ -154,6 +166,7 @@ class Node:
     def start(self) -> None:
         tasks = self.tasks
         tasks.spawn(self._joining.run())
+        self.mesh.continuity.start()
         self.clock.start()
         self.gossip.start(self.settings.join)
         self.mesh.spread.start(self.settings.join)
@@ -168,6 +181,8 @@ class Node:
         tasks.every(1.0, self._anti_entropy.run)
         tasks.every(1.0, self.store.maintain)
         tasks.every(1.0, self._mender.run)
+        tasks.every(0.5, self._rollback.run)
+        tasks.every(0.5, self._witness.save)
         tasks.every(self._purger.interval_s, self._purger.run)
         tasks.every(1.0, self._expirer.run)
         tasks.every(1.0, self._keep_index_and_log)
@@ -175,6 +190,7 @@ class Node:
 
     async def stop(self) -> None:
         await self.tasks.close()
+        await self._witness.save()
 
     def _rate(self) -> int:
         return self.membership.topology.rate or self.settings.rebalance_rate
@@ -231,7 +247,10 @@ class Node:
             stored_bytes=self.records.tree.size([(0, CELLS)]),
             hints=list(self.hints.counts.items()),
             holds_only_its_own=self._cleanup.clean,
-            problem=self._mender.problem or self.store.problem or self.membership.obstacle,
+            problem=self._rollback.problem
+            or self._mender.problem
+            or self.store.problem
+            or self.membership.obstacle,
             progress=self._rebalancer.progress(),
             repair_peers_left=self._anti_entropy.peers_left,
             catching_up=self._anti_entropy.catching_up,
@@ -252,6 +271,15 @@ class Node:
 
     def _damage_status(self) -> DamageStatus | None:
         damage = self.damage
+        if self._rollback.problem:
+            return DamageStatus(
+                cause=self._rollback.cause,
+                mending=True,
+                stuck=bool(self._rollback.awaited),
+                share_doubted=1,
+                share_mended=0,
+                records_fetched=0,
+            )
         if not damage.cause:
             return None
         return DamageStatus(

@@ -36,8 +36,10 @@ from kvstore.requests.load import Load
 from kvstore.settings import Settings, SettingsError
 from kvstore.storage.directory import DirectoryError, claimed
 from kvstore.storage.disk import DiskDamaged, DiskError
+from kvstore.storage.origin import DirectoryOrigin
 from kvstore.storage.rocks import RocksDisk
 from kvstore.storage.store import stored_state
+from kvstore.uptime import uptime_s
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,8 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
     signals.take(signals.RELOAD)  # The files are about to be read anyway.
     first = credentials.load(server.sources)
     async with AsyncExitStack() as stack:
-        disk = RocksDisk(stack.enter_context(claimed(server.data_dir)))
+        directory = stack.enter_context(claimed(server.data_dir))
+        disk = RocksDisk(directory)
         stack.callback(disk.close)
         settings = replace(settings, join=_seeds(settings, disk))
         listen, advertise = _addresses(server, first, settings, disk)
@@ -102,8 +105,8 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         )
         network.allows_open_peers = server.allow_open_peers
         stack.push_async_callback(network.close)
-        env = Environment(time.time, time.monotonic, Random(), network, asyncio.to_thread, network.resolve)
-        node = Node(replace(settings, address=advertise), disk, env)
+        env = Environment(time.time, uptime_s, Random(), network, asyncio.to_thread, network.resolve)
+        node = Node(replace(settings, address=advertise), disk, DirectoryOrigin(directory), env)
         access = Access(
             on_loopback=is_loopback(listen), hosts=server.hosts and (*server.hosts, host_of(advertise))
         )

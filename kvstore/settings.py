@@ -39,11 +39,13 @@ class Settings:
     scrub_interval_s: float = 3600.0  # Shorter finds rot sooner, and reads more.
     change_retention_s: float = 3600.0  # How long a watch can be resumed. It costs disk space for each write.
     hold_level: bool = False
+    default_quorum: str = "strict"  # With "sloppy", a request that names none may be stale or be undone.
 
     @property
     def shared(self) -> dict[str, str]:
         """Those that should be the same on every member, by their flags."""
         return {
+            "--default-quorum": self.default_quorum,
             "--max-value": f"{self.value_bytes_max} bytes",
             "--request-timeout": f"{self.request_timeout_s:g}s",
             "--tombstone-grace": f"{self.tombstone_grace_s:g}s",

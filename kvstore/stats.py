@@ -71,6 +71,7 @@ class Stats:
     cold_reads: int = 0
     retries: int = 0
     damage_found: int = 0
+    rollbacks_found: int = 0
     mended_records: int = 0
     ghosts_dropped: int = 0
     scrubs: int = 0

@@ -68,6 +68,18 @@ class Agreement:
         self._peers.serve(PREPARE, self._on_prepare)
         self._peers.serve(ACCEPT, self._on_accept)
 
+    @property
+    def vote(self) -> Vote:
+        return self._current_vote()
+
+    def take_over(self, other: Vote) -> None:
+        """Stand by another voter's promise and value, since this one may have shared and forgotten them."""
+        vote = self._current_vote()
+        if other.epoch == vote.epoch:
+            vote.promised = max(vote.promised, other.promised)
+            vote.accepted, vote.value = max((vote.accepted, vote.value), (other.accepted, other.value))
+            self._save(vote)
+
     async def change(self, edit: Edit, *, force: bool = False, given_up: Collection[NodeId] = ()) -> None:
         """Agree on `edit` of the newest topology. Raises `UnsafeChange` for an unsafe one, unless forced.
 

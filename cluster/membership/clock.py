@@ -1,7 +1,8 @@
 """The cluster's time: the median of the members' clocks, so that a minority of wrong ones changes nothing.
 
 Each other member's clock is kept as its distance from this node's monotonic clock. So the agreed time
-holds when this machine's own clock jumps, and while the others are out of reach.
+holds while the others are out of reach. If this machine's own clock jumps ahead, the monotonic one may have
+stood still instead, as in a paused virtual machine. The time is then unknown until the others have answered.
 """
 
 from collections.abc import Sequence
@@ -48,8 +49,10 @@ class AgreedClock:
         self._asked: dict[NodeId, None] = {}  # The one asked longest ago comes first.
         self._awaited: set[NodeId] = set()
         self._agreed: float | None = None  # The offset that was last known to be the median.
+        self._doubted: float | None = None  # The one before a jump, which serves as a guess.
+        self._jumps = 0
         self._certain = False  # Whether this node's own samples show that.
-        self._own = self._correction_s = 0.0
+        self._own, self._correction_s = self._wall() - self._monotonic(), 0.0
         self._reckon()
         peers.serve(TIME, self._on_asked)
         membership.watch(lambda _: self._on_topology())
@@ -57,6 +60,7 @@ class AgreedClock:
     @property
     def known(self) -> bool:
         """Whether deadlines may be set and judged. Always at level 1, where not all can be asked."""
+        self.now_s()  # Which notices a jump.
         return self._agreed is not None or self._membership.topology.level < 2
 
     @property
@@ -88,19 +92,22 @@ class AgreedClock:
     def ask(self, node: NodeId) -> None:
         def on_reply(_: NodeId, time: Time | CallFailed) -> None:
             self._awaited.discard(node)
-            if not isinstance(time, CallFailed) and self._monotonic() - asked_at <= TIME.timeout_s:
+            self.now_s()  # Which notices a jump.
+            is_fresh = jumps == self._jumps and self._monotonic() - asked_at <= TIME.timeout_s
+            if is_fresh and not isinstance(time, CallFailed):
                 self._take(node, time, asked_at)
 
         if node in self._asked:
             self._asked[node] = self._asked.pop(node)
             self._awaited.add(node)
-            asked_at = self._monotonic()
+            asked_at, jumps = self._monotonic(), self._jumps
             self._peers.call(node, TIME, WhatTime(self._membership.me.id), on_reply)
 
     def _on_asked(self, question: WhatTime) -> Time:
         if question.asker not in self._offsets and question.asker not in self._awaited:
             self.ask(question.asker)
-        return Time(self._wall(), None if self._agreed is None else self.now_s())
+        now_s = self.now_s()
+        return Time(self._wall(), None if self._agreed is None else now_s)
 
     def _take(self, node: NodeId, time: Time, asked_at: float) -> None:
         self._offsets[node] = self._offset_of(time.wall_s, asked_at)
@@ -131,10 +138,21 @@ class AgreedClock:
         return sorted([self._own, *self._offsets.values()])
 
     def _reckon(self) -> None:
-        self._own = self._wall() - self._monotonic()
+        before, self._own = self._own, self._wall() - self._monotonic()
+        if self._own - before > AGREEMENT_S:
+            self._doubt_all_samples()
         known, members = self._known(), len(self._membership.topology.nodes)
         median = median_if_certain(known, members) if self._membership.belongs else None
         self._certain = median is not None
         self._agreed = self._agreed if median is None else median
-        best = known[(len(known) - 1) // 2] if self._agreed is None else self._agreed
+        best = next(
+            it for it in (self._agreed, self._doubted, known[(len(known) - 1) // 2]) if it is not None
+        )
         self._correction_s = best - self._own if abs(best - self._own) > JUMP_S else 0.0
+
+    def _doubt_all_samples(self) -> None:
+        self._doubted = self._doubted if self._agreed is None else self._agreed
+        self._agreed, self._offsets = None, {}
+        self._jumps += 1
+        for node in list(self._asked)[:ASKED_AT_ONCE]:
+            self.ask(node)

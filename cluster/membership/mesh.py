@@ -7,6 +7,7 @@ from cluster.membership.clock import AgreedClock
 from cluster.membership.gossip import Gossip
 from cluster.membership.spread import TopologySpread
 from cluster.membership.view import Membership
+from cluster.membership.witnesses import Continuity
 from cluster.placement.ring import NodeId, majority
 from cluster.rpc.peers import Peers
 
@@ -18,15 +19,18 @@ class Mesh:
     gossip: Gossip
     spread: TopologySpread
     clock: AgreedClock
+    continuity: Continuity
     loop: asyncio.AbstractEventLoop
 
     def is_responsive(self, node: NodeId) -> bool:
         return self.gossip.is_up(node) and not (self.peers.is_late(node) or self.gossip.is_stopping(node))
 
     def why_not_serving(self) -> str | None:
-        """Why a write with the default quorum would fail here. Stand-ins count, so any members will do."""
+        """Why every write at a majority would fail here. Whether a key's own owners are up is not asked."""
         if obstacle := self.membership.why_not_ready():
             return obstacle
+        if self.continuity.is_asking:
+            return "this node is asking the other members to confirm its data directory"
         topology, me = self.membership.topology, self.membership.me.id
         needed = max(majority(ring.copies) for ring in topology.rings)
         others = [node for node in topology.nodes if node != me]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from random import Random
 
 import msgspec
 
@@ -14,10 +15,11 @@ from cluster.ports import StateStore
 log = logging.getLogger(__name__)
 
 FORCED_OUT_MAX = 16
+BOOT_STEP_MAX = 1000
 
 
 class Membership:
-    def __init__(self, me: Member, state: StateStore, wall_s: float) -> None:
+    def __init__(self, me: Member, state: StateStore, wall_s: float, rng: Random) -> None:
         self.me = me
         self._state = state
         self._watchers: list[Callable[[Topology], None]] = []
@@ -29,9 +31,10 @@ class Membership:
         # Where members were when they were removed without a majority. They may still be running.
         self.forced_out = msgspec.msgpack.decode(stored, type=list[str]) if stored else []
         state.mark_level(self.topology.level)
-        # Rises with every start, whatever the clock does, and orders this node's lives.
-        self.boot = max(int.from_bytes(state.load("boot") or b"") + 1, int(wall_s * 1000))
-        state.save("boot", self.boot.to_bytes(8))
+        self._rng = rng
+        last_boot = int.from_bytes(state.load("boot") or b"")
+        self.has_run_before = bool(last_boot)
+        self.begin_life(above=max(last_boot, int(wall_s * 1000)))
         self.obstacle: str | None = None  # Why this node cannot take its place, in words for the operator.
 
     @property
@@ -41,6 +44,11 @@ class Membership:
     @property
     def removed(self) -> bool:
         return self.me.id in self.topology.removed
+
+    def begin_life(self, *, above: int) -> None:
+        """`boot` orders this node's lives, whatever the clock does. Two starts from one copy differ in it."""
+        self.boot = above + 1 + self._rng.randrange(BOOT_STEP_MAX)
+        self._state.save("boot", self.boot.to_bytes(8))
 
     def why_not_ready(self) -> str | None:
         if self.removed:

@@ -20,7 +20,7 @@ from cluster.tasks import Tasks, together
 
 log = logging.getLogger(__name__)
 
-MOVE_DONE = Method("move_done", Message, int, timeout_s=1.0)
+MOVE_DONE = Method("move_done", Message, int, vouches=True, timeout_s=1.0)
 
 STREAMS = 3
 RETRY_S = 0.5

@@ -24,6 +24,7 @@ class Header(Message):
     sender_address: str
     target: NodeId
     target_name: str
+    progress: int = 0  # The sender's count of syncs, once it has made one since it started.
 
 
 class Route(msgspec.Struct, frozen=True, gc=False):

@@ -28,6 +28,7 @@ class Method(Generic[Request, Reply]):
         reply: type[Reply],
         *,
         same_epoch: bool = False,
+        vouches: bool = False,
         durable: bool = False,
         bulk: bool = False,
         for_strangers: bool = False,
@@ -36,6 +37,7 @@ class Method(Generic[Request, Reply]):
     ) -> None:
         """
         same_epoch: served only in the caller's epoch, and not once a purge's barrier has passed it.
+        vouches: speaks for the node's data, as every `same_epoch` call does, so it waits for `Peers.confirm`.
         durable: answered only after a sync.
         bulk: uses the second link, so that it never delays client requests.
         for_strangers: served to and by nodes that have no cluster yet, and to removed ones.
@@ -47,6 +49,7 @@ class Method(Generic[Request, Reply]):
         self.decode_request = msgspec.msgpack.Decoder(request).decode
         self.decode_reply = msgspec.msgpack.Decoder(reply).decode
         self.same_epoch = same_epoch
+        self.vouches = vouches or same_epoch
         self.durable = durable
         self.bulk = bulk
         self.for_strangers = for_strangers

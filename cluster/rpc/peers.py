@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from math import inf
 from types import CoroutineType
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ ANYONE = 0  # The target of a call to an address, whoever is there.
 SWEEP_S = 0.05  # One timer serves all time-outs, so they fire up to this much late.
 LATE_S = 0.05
 SLOW_CALLS_MAX = 256
+HELD_CALLS_MAX = 1024
 WHOLE_BYTES_MAX = {False: 256 << 10, True: 8 << 10}  # By whether it is bulk. A larger message goes in pieces.
 
 Mark = tuple[int, int]  # A boot and a call id: a point in the sequence of all calls that a node makes.
@@ -70,22 +72,34 @@ class Peers:
         self._silent_since: dict[NodeId, float] = {}
         self._splitter, self._assembler = Splitter(self._send_piece), Assembler()
         stored = state.load("fences")
-        self._barrier = msgspec.msgpack.decode(stored, type=dict[NodeId, Mark]) if stored else {}
+        self.barrier = msgspec.msgpack.decode(stored, type=dict[NodeId, Mark]) if stored else {}
         self.bytes_sent: Counter[str] = Counter()  # By method, requests and replies together.
         self.failed_calls: Counter[str] = Counter()  # By reason.
         self.on_mistaken_identity: Callable[[Header], None] = lambda header: None
         self.on_other_topology: Callable[[NodeId | str], object] = lambda peer: None
         self.on_latency: Callable[[NodeId, str, float], None] = lambda peer, method, seconds: None
+        self.on_frame: Callable[[Header], None] = lambda header: None
+        # Members that have yet to confirm this node's data directory, and the node itself while it abstains.
+        # A call that `vouches` and involves one of them waits for `confirm` first.
+        self.unconfirmed: set[NodeId] = set()
+        self.confirm: Callable[[NodeId], asyncio.Future[CallFailed | None] | CallFailed]
+        self._held_calls = 0
+        self._progress_at_start = state.progress
         self.heard: set[NodeId] = set()  # From whom a frame has come since this node started.
         network.attach(self._receive, self._lost)
+
+    @property
+    def progress(self) -> int:
+        """0 until the first sync, before which a loss of power could make this node forget that it ran."""
+        return self._state.progress if self._state.progress > self._progress_at_start else 0
 
     def serve(
         self,
         method: Method[Request, Reply],
-        handler: Callable[[Request], Reply],
+        handler: "Callable[[Request], Reply | asyncio.Future[Reply | CallFailed]]",
         prepare: Callable[[Request], Awaitable[None] | None] | None = None,
     ) -> None:
-        """A handler returns its reply or raises `CallFailed`.
+        """A handler returns its reply, or a future of it, or raises `CallFailed`.
 
         `prepare` may give something to wait for first. The call is then checked as if it had only just come.
         """
@@ -117,6 +131,10 @@ class Peers:
 
         The call waits for the method's time-out, or until `deadline` if that is later.
         """
+        if peer in self.unconfirmed and method.vouches and not isinstance(peer, str):
+            again = partial(self.call, peer, method, request, on_reply, epoch, deadline)
+            self._hold(peer, deadline, again, partial(on_reply, peer))
+            return
         if peer == self._me:
             check = partial(self._check_in_time, deadline) if deadline else None
             self._prepare(method.name, epoch, request, partial(on_reply, self._me), check)
@@ -175,8 +193,33 @@ class Peers:
 
     def refuse_before(self, marks: list[tuple[NodeId, Mark]]) -> None:
         """From now on, refuse `same_epoch` calls that were made before these marks."""
-        self._barrier = {node: max(mark, self._barrier.get(node, mark)) for node, mark in marks}
-        self._state.save("fences", msgspec.msgpack.encode(self._barrier))
+        self.barrier = {node: max(mark, self.barrier.get(node, mark)) for node, mark in marks}
+        self._state.save("fences", msgspec.msgpack.encode(self.barrier))
+
+    def _hold(
+        self, node: NodeId, deadline: float, go_on: Callable[[], None], fail: Callable[[CallFailed], None]
+    ) -> None:
+        """Go on once the node is confirmed. A call with no deadline fails, or a barrier could miss it."""
+
+        def on_ended(ended: asyncio.Future[CallFailed | None]) -> None:
+            self._held_calls -= 1
+            if ended.cancelled():  # The node is stopping.
+                return
+            if self._loop.time() >= deadline:
+                fail(CallFailed(Reason.TIMEOUT))
+            elif failure := ended.result():
+                fail(CallFailed(failure.reason, failure.detail))
+            else:
+                go_on()
+
+        confirming = self.confirm(node)
+        if isinstance(confirming, CallFailed):
+            fail(confirming)
+        elif not deadline or self._held_calls >= HELD_CALLS_MAX:
+            fail(CallFailed(Reason.BUSY, "a data directory has yet to be confirmed"))
+        else:
+            self._held_calls += 1
+            confirming.add_done_callback(on_ended)
 
     def _await_reply(
         self, route: Route, method: _AnyMethod, on_reply: Callable[[NodeId, Any], None], deadline: float
@@ -227,7 +270,9 @@ class Peers:
         for route, messages in outbox.items():
             target = topology.nodes.get(route.node)
             name = target.name if target else ""
-            header = Header(topology.cluster_id, self._me, roster.boot, roster.me.address, route.node, name)
+            header = Header(
+                topology.cluster_id, self._me, roster.boot, roster.me.address, route.node, name, self.progress
+            )
             for frame, contents in frames.frames_of(header, messages):
                 if not self._network.send(route.address, route.bulk, frame):
                     failure = CallFailed(Reason.BUSY, "too much already waits to be sent to it")
@@ -239,6 +284,7 @@ class Peers:
         header, envelopes = frames.parse_frame(frame)
         if self._silent_since.pop(header.sender, None) is not None:
             self.heard.add(header.sender)
+        self.on_frame(header)
         for envelope in envelopes:
             self._open(header, envelope)
 
@@ -273,6 +319,10 @@ class Peers:
             if method is None:
                 raise CallFailed(Reason.BAD_CALL, "unknown method")
             self._admit(header, envelope.call_id, method)
+            if method.vouches and not self.unconfirmed.isdisjoint((self._me, header.sender)):
+                node = self._me if self._me in self.unconfirmed else header.sender
+                self._hold(node, inf, partial(self._on_request, header, envelope, name), reply)
+                return
             epoch, request = frames.decode_epoch(envelope.content), method.decode_request(envelope.request)
             whole = self._take_piece(header, request) if isinstance(request, Piece) else None
         except msgspec.DecodeError as error:
@@ -309,7 +359,7 @@ class Peers:
             not method.for_strangers or (header.cluster_id and topology.cluster_id)
         ):
             raise CallFailed(Reason.OTHER_CLUSTER)
-        if method.same_epoch and (header.boot, call_id) < self._barrier.get(header.sender, (0, 0)):
+        if method.same_epoch and (header.boot, call_id) < self.barrier.get(header.sender, (0, 0)):
             raise CallFailed(Reason.BEHIND_BARRIER)
 
     def _check_in_time(self, deadline: float) -> None:

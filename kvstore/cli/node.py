@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -100,6 +100,10 @@ def node(
     hold_level: Annotated[
         bool, flag("hold-level", "Keep the cluster readable by the release before this one.", _CLUSTER)
     ] = False,
+    default_quorum: Annotated[
+        Literal["strict", "sloppy"],
+        flag("default-quorum", "For requests that name none. Only strict ones are linearizable.", _CLUSTER),
+    ] = "strict",
     rebalance_rate: Annotated[
         int,
         flag(
@@ -221,6 +225,7 @@ def node(
         scrub_interval_s=scrub_interval,
         change_retention_s=change_retention,
         hold_level=hold_level,
+        default_quorum=default_quorum,
     )
     configure(log_format, log_level)
     _warn_of_unknown_variables(context)

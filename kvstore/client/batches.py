@@ -1,12 +1,12 @@
 """Any number of operations, sent as batches that a node accepts. Those that fail for now are sent again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from kvstore.client.errors import Error, Unavailable, error_of
-from kvstore.client.routing import Patience, Router
+from kvstore.client.routing import Patience, Router, may_take_effect
 from kvstore.client.steps import Request, Steps
 
 OPERATIONS_MAX = 1000
@@ -21,17 +21,18 @@ class _Answer(msgspec.Struct):
 
 
 def run(
-    router: Router, target: str, ops: Iterable[Op], retry_for_s: float
+    router: Router, target: str, ops: Sequence[Op], retry_for_s: float
 ) -> Steps[dict[str, Result | Error]]:
     """Each operation must have a key of its own."""
     outcomes: dict[str, Result | Error] = {}
     outage: Unavailable | None = None
+    writes = any(op["op"] != "get" for op in ops)
     for batch in _split(ops):
         # After an outage the rest is not sent, or each batch would wait it out in turn.
         outcomes.update(dict.fromkeys(batch, outage or Unavailable("not sent")))
         if not outage:
             try:
-                yield from _settle(router, target, batch, Patience(retry_for_s), outcomes)
+                yield from _settle(router, target, batch, Patience(retry_for_s), outcomes, writes)
             except Unavailable as error:
                 outage = error
                 outcomes.update(dict.fromkeys(batch, error))
@@ -46,11 +47,12 @@ def _settle(
     batch: dict[str, msgspec.Raw],
     patience: Patience,
     outcomes: dict[str, Result | Error],
+    writes: bool,
 ) -> Steps[None]:
     """Moves each operation from `batch` to `outcomes` once its result is final."""
     while batch:
         body = msgspec.msgpack.encode({"ops": list(batch.values())})
-        request = Request("POST", target, {"Content-Type": "application/msgpack"}, body)
+        request = Request("POST", target, {"Content-Type": "application/msgpack"}, body, writes=writes)
         reply = yield from router.send(request, patience)
         if error := reply.error():
             raise error
@@ -60,13 +62,22 @@ def _settle(
             outcome = outcomes[key] = result if "context" in result else error_of(result)
             if not (isinstance(outcome, Unavailable) or _crowded_out(batch[key], result)):
                 del batch[key]
-        if len(batch) == len(sent):
+        if writes:
+            _note_failures(patience, [it for key in batch if isinstance(it := outcomes[key], Unavailable)])
+        if len(batch) == len(sent) or patience.attempts.are_used_up:
             if patience.spent:
                 return
             is_overloaded = any(
                 isinstance(it := outcomes[key], Error) and it.code == "overloaded" for key in batch
             )
             yield patience.pause_for(1) if is_overloaded else patience.pause()
+
+
+def _note_failures(patience: Patience, failures: list[Unavailable]) -> None:
+    if any(map(may_take_effect, failures)):
+        patience.attempts.note_doubt()
+    if late := [failure for failure in failures if failure.code == "late_attempt"]:
+        patience.attempts.note_refusal(max(late, key=lambda failure: failure.facts["stamp"]))
 
 
 def _crowded_out(op: msgspec.Raw, result: Result) -> bool:

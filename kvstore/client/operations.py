@@ -118,7 +118,7 @@ class Operations:
             "/v1/increment/", key, self._query(quorums, by=by, min=min, max=max, ttl=_seconds(ttl))
         )
         reply = yield from self._router.send(
-            Request("POST", target, is_atomic=True), self._patience(), key.encode()
+            Request("POST", target, is_atomic=True, writes=True), self._patience(), key.encode()
         )
         if reply.status == HTTPStatus.CONFLICT:
             entry_of(key, reading_in(reply))
@@ -131,7 +131,7 @@ class Operations:
         target = path_of(
             "/v1/touch/", key, self._query(quorums, ttl="none" if ttl is None else _seconds(ttl))
         )
-        request = Request("POST", target, _conditions(if_match), is_atomic=True)
+        request = Request("POST", target, _conditions(if_match), is_atomic=True, writes=True)
         reading = reading_in((yield from self._router.send(request, self._patience(), key.encode())))
         if len(reading.siblings) > 1:
             raise Siblings(key, reading)
@@ -175,13 +175,11 @@ class Operations:
                 headers["KV-Expires"] = deadline.isoformat()
                 seconds = max(1, math.floor((deadline - datetime.now(UTC)).total_seconds()))
             target = path_of("/v1/kv/", key, self._query(quorums, ttl=seconds))
-            attempts = self._patience()
+            its_own = self._patience()
             try:
-                yield from self._write(
-                    key, Request("PUT", target, headers, value, is_atomic=atomic), attempts
-                )
+                yield from self._write(key, Request("PUT", target, headers, value, is_atomic=atomic), its_own)
             except (TooManySiblings, ConditionFailed):
-                if attempts.in_doubt or patience.spent:
+                if its_own.attempts.in_doubt or patience.spent:
                     raise
                 yield patience.pause()
             else:
@@ -266,7 +264,7 @@ class Operations:
         deleted, cursor = 0, None
         while True:
             request = _page_request("/v1/keys", prefix, cursor, None, all="true" if all else None)
-            page = yield from self._fetch(request._replace(method="DELETE"), DeletedPage)
+            page = yield from self._fetch(request._replace(method="DELETE", writes=True), DeletedPage)
             deleted += page.deleted
             if not (cursor := page.cursor):
                 return deleted
@@ -292,7 +290,8 @@ class Operations:
 
     def import_page(self, records: Sequence[Record], *, overwrite: bool = False) -> Steps[ImportCounts]:
         """Store up to 1,000 exported records. Keys that exist are left alone unless `overwrite` is set."""
-        return self._fetch(_post("/v1/import", {"records": records, "overwrite": overwrite}), ImportCounts)
+        request = _post("/v1/import", {"records": records, "overwrite": overwrite})
+        return self._fetch(request._replace(writes=True), ImportCounts)
 
     def status(self) -> Steps[dict[str, Any]]:
         """The answer of `/v1/status`."""
@@ -317,7 +316,7 @@ class Operations:
         return accepted(reply).parsed(dict[str, Any])
 
     def _write(self, key: str, request: Request, patience: Patience) -> Steps[Written]:
-        reply = yield from self._router.send(request, patience, key.encode())
+        reply = yield from self._router.send(request._replace(writes=True), patience, key.encode())
         if reply.status == HTTPStatus.CONFLICT and (error := reply.error()) and error.code == "siblings":
             raise Siblings(key, reading_in(reply))
         return written_in(reply)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import mmh3
 import msgspec
 
+from kvstore.client.attempts import Attempts, ClusterClock
 from kvstore.client.errors import Error, OutcomeUnknown, Unavailable
 from kvstore.client.steps import Pause, Reply, Request, Send, Steps
 
@@ -26,6 +27,7 @@ RING_TIMEOUT_S = 2.0
 QUICK_TIMEOUT_S = 4.0  # For a slow request, as long as there is another node to try.
 SLOW_TIMEOUT_S = 60.0
 RETRY_AFTER_S_MAX = 30
+LATE_TRIES = 3
 PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 1.0
 
 _NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded", "slow_request")
@@ -56,17 +58,21 @@ class _Identity(msgspec.Struct):
     cluster_id: str | None
 
 
+def may_take_effect(failure: Unavailable) -> bool:
+    return failure.code not in _NOT_CARRIED_OUT and bool(failure.facts.get("maybe_applied", True))
+
+
 class Patience:
     """One call's time for retries, with pauses that grow."""
 
     def __init__(self, seconds: float) -> None:
         self._deadline = monotonic() + seconds
         self._pause_s = PAUSE_MIN_S
-        self.in_doubt = False  # Whether an attempt that failed may have taken effect.
+        self.attempts = Attempts()
 
     @property
     def spent(self) -> bool:
-        return monotonic() >= self._deadline
+        return monotonic() >= self._deadline or self.attempts.are_used_up
 
     def pause_for(self, retry_after_s: float) -> Pause:
         """As long as a node asks, and a random part longer, so that refused clients spread out."""
@@ -87,6 +93,7 @@ class Router:
         self._avoid_until: dict[str, float] = {}
         self._no_probes_until = 0.0
         self._cluster_id: str | None = None
+        self._clock = ClusterClock()
         self._ring = _Routes([], [], tuple(urls))
         self._ring_due = 0.0 if follow_ring else float("inf")
 
@@ -100,7 +107,8 @@ class Router:
         tried: list[str] = []
         while True:
             for url in self._candidates(key):
-                if tried and patience.spent and (url in tried or url not in self._given):
+                is_owed_one = url in self._given and url not in tried and not patience.attempts.are_used_up
+                if tried and patience.spent and not is_owed_one:
                     continue
                 tried.append(url)
                 if url not in self._trusted and not (yield from self._probe(url)):
@@ -110,14 +118,20 @@ class Router:
                     timeout_s = request.timeout_s or self._timeout_s
                     if request.is_slow or timeout_s > QUICK_TIMEOUT_S * 2:
                         timeout_s = yield from self._slow_timeout_s(url, request, tried, repeatable)
+                    if request.writes and self._clock.is_stale:
+                        probe = self._attempt(url, Request("GET", "/healthz"), min(timeout_s, RING_TIMEOUT_S))
+                        self._clock.learn((yield from probe))
                     sent = True
+                    if request.writes:
+                        return (yield from self._write(url, request, timeout_s, patience.attempts))
                     return (yield from self._attempt(url, request, timeout_s))
                 except Unavailable as error:
                     # What a node said explains more than a connection that another one refused.
                     if not failure or error.code != "unreachable" or failure.code == "unreachable":
                         failure = error
-                    if sent and error.code not in _NOT_CARRIED_OUT and error.facts.get("maybe_applied", True):
-                        patience.in_doubt = True
+                    if sent and may_take_effect(error):
+                        if request.writes:
+                            patience.attempts.note_doubt()
                         if request.is_atomic:
                             raise OutcomeUnknown(str(error), error.code, error.facts) from error
                         if not repeatable:
@@ -130,6 +144,23 @@ class Router:
 
     def avoid(self, url: str) -> None:
         self._avoid_until[url] = monotonic() + AVOID_S
+
+    def _write(self, url: str, request: Request, timeout_s: float, attempts: Attempts) -> Steps[Reply]:
+        tries = 0
+        while True:
+            try:
+                reply = yield from self._attempt(url, attempts.following(request, self._clock), timeout_s)
+                break
+            except Unavailable as error:
+                if error.code != "late_attempt":
+                    raise
+                attempts.note_refusal(error)
+                self._clock.doubt()
+                if may_take_effect(error) or (tries := tries + 1) == LATE_TRIES:
+                    raise
+        if pause := attempts.outwait(request, self._clock):
+            yield pause
+        return reply
 
     def _slow_timeout_s(self, url: str, request: Request, tried: list[str], repeatable: bool) -> Steps[float]:
         """A long wait is for the last node, or one that has just shown life. A silent one is left sooner."""
@@ -149,7 +180,7 @@ class Router:
                 error.facts["retry_after_s"] = min(int(asked), RETRY_AFTER_S_MAX) if asked.isdecimal() else 1
                 raise error
         except Unavailable as error:
-            if error.code != "overloaded":  # That passes, and the others are likely no better off.
+            if error.code not in ("overloaded", "late_attempt"):  # The others are likely no better off.
                 self.avoid(url)
             raise
         self._avoid_until.pop(url, None)
@@ -199,7 +230,9 @@ class Router:
             if url not in self._trusted:
                 continue
             with suppress(Error):
-                ring = (yield from self._attempt(url, Request("GET", "/v1/ring"), timeout_s)).parsed(_Ring)
+                reply = yield from self._attempt(url, Request("GET", "/v1/ring"), timeout_s)
+                ring = reply.parsed(_Ring)
+                self._clock.learn(reply)
                 self._cluster_id = self._cluster_id or (yield from self._cluster_at(url, timeout_s))
                 scheme = url.partition(":")[0]
                 urls = {node.name: f"{scheme}://{node.address}" for node in ring.nodes}

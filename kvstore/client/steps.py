@@ -21,6 +21,7 @@ class Request(NamedTuple):
     body: bytes | None = None
     is_slow: bool = False  # Whether a sound node may take longer over it than the client's time-out.
     is_atomic: bool = False  # Whether it must never be sent twice.
+    writes: bool = False  # Whether it changes keys, so that a late attempt of it must be kept out.
     timeout_s: float = 0  # In place of the client's.
     waits: bool = False  # Whether the node holds its answer back, or sends it as a stream of events.
 

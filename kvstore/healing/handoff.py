@@ -27,12 +27,16 @@ class Handoff:
         mesh.peers.serve(DELIVER, lambda hinted: records.merge(hinted.rows))
 
     async def run(self) -> None:
-        if self._hints.counts and self._mesh.membership.belongs:
+        if self._hints.counts and self._may_deliver():
             await outcomes(*map(self._deliver_all, filter(self._mesh.gossip.is_up, self._hints.counts)))
+
+    def _may_deliver(self) -> bool:
+        """A directory from the past has hints whose keys have since been deleted and purged."""
+        return self._mesh.membership.belongs and not self._mesh.continuity.abstains
 
     async def _deliver_all(self, target: NodeId) -> None:
         loop, cursor = self._mesh.loop, b""
-        while self._mesh.membership.belongs and (
+        while self._may_deliver() and (
             batch := first_batch(self._hints.scan(target, cursor), BATCH_RECORDS, BATCH_BYTES)
         ):
             started = loop.time()

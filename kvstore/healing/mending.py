@@ -104,7 +104,8 @@ class Mender:
         return f"stored data is damaged ({damage.cause}): {state}"
 
     def _accept_loss(self) -> None:
-        """Vouch for whatever is left of the keys that have no other copy."""
+        """Vouch for whatever is left of the keys that have no other copy, and wait for no silent witness."""
+        self._mesh.continuity.gives_up_waiting = self._mesh.continuity.abstains
         if spans := overlap(self._damage.spans, self._only_copies):
             log.warning("serving what is left of the damaged data, as the operator asked")
             self._damage.vouch_for(spans)

@@ -4,7 +4,8 @@ A key's first owner leads, within one epoch and with every member taking part:
 
 1. All owners confirm that they have synced the very same record.
 2. A barrier: every member lets its running requests end, and all then refuse any call made earlier
-   that is still on its way. From here on, no older version can spread.
+   that is still on its way. From here on, no older version can spread. The owners confirm again, since
+   one of those requests may have been an atomic operation that found the value alive.
 3. Every member raises its watermark past the record, and confirms that it has no hint and no former
    copy of the key.
 4. A second barrier stops copies that were sent off just before they were dropped.
@@ -25,7 +26,7 @@ from cluster.rpc.methods import NOTHING, Message, Method, Reply, Request
 from cluster.rpc.peers import Mark
 from cluster.tasks import together
 from kvstore.model.encoding import decode, encode, highest_stamp
-from kvstore.model.versions import pruned
+from kvstore.model.versions import RELEASED, pruned
 from kvstore.requests.calls import Position, Positions, Stamp
 from kvstore.requests.quorum import ALL, Placements, Quorum
 from kvstore.requests.tally import Tally
@@ -94,9 +95,8 @@ class Purger:
         while True:
             membership = self._mesh.membership
             topology = membership.topology
-            if not (
-                membership.belongs and topology.stable and all(map(self._mesh.gossip.is_up, topology.nodes))
-            ):
+            is_whole = topology.stable and all(map(self._mesh.gossip.is_up, topology.nodes))
+            if not (membership.belongs and is_whole and topology.level >= 2):
                 return
             cutoff_ms = self._mesh.clock.now_ms() - int(self._settings.tombstone_grace_s * 1000)
             if steps := await self._candidates(topology, cutoff_ms):
@@ -142,12 +142,7 @@ class Purger:
         clock, watermark = self._mesh.clock, self._records.watermark
         if watermark > clock.now_s() * 1e6:
             return watermark + 10**6  # That has happened already, and every new stamp lies just above it.
-        return 1000 * self._passed_ms()
-
-    def _passed_ms(self) -> int:
-        """At level 1 some members cannot be asked the time. Every owner's own judgement then stands in."""
-        clock = self._mesh.clock
-        return clock.passed_ms() if self._mesh.membership.topology.level >= 2 else clock.now_ms()
+        return 1000 * clock.passed_ms()
 
     async def _cleared(
         self, topology: Topology, steps: list[list[Candidate]], cutoff_ms: int
@@ -156,11 +151,16 @@ class Purger:
         if not any(steps):
             return []
         await self._barrier(topology)
-        if topology.level >= 2:
-            await self._ask_all(topology, WATERMARK, Watermark(self._highest))
+        steps = await self._confirmed_again(topology, steps, cutoff_ms)
+        await self._ask_all(topology, WATERMARK, Watermark(self._highest))
         steps = [await self._without_strays(topology, step) for step in steps if step]
         await self._barrier(topology)
         return steps
+
+    async def _confirmed_again(
+        self, topology: Topology, steps: list[list[Candidate]], cutoff_ms: int
+    ) -> list[list[Candidate]]:
+        return [await self._confirmed(topology, step, cutoff_ms) for step in steps if step]
 
     async def _confirmed(self, topology: Topology, step: list[Candidate], cutoff_ms: int) -> list[Candidate]:
         objections = {
@@ -210,13 +210,12 @@ class Purger:
         return record if record and digest_of(candidate.position, record) == candidate.digest else None
 
     def _objections(self, asked: Candidates) -> list[bytes]:
-        """Records that differ here, or have not yet expired by most clocks."""
-        passed_ms = self._passed_ms()
+        """Records that differ here, or have a value that is due and not yet released by most clocks."""
         return [
             candidate.position
             for candidate in asked.candidates
             if not (record := self._unchanged(candidate))
-            or any(v.expired(asked.cutoff_ms) and not v.expired(passed_ms) for v in decode(record).versions)
+            or any(v.expired(asked.cutoff_ms) and v.expires_ms != RELEASED for v in decode(record).versions)
         ]
 
     async def _mark(self, _: Message) -> Mark:

@@ -31,7 +31,13 @@ class BatchRoute:
 
     async def post(self, exchange: Exchange) -> Answer:
         query = exchange.query(("r", "w", "quorum", "context"))
-        defaults = Defaults(query.get("r"), query.get("w"), query.get("quorum"), needs_context(query))
+        defaults = Defaults(
+            query.get("r"),
+            query.get("w"),
+            query.get("quorum"),
+            needs_context(query),
+            exchange.headers.attempt,
+        )
         run = BatchRun(self._service, exchange.grant, defaults)
         ops = (await exchange.parsed_body(Batch, BATCH_BYTES_MAX, "the batch")).ops
         size, count = exchange.held_bytes, min(len(ops), BATCH_OPERATIONS_MAX)

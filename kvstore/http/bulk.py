@@ -43,6 +43,7 @@ class BulkRoutes:
             query.get("cursor", ""),
             query.get("limit") or PAGE_DEFAULT,
             self._service.quorum("w", query.get("w"), "strict"),
+            exchange.headers.attempt,
         )
         return answer({"deleted": deleted, "cursor": cursor})
 
@@ -61,7 +62,7 @@ class BulkRoutes:
         size, count = exchange.held_bytes, min(len(request.records), BATCH_OPERATIONS_MAX)
         async with self._service.admission.large.turn(count, size):
             exchange.hold(count * OPERATION_BYTES)
-            return answer(await run_import(self._service, exchange.grant, request))
+            return answer(await run_import(self._service, exchange.grant, request, exchange.headers.attempt))
 
     async def _page(self, exchange: Exchange, listing: Listing, query: dict[str, str]) -> KeyPage:
         cursor, limit = query.get("cursor", ""), query.get("limit") or PAGE_DEFAULT

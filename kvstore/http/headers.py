@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from kvstore.http.guards import guards_among
+from kvstore.model import attempts
 from kvstore.model.problems import BadRequest, NotImplementedYet
 
 _SINGLE = ("authorization", "content-type", "host", "kv-context", "kv-expires", "origin")
@@ -23,6 +24,7 @@ class Headers(msgspec.Struct, gc=False):
     if_none_match: str | None
     guards: tuple[str, ...]  # The names of the headers that the route must honour or refuse.
     last_event_id: str
+    attempt: attempts.ClientAttempt | None
 
 
 def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -54,4 +56,5 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         if_none_match=found.get("if-none-match"),
         guards=guards_among(found),
         last_event_id=found.get("last-event-id", ""),
+        attempt=attempts.parse(found["kv-attempt"]) if "kv-attempt" in found else None,
     )

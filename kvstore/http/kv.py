@@ -19,7 +19,7 @@ from kvstore.model.tags import condition_of, etag, is_current
 from kvstore.model.versions import Version
 from kvstore.requests.admission import SMALL_BYTES_MAX
 from kvstore.requests.atomic.proposer import Atomic
-from kvstore.requests.quorum import DEFAULT_QUORUM, Quorum
+from kvstore.requests.quorum import Quorum
 from kvstore.requests.reads import Read, Reading
 from kvstore.requests.service import Service
 from kvstore.requests.writes import Write, Written
@@ -61,7 +61,7 @@ class KeyRoutes:
             quorum = (
                 self._quorum("r", query)
                 if (query := exchange.query(WAITING_GET_PARAMETERS))
-                else DEFAULT_QUORUM
+                else self._service.default_quorum
             )
             condition = read_condition_in(exchange.headers)
             read = self._service.get(exchange.grant, key_in_path(exchange.tail), quorum)
@@ -101,6 +101,7 @@ class KeyRoutes:
                 most=query.get("max") or None,
                 ttl=query.get("ttl") or None,
                 condition=condition,
+                attempt=exchange.headers.attempt,
             )
             return self.answer_write(operation, await operation.ended())
 
@@ -109,12 +110,21 @@ class KeyRoutes:
         key, quorum = key_in_path(exchange.tail), self._quorum("w", query)
         with exchange.admitted(self._service.admission.writes):
             operation = self._service.touch(
-                exchange.grant, key, query.get("ttl"), quorum, condition=condition
+                exchange.grant,
+                key,
+                query.get("ttl"),
+                quorum,
+                condition=condition,
+                attempt=exchange.headers.attempt,
             )
             return self.answer_write(operation, await operation.ended())
 
     def start_read(self, grant: Grant, tail: str, raw_query: str) -> Read:
-        quorum = self._quorum("r", _query_of(raw_query, _GET_PARAMETERS)) if raw_query else DEFAULT_QUORUM
+        quorum = (
+            self._quorum("r", _query_of(raw_query, _GET_PARAMETERS))
+            if raw_query
+            else self._service.default_quorum
+        )
         return self._service.get(grant, key_in_path(tail), quorum)
 
     def start_write(
@@ -123,13 +133,19 @@ class KeyRoutes:
         """With no value, it is a delete."""
         service, key, context = self._service, key_in_path(tail), headers.context
         condition = condition_of(headers.if_match, headers.if_none_match)
-        quorum, required, ttl = DEFAULT_QUORUM, False, None
+        quorum, required, ttl = self._service.default_quorum, False, None
         if raw_query:
             query = _query_of(raw_query, _DELETE_PARAMETERS if value is None else _PUT_PARAMETERS)
             quorum, required, ttl = self._quorum("w", query), needs_context(query), query.get("ttl")
         if value is None:
             return service.delete(
-                grant, key, quorum, context=context, context_required=required, condition=condition
+                grant,
+                key,
+                quorum,
+                context=context,
+                context_required=required,
+                condition=condition,
+                attempt=headers.attempt,
             )
         version = service.version(value, headers.content_type, headers.content_encoding)
         if headers.expires is not None:
@@ -143,6 +159,7 @@ class KeyRoutes:
             context_required=required,
             ttl=ttl,
             condition=condition,
+            attempt=headers.attempt,
         )
 
     def answer_read(self, read: Read, outcome: Reading | Problem, condition: ReadCondition | None) -> Answer:

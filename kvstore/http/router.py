@@ -82,7 +82,7 @@ class Router:
             "/v1/ring": _readable(views.ring),
             "/metrics": _readable(metrics.get, Role.METRICS),
             "/openapi.json": _readable(views.openapi),
-            "/healthz": _readable(self._healthz, Role.NONE),
+            "/healthz": _readable(views.healthz, Role.NONE),
             "/readyz": _readable(self._readyz, Role.NONE),
             "/ui": _readable(views.ui, Role.NONE),
             "/ui/": _readable(views.ui, Role.NONE),
@@ -152,9 +152,6 @@ class Router:
             raise NoRoute("there is no such route; keys are under /v1/kv/, and /openapi.json lists the rest")
         allowed = ", ".join(self._routes[route])
         return problem_answer(MethodNotAllowed(f"this route takes {allowed}"), {"Allow": allowed})
-
-    async def _healthz(self, exchange: Exchange) -> Answer:
-        return answer({"status": "ok"})
 
     async def _readyz(self, exchange: Exchange) -> Answer:
         if self.load.is_stopping:

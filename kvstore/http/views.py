@@ -46,14 +46,11 @@ class ViewRoutes:
         if self._tokens[0] is not topology:
             self._tokens = (topology, await self._offload(lambda: _tokens(topology)))
         nodes = [{**self._described(member), "weight": member.weight} for member in topology.members]
-        return answer(
-            {
-                "epoch": topology.epoch,
-                "replicas": topology.replicas,
-                "nodes": nodes,
-                "tokens": self._tokens[1],
-            }
-        )
+        ring = {"epoch": topology.epoch, "replicas": topology.replicas, "nodes": nodes}
+        return self._with_the_time(answer({**ring, "tokens": self._tokens[1]}))
+
+    async def healthz(self, exchange: Exchange) -> Answer:
+        return self._with_the_time(answer({"status": "ok"}))
 
     async def locate(self, exchange: Exchange) -> Answer:
         token = token_of(self._service.key(exchange.grant, key_in_path(exchange.tail), Role.READ))
@@ -80,6 +77,12 @@ class ViewRoutes:
             # All links are relative, so it can be mounted anywhere.
             content = content.replace(b'="./', b'="ui/')
         return Answer(200, NO_STORE | headers, content)
+
+    def _with_the_time(self, result: Answer) -> Answer:
+        """Clients set the limits in KV-Attempt by it."""
+        if time_us := self._service.time_us():
+            result.headers["KV-Time"] = str(time_us)
+        return result
 
     def _described(self, member: Member) -> dict[str, object]:
         address = self._membership.address_of(member.id) or member.address

@@ -3,7 +3,7 @@
     format (1) | type (1) | flags (1) | highest stamp (8) | the record as msgpack arrays
 
 The header lets the common cases skip decoding. The type leaves room for counters and sets. Only
-atomic operations make records of format 2, which have a slot.
+atomic operations make records of format 2, which have a slot, and of format 3, whose slot has gaps.
 """
 
 import struct
@@ -11,9 +11,9 @@ import struct
 import msgspec
 
 from kvstore.model import versions
-from kvstore.model.versions import RELEASED, Record
+from kvstore.model.versions import RELEASED, Gap, Record
 
-FORMAT, FORMAT_WITH_SLOT = 1, 2
+FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_GAPS = 1, 2, 3
 REGISTER = 0
 
 LIVE = 1  # Has a value, though that may have expired.
@@ -23,7 +23,7 @@ HAS_PURGEABLE = 4  # Has, or will have, something to purge.
 SPARE_ENTRIES_MAX = 8  # A clock with no more dead entries than this is not worth a purge.
 
 _HEADER = struct.Struct(">BBBQ")
-_PREFIXES = bytes([FORMAT, REGISTER]), bytes([FORMAT_WITH_SLOT, REGISTER])
+_PREFIXES = tuple(bytes([format_, REGISTER]) for format_ in (FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_GAPS))
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Record).decode
 
@@ -45,9 +45,19 @@ def encode(record: Record) -> bytes:
             flags |= LIVE
     if slot is None:
         return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode((clock, cancelled, live))
-    return _HEADER.pack(FORMAT_WITH_SLOT, REGISTER, flags & ~PLAIN, max(highest, slot.dot[0])) + _encode(
-        record
-    )
+    format_, fields = (FORMAT_WITH_GAPS, slot) if slot.gaps else (FORMAT_WITH_SLOT, slot[:-1])
+    header = _HEADER.pack(format_, REGISTER, flags & ~PLAIN, max(highest, slot.dot[0]))
+    return header + _encode((clock, cancelled, live, fields))
+
+
+def is_lasting_overwrite(data: bytes) -> bool:
+    """Whether the record is one value with no deadline, and nothing else."""
+    return data[2] == LIVE | PLAIN
+
+
+def gaps_in(data: bytes) -> tuple[Gap, ...]:
+    slot = decode(data).slot if data.startswith(_PREFIXES[-1]) else None
+    return slot.gaps if slot else ()
 
 
 def has_dead_entries(record: Record) -> bool:

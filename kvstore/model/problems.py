@@ -95,6 +95,10 @@ class Overloaded(Problem):
     status, code = 503, "overloaded"
 
 
+class LateAttempt(Problem):
+    status, code = 503, "late_attempt"
+
+
 class QuorumFailed(Problem):
     status, code = 503, "quorum_failed"
 

@@ -13,6 +13,7 @@ Dot = tuple[int, int]  # A stamp and the actor that made it. Stamps follow micro
 NO_DOT: Dot = (0, 0)
 NEWEST_KEPT = 8
 ORIGINS_KEPT = 8
+CONFIRMED = 1  # A bit of a version's attempt: the write will not be given a second dot.
 RELEASED = 1  # As a deadline: the version has expired for good, and its value is gone.
 
 _TAG_MASK = (1 << 63) - 1
@@ -20,7 +21,7 @@ _TAG_MASK = (1 << 63) - 1
 
 class Version(NamedTuple):
     dot: Dot
-    # Names the try that minted it, so that a later try can cancel it; 0 for an overwrite. A touch keeps the
+    # Names the attempt that made it, so that a later one can cancel it; 0 for an overwrite. A touch keeps the
     # old tag here, below 0.
     attempt: int
     value: bytes
@@ -101,6 +102,13 @@ class Clock(NamedTuple):
         return Clock(self.floor, *(tuple(e for e in part if e in kept) for part in (self.vector, self.dots)))
 
 
+class Gap(NamedTuple):
+    """The dots that a proposal skipped to create its key above the watermark. It saw no write among them."""
+
+    above: Dot
+    watermark: int
+
+
 class Slot(NamedTuple):
     """The highest proposal of an atomic operation that a record has met. No read returns it.
 
@@ -112,6 +120,7 @@ class Slot(NamedTuple):
     origins: tuple[int, ...]  # The last ballots whose changes it includes.
     proposal: tuple[Clock, tuple[int, ...], tuple[Version, ...]] | None = None  # Until the record has it.
     is_chosen: bool = False  # Whether it came with its commit.
+    gaps: tuple[Gap, ...] = ()  # Of the proposal, and of those that it builds on.
 
 
 class Record(NamedTuple):
@@ -138,10 +147,36 @@ def merge(a: Record, b: Record) -> Record:
 
 
 def proposed_state(record: Record) -> Record:
-    """The record with its slot's proposal, which may have been chosen, and without the slot."""
-    if record.slot and record.slot.proposal:
-        return _merge_states(record, Record(*record.slot.proposal))
-    return Record(*record[:3])
+    """The record with its slot's proposal, which may have been chosen, and without the slot.
+
+    If the proposal was not chosen, an overwrite that it passed over may have been read. So that comes after.
+    """
+    if not (record.slot and record.slot.proposal):
+        return Record(*record[:3])
+    proposal = Record(*record.slot.proposal)
+    if unseen := passed_over(record, record.slot.gaps):
+        stamp, actor = proposal.clock.floor
+        proposal = _merge_states(proposal, overwritten((stamp, actor + 1), unseen.touched(unseen.expires_ms)))
+    return _merge_states(record, proposal)
+
+
+def passed_over(record: Record, gaps: Iterable[Gap]) -> Version | None:
+    """The record's overwrite, if it lies in a gap. A released one may be the rest of a purge, and is none."""
+    floor = record.clock.floor
+    if any(gap.above < floor and floor[0] <= gap.watermark for gap in gaps):
+        return next((v for v in record.versions if v.dot == floor and v.expires_ms != RELEASED), None)
+    return None
+
+
+def open_gaps(record: Record) -> tuple[Gap, ...]:
+    """What is left of its slot's gaps for a proposal that builds on `proposed_state`."""
+    floor, gaps = record.clock.floor, record.slot.gaps if record.slot else ()
+    return tuple(Gap(max(gap.above, floor), gap.watermark) for gap in gaps if floor[0] <= gap.watermark)
+
+
+def spare_dots(live: Iterable[Version]) -> tuple[Dot, ...]:
+    """Clock entries that cover the second dot which the write of an unconfirmed version may yet get."""
+    return tuple((v.dot[0], v.attempt) for v in live if v.attempt > 0 and not v.attempt & CONFIRMED)
 
 
 def _higher_slot(a: Slot | None, b: Slot | None) -> Slot | None:
@@ -157,15 +192,23 @@ def _merge_states(a: Record, b: Record) -> Record:
     cancelled = {*a.cancelled, *b.cancelled}
     in_b = {version.dot: version for version in b.versions}
     versions = [v for v in a.versions if v.dot in in_b or not b.clock.covers(v.dot)]
-    versions = [
-        in_b[v.dot] if in_b.get(v.dot, v).expires_ms == RELEASED != v.expires_ms else v for v in versions
-    ]
+    versions = [_later_form(v, in_b.get(v.dot, v)) for v in versions]
     versions += [v for v in b.versions if not a.clock.covers(v.dot)]
     return Record(
         a.clock.join(b.clock),
         tuple(sorted(cancelled)),
         tuple(sorted(version for version in versions if version.attempt not in cancelled)),
     )
+
+
+def _later_form(a: Version, b: Version) -> Version:
+    """Of one version. It can be confirmed and be released, in either order.
+
+    Its values differ only if a write quorum was lost. Choosing by content lets the owners converge even then.
+    """
+    if a.attempt != b.attempt:
+        a, b = (version._replace(attempt=max(a.attempt, b.attempt)) for version in (a, b))
+    return a if a == b else max(a, b, key=lambda version: (version.expires_ms == RELEASED, version))
 
 
 def overwritten(dot: Dot, version: Version | None) -> Record:

@@ -1,11 +1,13 @@
 """Many operations in one request. They share peer calls and syncs, but each succeeds or fails alone."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Literal
 
 import msgspec
 
 from kvstore.model.atomic import Effect
+from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
 from kvstore.model.problems import BadRequest, Problem, QuorumFailed, TooLarge
@@ -66,6 +68,7 @@ class Defaults(msgspec.Struct, frozen=True):
     w: str | None = None
     quorum: str | None = None
     context_required: bool = False
+    attempt: ClientAttempt | None = None
 
 
 class BatchRun:
@@ -73,6 +76,7 @@ class BatchRun:
         self._service = service
         self._grant = grant
         self._defaults = defaults
+        self._repeats: Counter[str] = Counter()  # By key: the writes with a context that have been started.
         self._r = service.quorum("r", defaults.r, defaults.quorum)
         self._w = service.quorum("w", defaults.w, defaults.quorum)
         self._allowance = Allowance(max(BATCH_BYTES_MAX, service.value_bytes_max))
@@ -110,6 +114,7 @@ class BatchRun:
             if op.is_atomic and self._allowance.bytes_left < 0:
                 raise TooLarge("the batch's values pass its size limit; send this operation in another")
             quorum, condition = self._quorum("w", op.w, op), condition_of(op.if_match, op.if_none_match)
+            attempt = self._attempt_for(op)
             match op.op:
                 case "increment":
                     return service.increment(
@@ -121,9 +126,10 @@ class BatchRun:
                         most=op.max,
                         ttl=op.ttl,
                         condition=condition,
+                        attempt=attempt,
                     )
                 case "touch":
-                    return service.touch(grant, op.key, op.ttl, quorum, condition=condition)
+                    return service.touch(grant, op.key, op.ttl, quorum, condition=condition, attempt=attempt)
                 case "delete":
                     return service.delete(
                         grant,
@@ -132,6 +138,7 @@ class BatchRun:
                         context=op.context,
                         context_required=required,
                         condition=condition,
+                        attempt=attempt,
                     )
             value = op.value if op.value is not None else (op.text or "").encode()
             version = service.version(value, op.content_type or "", op.content_encoding or "")
@@ -144,9 +151,17 @@ class BatchRun:
                 context_required=required,
                 ttl=op.ttl,
                 condition=condition,
+                attempt=attempt,
             )
         except Problem as problem:
             return problem.with_traceback(None)
+
+    def _attempt_for(self, op: Op) -> ClientAttempt | None:
+        attempt = self._defaults.attempt
+        if not attempt or op.context is None:
+            return attempt
+        self._repeats[op.key] += 1
+        return attempt.for_repeat(self._repeats[op.key])
 
     def _quorum(self, name: str, size: int | str | None, op: Op) -> Quorum:
         defaults = self._defaults

@@ -45,7 +45,7 @@ class RowsFor(Message):
 
 
 class Update(NamedTuple):
-    """A write with a context, before it has a dot."""
+    """A write with a context. From level 3 on its version names its attempt, and may have its dot already."""
 
     position: Position
     seen: Clock

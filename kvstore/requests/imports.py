@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import BATCH_OPERATIONS_MAX, SIBLINGS_MAX
 from kvstore.model.problems import BadRequest, Problem, TooLarge
@@ -45,14 +46,16 @@ class Counts(msgspec.Struct):
     expired: int
 
 
-async def run_import(service: Service, grant: Grant, request: Import) -> Counts:
+async def run_import(
+    service: Service, grant: Grant, request: Import, attempt: ClientAttempt | None = None
+) -> Counts:
     """A record that is refused fails the request, with its `index`, before anything is written."""
     if len(request.records) > BATCH_OPERATIONS_MAX:
         raise TooLarge(f"send at most {BATCH_OPERATIONS_MAX} records at a time")
     records = _checked(service, grant, request.records)
     keys = [key for key, versions in records.items() if versions]
     seen = dict.fromkeys(keys) if request.overwrite else await _absent(service, grant, keys)
-    for write in [service.restore(grant, key, records[key], STRICT, seen[key]) for key in seen]:
+    for write in [service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in seen]:
         await write.result()
     return Counts(imported=len(seen), skipped=len(keys) - len(seen), expired=len(records) - len(keys))
 

@@ -22,7 +22,7 @@ class Quorum(NamedTuple):
     linearizable: bool = False  # Never fewer than a majority, whatever the size.
 
 
-DEFAULT_QUORUM = Quorum()
+SLOPPY = Quorum()
 STRICT = Quorum(strict=True)
 LINEARIZABLE = Quorum(strict=True, linearizable=True)
 

@@ -1,4 +1,4 @@
-"""Quorum reads, and the repair of the stale owners that they meet."""
+"""Reads that need not be linearizable, such as sloppy ones, and the repair of stale owners."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from kvstore.model.encoding import decode, merge_encoded
 from kvstore.model.problems import Problem, TooLarge, time_unknown
 from kvstore.model.versions import Clock, Dot, Version
 from kvstore.requests import calls
-from kvstore.requests.calls import Copies, Lookup, Positions, PositionsFor, Rows, with_refusals
+from kvstore.requests.calls import Copies, Lookup, Rows, with_refusals
 from kvstore.requests.operations import Operation
 from kvstore.requests.quorum import STRICT
 from kvstore.requests.rounds import OnAnswers, Step
@@ -84,20 +84,8 @@ class Reader(Step[Read, Copy]):
                 copies if isinstance(copies, CallFailed) else with_refusals(copies.records, copies.doubted),
             )
 
-        call, positions = self.mesh.peers.call, [read.position for read in operations]
-        if self.mesh.membership.topology.level >= 2:
-            call(node, calls.READ_EACH, Lookup(positions, bool(in_place_of)), on_copies, epoch, deadline)
-        elif in_place_of:
-            call(
-                node,
-                calls.READ_HINTS,
-                PositionsFor(positions, list(in_place_of)),
-                on_answers,
-                epoch,
-                deadline,
-            )
-        else:
-            call(node, calls.READ, Positions(positions), on_answers, epoch, deadline)
+        lookup = Lookup([read.position for read in operations], bool(in_place_of))
+        self.mesh.peers.call(node, calls.READ_EACH, lookup, on_copies, epoch, deadline)
 
     def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
         clock = self.mesh.clock

@@ -8,7 +8,7 @@ from cluster.membership.mesh import Mesh
 from kvstore.model import versions
 from kvstore.model.encoding import decode, encode, highest_stamp
 from kvstore.model.limits import SIBLING_BYTES_FACTOR, SIBLINGS_MAX
-from kvstore.model.versions import Record, Version
+from kvstore.model.versions import NO_DOT, Record, Version
 from kvstore.requests import calls
 from kvstore.requests.calls import Copies, Lookup, Mint, Minted, Rows, Stamps
 from kvstore.stats import Stats
@@ -62,10 +62,13 @@ class Replica:
             if self._over_limit(held.versions):
                 # Expired siblings would otherwise pile up in a key that is never still enough for a purge.
                 held = held._replace(versions=tuple(held.visible(self._clock.passed_ms())))
-            actor = self._own_actor() if mint.as_owner else self._rng.getrandbits(63)
-            dot = (max(least, held.clock.highest, seen.highest) + 1, actor)
-            version = Version(dot, mint.attempt, *version[2:])
-            record = versions.updated(held, seen, version, cancelled)
+            if version.dot == NO_DOT:
+                actor = self._own_actor() if mint.as_owner else self._rng.getrandbits(63)
+                dot = (max(least, held.clock.highest, seen.highest) + 1, actor)
+                version = Version(dot, version.attempt or mint.attempt, *version[2:])
+                record = versions.updated(held, seen, version, cancelled)
+            else:
+                record = versions.merge(held, versions.updated(versions.EMPTY, seen, version, cancelled))
             if self._too_many_siblings(held, record):
                 results.append(None)
                 continue
@@ -74,7 +77,7 @@ class Replica:
             if not mint.as_owner:
                 # Old versions must not travel from hint to hint, where a purge could miss them.
                 new = encode(versions.updated(versions.EMPTY, seen, version, cancelled))
-            results.append(Minted(dot, new))
+            results.append(Minted(version.dot, new))
             size += len(new)
             if size >= REPLY_BYTES:
                 break

@@ -83,6 +83,10 @@ class Step(ABC, Generic[Op, Answer]):
     def missed(self, owner: NodeId, operations: list[Op]) -> None:
         """With `asks_every_owner`: this one will never get these."""
 
+    def failure(self, tally: Tally[Op, Answer]) -> Problem:
+        """The outcome of an operation that did not get its quorum."""
+        return tally.failure()
+
     def submit(self, operation: Op) -> None:
         self._queue.append(operation)
         self._cadence.add(operation)
@@ -303,7 +307,7 @@ class Round(Generic[Op, Answer]):
     def _fail(self, tally: Tally[Op, Answer]) -> None:
         self._close(tally)
         self._step.stats.quorum_failures += 1
-        tally.subject.conclude(tally.failure())
+        tally.subject.conclude(self._step.failure(tally))
         if self._step.asks_every_owner and tally.answers:
             self._report_missed([tally])
 

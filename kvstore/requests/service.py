@@ -11,6 +11,7 @@ from cluster.membership.mesh import Mesh
 from cluster.placement.ring import majority, position_of
 from kvstore.model import contexts
 from kvstore.model.atomic import KEEP, NUMBER_MAX, NUMBER_MIN, Change, Condition, Effect
+from kvstore.model.attempts import ClientAttempt
 from kvstore.model.encoding import decode
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import (
@@ -30,12 +31,12 @@ from kvstore.model.problems import (
     below_level_2,
     time_unknown,
 )
-from kvstore.model.versions import NO_DOT, Clock, Version
+from kvstore.model.versions import NO_DOT, Clock, Version, spare_dots
 from kvstore.requests.admission import Admission
 from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.atomic.routing import AtomicRouter
 from kvstore.requests.listing.pages import KeyPage, Listing, Pages
-from kvstore.requests.quorum import ALL, DEFAULT_QUORUM, MAJORITY, STRICT, Quorum
+from kvstore.requests.quorum import ALL, LINEARIZABLE, MAJORITY, SLOPPY, STRICT, Quorum
 from kvstore.requests.reads import Allowance, Read, Reader, Reading
 from kvstore.requests.traffic import Traffic
 from kvstore.requests.watch import cursors
@@ -75,10 +76,16 @@ class Service:
         self._stats = stats
         self.admission = admission  # A front asks it first, since only the front knows what one request is.
         self.value_bytes_max = settings.value_bytes_max
+        self._default_mode = settings.default_quorum
+        self.default_quorum = SLOPPY if settings.default_quorum == "sloppy" else LINEARIZABLE
 
     def check_ready(self) -> None:
         if obstacle := self._membership.why_not_ready():
             raise NotReady(obstacle)
+
+    def time_us(self) -> int | None:
+        """The cluster's time, if this node knows it."""
+        return int(self._clock.now_s() * 1e6) if self._clock.known else None
 
     def key(self, grant: Grant, text: str, role: Role) -> bytes:
         """The key, if it is valid and the grant allows `role` on it. A front may ask before any work."""
@@ -96,15 +103,15 @@ class Service:
             count = _NAMED_SIZES[str(size or "majority")]
         else:
             count = whole_number(f"{name}, if not one, majority or all,", size, self._copies())
-        quorum = Quorum(count, mode == "strict")
-        return self._linearizable(quorum) if mode == "linearizable" else quorum
+        is_strict, is_a_majority = (mode or self._default_mode) != "sloppy", self._is_a_majority(count)
+        if mode == "linearizable" and not is_a_majority:
+            raise BadRequest("a linearizable request needs at least a majority; leave r and w out")
+        return Quorum(count, is_strict, is_strict and is_a_majority)
 
     def get(
-        self, grant: Grant, text: str, quorum: Quorum = DEFAULT_QUORUM, allowance: Allowance | None = None
+        self, grant: Grant, text: str, quorum: Quorum = LINEARIZABLE, allowance: Allowance | None = None
     ) -> Read:
         key = self.key(grant, text, Role.READ)
-        if quorum.linearizable and self._membership.topology.level < 2:
-            self._require_level_2("linearizable reads wait")
         read = Read(key, quorum, self._now() + self._timeout_s)
         read.allowance = allowance
         self._count(key)
@@ -124,19 +131,20 @@ class Service:
         grant: Grant,
         text: str,
         version: Version,
-        quorum: Quorum = DEFAULT_QUORUM,
+        quorum: Quorum = LINEARIZABLE,
         *,
         context: str | None = None,
         context_required: bool = False,
         ttl: str | float | None = None,
         condition: Condition | None = None,
+        attempt: ClientAttempt | None = None,
     ) -> Write | Atomic:
         key = self.key(grant, text, Role.WRITE)
         ttl_ms = 0 if ttl is None else KEEP if ttl == "keep" else _ttl_ms(ttl)
         if condition or ttl_ms == KEEP:
             change = Change("put", condition, ttl_ms, *version[2:5])
-            return self._change(key, change, quorum, context)
-        write = self._write(key, quorum, (version,), self.seen(key, context, context_required))
+            return self._change(key, change, quorum, attempt, context)
+        write = self._write(key, quorum, (version,), self.seen(key, context, context_required), attempt)
         write.ttl_ms = ttl_ms
         return write
 
@@ -144,28 +152,30 @@ class Service:
         self,
         grant: Grant,
         text: str,
-        quorum: Quorum = DEFAULT_QUORUM,
+        quorum: Quorum = LINEARIZABLE,
         *,
         context: str | None = None,
         context_required: bool = False,
         condition: Condition | None = None,
+        attempt: ClientAttempt | None = None,
     ) -> Write | Atomic:
         key = self.key(grant, text, Role.WRITE)
         if condition:
-            return self._change(key, Change("delete", condition), quorum, context)
-        return self._write(key, quorum, (), self.seen(key, context, context_required))
+            return self._change(key, Change("delete", condition), quorum, attempt, context)
+        return self._write(key, quorum, (), self.seen(key, context, context_required), attempt)
 
     def increment(
         self,
         grant: Grant,
         text: str,
-        quorum: Quorum = DEFAULT_QUORUM,
+        quorum: Quorum = LINEARIZABLE,
         *,
         by: str | int | None = None,
         least: str | int | None = None,
         most: str | int | None = None,
         ttl: str | float | None = None,
         condition: Condition | None = None,
+        attempt: ClientAttempt | None = None,
     ) -> Atomic:
         key = self.key(grant, text, Role.WRITE)
         change = Change(
@@ -178,21 +188,23 @@ class Service:
         )
         if change.least > change.most:
             raise BadRequest("min is above max")
-        return self._change(key, change, quorum)
+        return self._change(key, change, quorum, attempt)
 
     def touch(
         self,
         grant: Grant,
         text: str,
         ttl: str | float | None,
-        quorum: Quorum = DEFAULT_QUORUM,
+        quorum: Quorum = LINEARIZABLE,
         *,
         condition: Condition | None = None,
+        attempt: ClientAttempt | None = None,
     ) -> Atomic:
         key = self.key(grant, text, Role.WRITE)
         if ttl is None:
             raise BadRequest("a touch needs a ttl: seconds, or none")
-        return self._change(key, Change("touch", condition, 0 if ttl == "none" else _ttl_ms(ttl)), quorum)
+        change = Change("touch", condition, 0 if ttl == "none" else _ttl_ms(ttl))
+        return self._change(key, change, quorum, attempt)
 
     def overwrite(self, grant: Grant, text: str, version: Version, ttl_ms: int) -> Write:
         """A strict one. This and `change` are for a front that has checked its own kinds of parameter."""
@@ -204,17 +216,29 @@ class Service:
         return self._change(self.key(grant, text, Role.WRITE), change, STRICT)
 
     def restore(
-        self, grant: Grant, text: str, versions: Sequence[Version], quorum: Quorum, seen: Clock | None
+        self,
+        grant: Grant,
+        text: str,
+        versions: Sequence[Version],
+        quorum: Quorum,
+        seen: Clock | None,
+        attempt: ClientAttempt | None = None,
     ) -> Write:
         """Write several siblings at once, with the times that they had."""
-        return self._write(self.key(grant, text, Role.WRITE), quorum, versions, seen)
+        return self._write(self.key(grant, text, Role.WRITE), quorum, versions, seen, attempt)
 
     async def page(self, grant: Grant, listing: Listing, cursor: str, limit: str | int) -> KeyPage:
         prefixes = grant.narrowed(Role.READ, listing.prefix.encode())
         return await self._page(listing, prefixes, cursor, whole_number("limit", limit, PAGE_KEYS_MAX))
 
     async def delete_page(
-        self, grant: Grant, listing: Listing, cursor: str, limit: str | int, quorum: Quorum = STRICT
+        self,
+        grant: Grant,
+        listing: Listing,
+        cursor: str,
+        limit: str | int,
+        quorum: Quorum = STRICT,
+        attempt: ClientAttempt | None = None,
     ) -> tuple[int, str | None]:
         """Returns how many keys were deleted, and the cursor."""
         prefixes = grant.narrowed(Role.WRITE, listing.prefix.encode())
@@ -222,7 +246,7 @@ class Service:
             listing, prefixes, cursor, whole_number("limit", limit, BATCH_OPERATIONS_MAX)
         )
         async with self.admission.large.turn(len(items), 0):
-            for write in [self._write(key, quorum, (), None) for key, _ in items]:
+            for write in [self._write(key, quorum, (), None, attempt) for key, _ in items]:
                 await write.result()
         return len(items), following
 
@@ -275,17 +299,37 @@ class Service:
         return None
 
     def context(self, key: bytes, outcome: Reading | Written | Effect) -> str:
-        return contexts.issue(outcome.clock, outcome.dots, key, self._membership.topology.cluster_key)
+        clock, dots = outcome.clock, outcome.dots
+        if clock.vector and not isinstance(outcome, Written) and (spare := spare_dots(outcome.versions)):
+            clock, dots = clock.join(Clock(vector=spare)), [*dots, *spare]
+        return contexts.issue(clock, dots, key, self._membership.topology.cluster_key)
 
-    def _write(self, key: bytes, quorum: Quorum, versions: Sequence[Version], seen: Clock | None) -> Write:
+    def _write(
+        self,
+        key: bytes,
+        quorum: Quorum,
+        versions: Sequence[Version],
+        seen: Clock | None,
+        attempt: ClientAttempt | None = None,
+    ) -> Write:
         write = Write(key, quorum, self._now() + self._timeout_s, versions, seen)
+        write.attempt = attempt
         self._count(key)
         self._writer.start(write)
         return write
 
-    def _change(self, key: bytes, change: Change, quorum: Quorum, context: str | None = None) -> Atomic:
+    def _change(
+        self,
+        key: bytes,
+        change: Change,
+        quorum: Quorum,
+        attempt: ClientAttempt | None = None,
+        context: str | None = None,
+    ) -> Atomic:
         if context is not None:
             raise BadRequest("an atomic write takes no context; send its condition or KV-Context, not both")
+        if attempt:
+            attempt.check_stamp(int(self._clock.now_s() * 1e6))
         operation = Atomic(key, self._linearizable(quorum), self._now() + self._timeout_s, change)
         self._count(key)
         self._stats.atomic_operations += 1
@@ -303,9 +347,12 @@ class Service:
 
     def _linearizable(self, quorum: Quorum) -> Quorum:
         self._require_level_2("atomic operations wait")
-        if quorum.size > 0 and quorum.size < majority(self._copies()):
+        if not self._is_a_majority(quorum.size):
             raise BadRequest("an atomic operation needs at least a majority; leave r and w out")
         return Quorum(quorum.size, True, True)
+
+    def _is_a_majority(self, size: int) -> bool:
+        return size in (MAJORITY, ALL) or size >= majority(self._copies())
 
     def _copies(self) -> int:
         return max(ring.copies for ring in self._membership.topology.rings)

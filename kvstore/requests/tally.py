@@ -87,7 +87,7 @@ class Tally(Generic[Subject, Answer]):
                 expected.add(node)
         return chosen
 
-    def failure(self) -> QuorumFailed:
+    def failure(self, remedy: str = "try again", **facts: object) -> QuorumFailed:
         placement = self.needs.placement
         name_of = placement.topology.name_of
         names = [name_of(node) for node in self.answers]
@@ -99,10 +99,11 @@ class Tally(Generic[Subject, Answer]):
         causes = "; ".join(f"{name}: {cause}" for name, cause in failed.items()) or "the key has no more"
         return QuorumFailed(
             f"{self.needs.least} owner(s) had to answer, and {', '.join(names) or 'none'} did ({causes}); "
-            "try again or lower the quorum, and note that a write may still take effect",
+            f"{remedy}",
             needed=self.needs.least,
             answered=names,
             failed=failed,
+            **facts,
         )
 
     def _next(self, beliefs: Beliefs, expected: set[NodeId]) -> NodeId | None:

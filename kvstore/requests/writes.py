@@ -15,24 +15,14 @@ from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from cluster.tasks import Tasks
 from kvstore.model import versions
-from kvstore.model.encoding import encode
+from kvstore.model.attempts import ClientAttempt, id_from
+from kvstore.model.encoding import decode, encode
 from kvstore.model.limits import SIBLINGS_MAX
-from kvstore.model.problems import QuorumFailed, TooManySiblings, time_unknown
-from kvstore.model.versions import Clock, Dot, Record, Version, tag_of
+from kvstore.model.problems import LateAttempt, Problem, QuorumFailed, TooManySiblings, time_unknown
+from kvstore.model.versions import CONFIRMED, Clock, Dot, Record, Version, tag_of
 from kvstore.requests import calls
 from kvstore.requests.cadence import Following
-from kvstore.requests.calls import (
-    Lookup,
-    Mint,
-    Minted,
-    Positions,
-    PositionsFor,
-    Rows,
-    RowsFor,
-    Stamps,
-    Update,
-    with_refusals,
-)
+from kvstore.requests.calls import Lookup, Mint, Minted, Rows, RowsFor, Stamps, Update, with_refusals
 from kvstore.requests.operations import Operation
 from kvstore.requests.quorum import Quorum
 from kvstore.requests.replica import Replica
@@ -62,9 +52,10 @@ class Write(Operation[Written]):
     No version makes it a delete. Only an import has several.
     """
 
-    __slots__ = ("cancelled", "record", "seen", "ttl_ms", "versions", "written")
+    __slots__ = ("attempt", "attempt_id", "cancelled", "record", "seen", "ttl_ms", "versions", "written")
 
     written: Written
+    attempt_id: int  # Of a write with a context; 0 below level 3.
 
     def __init__(
         self, key: bytes, quorum: Quorum, deadline: float, versions: Sequence[Version], seen: Clock | None
@@ -73,6 +64,7 @@ class Write(Operation[Written]):
         self.versions = versions
         self.seen = seen
         self.ttl_ms = 0  # Still to be turned into a deadline, once the time is known.
+        self.attempt: ClientAttempt | None = None
         self.cancelled: tuple[int, ...] = ()
         self.record = b""  # Once set it never changes, even if the ring does.
 
@@ -114,10 +106,11 @@ class Storer(Step[Write, None]):
         call, rows = self.mesh.peers.call, [(write.position, write.record) for write in operations]
         if in_place_of:
             call(node, calls.STORE_HINTS, RowsFor(rows, list(in_place_of)), on_stored, epoch, deadline)
-        elif self.mesh.membership.topology.level >= 2:
-            call(node, calls.STORE_NEW, Rows(rows), on_watermark, epoch, deadline)
         else:
-            call(node, calls.STORE, Rows(rows), on_stored, epoch, deadline)
+            call(node, calls.STORE_NEW, Rows(rows), on_watermark, epoch, deadline)
+
+    def failure(self, tally: Tally[Write, None]) -> Problem:
+        return tally.failure("try again, and note that the write may still take effect", maybe_applied=True)
 
     def _verdicts(self, writes: list[Write], watermark: int) -> list[CallFailed | None]:
         """An atomic operation may have created the key just above the watermark, without seeing the write."""
@@ -153,7 +146,7 @@ class _Minters(NamedTuple):
     owners: tuple[NodeId, ...]
     stand_ins: tuple[NodeId, ...]
     epoch: int
-    above: int
+    above: int  # The stamp of a write's spare dot. One that an owner gives it is higher.
 
 
 class Writer(Step[Write, int]):
@@ -191,29 +184,23 @@ class Writer(Step[Write, int]):
                 stamps if isinstance(stamps, CallFailed) else with_refusals(stamps.highest, stamps.doubted),
             )
 
-        def on_one_stamp(node: NodeId, stamp: int | CallFailed) -> None:
-            on_answers(node, stamp if isinstance(stamp, CallFailed) else [stamp] * len(operations))
+        lookup = Lookup([write.position for write in operations], bool(in_place_of))
+        self.mesh.peers.call(node, calls.STAMP_EACH, lookup, on_stamps, epoch, deadline)
 
-        call, positions = self.mesh.peers.call, [write.position for write in operations]
-        if self.mesh.membership.topology.level >= 2:
-            call(node, calls.STAMP_EACH, Lookup(positions, bool(in_place_of)), on_stamps, epoch, deadline)
-        elif in_place_of:
-            call(
-                node,
-                calls.STAMP_HINTS,
-                PositionsFor(positions, list(in_place_of)),
-                on_one_stamp,
-                epoch,
-                deadline,
-            )
-        else:
-            call(node, calls.STAMP, Positions(positions), on_one_stamp, epoch, deadline)
+    def failure(self, tally: Tally[Write, int]) -> Problem:
+        return tally.failure("nothing was changed, so try again", maybe_applied=False)
 
     def decided(self, tallies: list[Tally[Write, int]]) -> None:
         now_us = self._now_us()
         updates: dict[_Minters, list[Write]] = defaultdict(list)
         for tally in tallies:
             write, highest = tally.subject, self._highest(tally)
+            if write.attempt:
+                try:
+                    highest = self._within(write.attempt, highest, len(write.versions))
+                except LateAttempt as problem:
+                    write.conclude(problem.with_traceback(None))
+                    continue
             if write.ttl_ms and not self._set_deadline(write, now_us):
                 self.retry(write, time_unknown())
             elif len(write.versions) > 1:
@@ -226,12 +213,25 @@ class Writer(Step[Write, int]):
             else:
                 owners = tuple(node for node in tally.answers if node not in tally.stand_ins)
                 epoch = tally.needs.placement.topology.epoch
-                updates[_Minters(owners, tally.stand_ins, epoch, max(highest, now_us))].append(write)
+                above = max(highest, now_us, write.seen.highest) + 1
+                self._name_attempts(write)
+                updates[_Minters(owners, tally.stand_ins, epoch, above)].append(write)
         for minters, writes in updates.items():
             self._tasks.spawn(self._mint_all(minters, writes))
 
     def _highest(self, tally: Tally[Write, int]) -> int:
         return max(tally.answers.values())
+
+    def _within(self, attempt: ClientAttempt, highest: int, versions: int) -> int:
+        """What the write's stamp must lie above."""
+        attempt.check_stamp(max(highest, self._last_stamp) + 1 + versions)
+        return max(highest, attempt.after)
+
+    def _name_attempts(self, write: Write) -> None:
+        write.attempt_id = 0
+        if self.mesh.membership.topology.level >= 3:
+            write.attempt_id = (write.attempt and write.attempt.id) or id_from(self._rng.getrandbits(63))
+            write.cancelled = write.attempt.earlier_ids if write.attempt else ()
 
     def _now_us(self) -> int:
         now_us = int(self.mesh.clock.now_s() * 1e6)
@@ -256,10 +256,17 @@ class Writer(Step[Write, int]):
     def _store_siblings(self, write: Write, above: int, strict: bool) -> None:
         """An actor that is used once has no earlier dots to vouch for."""
         actor, stamp = self._rng.getrandbits(63), max(above, write.seen.highest if write.seen else 0) + 1
-        siblings = tuple(v._replace(dot=(stamp + index, actor)) for index, v in enumerate(write.versions, 1))
+        attempt = 0
+        if write.seen is not None:
+            self._name_attempts(write)
+            attempt = write.attempt_id and write.attempt_id | CONFIRMED
+        siblings = tuple(
+            version._replace(dot=(stamp + index, actor), attempt=attempt)
+            for index, version in enumerate(write.versions, 1)
+        )
         clock = (write.seen or Clock((stamp, actor))).join(Clock(vector=(siblings[-1].dot,)))
         written = Written(clock, [version.dot for version in siblings], strict)
-        self._storer.store(write, written, encode(Record(clock, (), siblings)))
+        self._storer.store(write, written, encode(Record(clock, tuple(sorted(write.cancelled)), siblings)))
 
     async def _mint_all(self, minters: _Minters, writes: list[Write]) -> None:
         first = size = 0
@@ -270,11 +277,12 @@ class Writer(Step[Write, int]):
                 first, size = index, 0
 
     async def _mint(self, minters: _Minters, writes: list[Write]) -> None:
+        """An owner gives the dots. If it falls silent, the others store the writes under their spare ones."""
         deadline = min(write.deadline for write in writes)
         for tries, node in enumerate((*minters.owners, *minters.stand_ins, None), 1):
             if self.mesh.loop.time() >= deadline:
                 break
-            updates = [Update(w.position, w.seen or Clock(), w.versions[0], w.cancelled) for w in writes]
+            updates = [self._update(write, minters, node) for write in writes]
             mint = Mint(updates, minters.above, self._rng.getrandbits(63) + 1, node in minters.owners)
             # Only an owner can hold a key to the sibling limit, so the last one may take its time.
             patient_until = deadline if tries == len(minters.owners) else 0
@@ -288,23 +296,36 @@ class Writer(Step[Write, int]):
             except CallFailed:
                 # It may yet be minted there, perhaps after this write has been replaced.
                 for write in writes:
-                    write.cancelled += (mint.attempt,)
+                    write.cancelled += (write.attempt_id or mint.attempt,)
                 continue
             for write, minted in zip(writes, results, strict=False):
                 self._take_dot(write, minted, not minters.stand_ins)
-            for write in writes[len(results) :]:
-                self.submit(write)
+            if rest := writes[len(results) :]:
+                await self._mint(minters, rest)
             return
         for write in writes:
             self.stats.quorum_failures += 1
             write.conclude(
-                QuorumFailed("no owner took the write in time; try again, it may still take effect")
+                QuorumFailed(
+                    "no owner took the write in time; try again, it may still take effect", maybe_applied=True
+                )
             )
+
+    def _update(self, write: Write, minters: _Minters, node: NodeId | None) -> Update:
+        """Whatever covers or buries an unconfirmed dot does so to the spare one too, which is lower."""
+        version, attempt = write.versions[0], write.attempt_id
+        if attempt and (attempt in write.cancelled or node not in minters.owners):
+            version = version._replace(dot=(minters.above, attempt), attempt=attempt | CONFIRMED)
+        elif attempt:
+            cannot_fall_silent = node == self.mesh.membership.me.id
+            version = version._replace(attempt=attempt | CONFIRMED if cannot_fall_silent else attempt)
+        return Update(write.position, write.seen or Clock(), version, write.cancelled)
 
     def _take_dot(self, write: Write, minted: Minted | None, strict: bool) -> None:
         if minted:
             clock = (write.seen or Clock()).join(Clock(dots=(minted.dot,)))
-            self._storer.store(write, Written(clock, [minted.dot], strict), minted.record)
+            record = _confirmed(minted) if write.attempt_id else minted.record
+            self._storer.store(write, Written(clock, [minted.dot], strict), record)
         else:
             write.conclude(
                 TooManySiblings(
@@ -312,3 +333,11 @@ class Writer(Step[Write, int]):
                     "read it, merge them, and write the result with that context"
                 )
             )
+
+
+def _confirmed(minted: Minted) -> bytes:
+    record = decode(minted.record)
+    live = tuple(
+        v._replace(attempt=v.attempt | CONFIRMED) if v.dot == minted.dot else v for v in record.versions
+    )
+    return minted.record if live == record.versions else encode(record._replace(versions=live))

@@ -20,6 +20,7 @@ from kvstore.node import Node
 from kvstore.requests.load import Load
 from kvstore.settings import Settings
 from tests.simulation.disk import SimulatedDisk
+from tests.simulation.world import Origin
 from tests.support.processes import request_head
 
 KEY = "@@@@@@"  # Stands for a key that is new in each replay.
@@ -108,7 +109,7 @@ async def ways():
     disk.loop = asyncio.get_running_loop()
     network = WebSocketNetwork(cluster_secrets=(), tls=None, frame_bytes_max=1 << 20)
     env = Environment(time.time, time.monotonic, Random(0), network, asyncio.to_thread)
-    node, load = Node(Settings(address="n1:1", name="n1", request_timeout_s=30), disk, env), Load()
+    node, load = Node(Settings(address="n1:1", name="n1", request_timeout_s=30), disk, Origin(), env), Load()
     node.start()
     while node.membership.why_not_ready():  # noqa: ASYNC110 (a node has no event for this)
         await asyncio.sleep(0.01)

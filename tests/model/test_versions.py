@@ -190,7 +190,7 @@ def test_format_1_never_changes():
 
 def test_a_record_of_a_later_format_is_refused():
     with pytest.raises(ValueError, match="unknown record format"):
-        decode(b"\x03" + encode(EMPTY)[1:])
+        decode(b"\x04" + encode(EMPTY)[1:])
 
 
 def test_a_proposal_that_the_record_already_has_does_not_count_as_chosen():

@@ -7,12 +7,12 @@ import pytest
 
 from cluster.errors import CallFailed
 from cluster.placement import changes
-from kvstore.requests.quorum import ALL, DEFAULT_QUORUM, STRICT, Placements, Quorum
+from kvstore.requests.quorum import ALL, SLOPPY, STRICT, Placements, Quorum
 from kvstore.requests.tally import Tally
 from tests.placement.test_ring import founded, moving, node
 
 
-def tally_for(topology, quorum=DEFAULT_QUORUM, cell=0):
+def tally_for(topology, quorum=SLOPPY, cell=0):
     return Tally(None, cell, Placements(topology, topology.voters[0]).needs(cell, quorum))
 
 
@@ -30,7 +30,7 @@ def test_it_asks_only_as_many_as_it_needs_and_closes_on_the_last(size, asked):
 
 
 def test_failures_lead_to_the_other_owner_and_then_to_stand_ins_unless_strict():
-    for quorum, stand_ins in ((DEFAULT_QUORUM, 1), (STRICT, 0)):
+    for quorum, stand_ins in ((SLOPPY, 1), (STRICT, 0)):
         tally = tally_for(founded(6), quorum)
         owners = tally.needs.placement.owners
         for owner in tally.choose(believing()):

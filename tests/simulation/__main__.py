@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 from tests.simulation.random_run import Outcome, RandomRun
 
@@ -35,7 +36,7 @@ def replay(seed):
 
 def run_batch(seeds, jobs):
     totals, paths = Counter(seeds=len(seeds), failed=0), Counter()
-    with ProcessPoolExecutor(jobs, initializer=prepare_worker) as pool:
+    with ProcessPoolExecutor(jobs, get_context("fork"), prepare_worker) as pool:
         for seed, outcome in zip(seeds, pool.map(attempt, seeds, chunksize=10), strict=True):
             if outcome.violations:
                 found = outcome.violations[0]

@@ -1,13 +1,14 @@
-"""Clients of a random run that mix atomic operations with strict overwrites and deletes."""
+"""Clients of a random run that mix default reads, overwrites and deletes with atomic operations."""
 
 import asyncio
 from math import inf
 
 from kvstore.model.atomic import Condition, Effect
 from kvstore.model.grants import EVERYTHING
-from kvstore.model.problems import NotImplementedYet, Problem
-from kvstore.requests.quorum import LINEARIZABLE, STRICT
+from kvstore.model.problems import Problem
+from kvstore.requests.quorum import STRICT
 from kvstore.requests.writes import Written
+from tests.simulation.retries import write_with_retries
 from tests.support.linearizability import ABSENT, PRESENT, AtomicHistory
 
 PREFIX = "atomic/"
@@ -15,19 +16,21 @@ CALLS_PER_KEY = 24  # Keeps the checker quick.
 TTLS_S = [1, 1, 900]
 
 
-def start(service, call, tag):
-    key, condition = call.key, None
+def start(service, call, tag, attempt=None):
+    key, condition, default = call.key, None, service.default_quorum
     if call.condition is not None:
         conditions = {ABSENT: Condition(if_none_match="*"), PRESENT: Condition("*")}
         condition = conditions.get(call.condition) or Condition([tag])
     match call.kind:
         case "get" | "peek":
-            return service.get(EVERYTHING, key, LINEARIZABLE if call.kind == "get" else STRICT)
+            return service.get(EVERYTHING, key, default if call.kind == "get" else STRICT)
         case "put":
             version = service.version(b"%d" % call.value)
-            return service.put(EVERYTHING, key, version, STRICT, ttl=call.ttl_s, condition=condition)
+            return service.put(
+                EVERYTHING, key, version, default, ttl=call.ttl_s, condition=condition, attempt=attempt
+            )
         case "delete":
-            return service.delete(EVERYTHING, key, STRICT, condition=condition)
+            return service.delete(EVERYTHING, key, default, condition=condition, attempt=attempt)
         case "increment":
             return service.increment(EVERYTHING, key, most=None if call.most == inf else call.most)
         case "touch":
@@ -41,13 +44,16 @@ class AtomicLoad:
         self.keys = {}
         self.unchecked_keys = []  # Of races that keep no history here.
         self.ending = False
+        self.is_paused = False  # For a race that other ballots and prepares would spoil.
         self._requests = []
 
     async def client(self):
         while not self.ending:
             await asyncio.sleep(self._rng.expovariate(5))
             key = f"{PREFIX}{len(self._requests) // CALLS_PER_KEY}"
-            for _ in range(self._rng.choice([1, 1, 2, 3]) if self._world.members() else 0):
+            for _ in range(
+                self._rng.choice([1, 1, 2, 3]) if self._world.members() and not self.is_paused else 0
+            ):
                 self._requests.append(asyncio.ensure_future(self._request(key)))
             if self._requests:
                 await asyncio.wait(self._requests[-1:], timeout=0.2)
@@ -66,15 +72,29 @@ class AtomicLoad:
         """As if the machine took every owner before it for silent."""
         return self._perform(machine, call, tag, here=True)
 
+    async def write_with_retries(self, machine, kind, key):
+        def send(machine, call, attempt):
+            return machine.call(lambda node: start(node.service, call, None, attempt).result())
+
+        self.keys[key], history = None, self.history
+        if ended := await write_with_retries(
+            self._world, machine, history, lambda: history.begin(kind, key), send
+        ):
+            call, written = ended
+            history.answered(call, etag=str(written.tag) if kind == "put" else None)
+            self._paths["a write that was tried again"] += any(it.latest < inf for it in history.calls)
+        await asyncio.sleep(0.0001)
+
     async def _request(self, key):
         await asyncio.sleep(0.004 * self._rng.random())
-        if members := self._world.members():
+        members = self._world.members()
+        if members and self._rng.random() < 0.06:
+            await self.write_with_retries(self._rng.choice(members), self._rng.choice(["put", "delete"]), key)
+        elif members:
             await self._perform(self._rng.choice(members), *self.history.random_call(self._rng, key, TTLS_S))
 
     async def _perform(self, machine, call, tag, *, here=False):
         async def run(node):
-            if node.membership.topology.level < 2:
-                raise NotImplementedYet("nor are plain writes ordered against later atomic ones")
             router = node.service._atomics
             if here:
                 router._owner_for = lambda _: node.membership.me.id
@@ -83,14 +103,14 @@ class AtomicLoad:
             finally:
                 vars(router).pop("_owner_for", None)
             outcome = await operation.ended()
-            is_refused = isinstance(outcome, Problem) and not call.is_plain
-            return None if is_refused and not outcome.facts.get("maybe_applied") else outcome
+            is_refused = isinstance(outcome, Problem) and not outcome.facts.get(
+                "maybe_applied", call.is_plain
+            )
+            return None if is_refused else outcome
 
         self.keys[call.key] = None
         try:
             outcome = await machine.call(run)
-        except NotImplementedYet:
-            outcome = None
         except Problem:
             self._paths["an atomic write left open"] += call.kind not in ("get", "peek") and not call.is_plain
             return call

@@ -7,9 +7,10 @@ from tests.simulation.atomic_load import PREFIX
 from tests.support.linearizability import ABSENT, PRESENT
 
 LOST_S = 60
-ON_ANY_RING = ["create_across_a_move", "expiry_by_wrong_clocks"]
+ON_ANY_RING = ["create_across_a_move", "expiry_by_wrong_clocks", "create_on_new_members"]
 ATOMIC_RACES = [
-    *ON_ANY_RING,
+    "create_across_a_move",
+    "expiry_by_wrong_clocks",
     "proposers_duel",
     "proposal_left_behind",
     "proposal_beside_an_overwrite",
@@ -168,17 +169,19 @@ class AtomicRaces:
         """An overwrite is stamped, a purge raises the watermark past it, and the key is then created."""
         key, rng = PREFIX + key, self._rng
         await self._at(first, "get", key)
-        slow = {"store_new": 0.05, "accept_keys": rng.choice([0, 0.1])}
+        slow = {"store_new": 0.05, "accept_keys": rng.choice([0, 0.1, LOST_S]), "commit_keys": 0.1}
         self._delay_calls(lambda source, to, method: slow.get(method, 0))
         outsiders = [m for m in self._world.members() if m not in self._world.owners(key)]
         plain = self._faults.errand(self._atomic.send(rng.choice(outsiders or [first]), "put", key))
         await asyncio.sleep(0.02)
-        if second.ready:
-            await second.call(_raise_the_watermark)
-        creating = self._faults.errand(self._at(second, "put", key, condition=ABSENT))
+        proposer = rng.choice([second, *outsiders[:1]])
+        if proposer.ready:
+            await proposer.call(_raise_the_watermark)
+        creating = self._faults.errand(self._at(proposer, "put", key, condition=ABSENT))
         await asyncio.sleep(0.05)
-        await self._at(third, "get", key)
+        await self._at(rng.choice([third, proposer]), "get", key)
         await asyncio.gather(plain, creating)
+        await self._read_from_each_pair(key, first, second, third)
 
     async def damage_after_a_dropped_proposal(self, key, victim, other, _):
         """Older files of the victim have a proposal that lost, and whose winner has been purged."""
@@ -260,5 +263,5 @@ class AtomicRaces:
 
 async def _raise_the_watermark(node):
     """As a purge does to a writer whose clock is behind."""
-    if node.clock.known and node.membership.topology.level >= 2:
+    if node.clock.known:
         node.records.raise_watermark(1000 * node.clock.passed_ms())

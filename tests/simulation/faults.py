@@ -4,9 +4,11 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
+import msgspec
+
 from cluster.errors import ClusterError
 from kvstore.model.problems import Problem
-from kvstore.storage.disk import RECORDS
+from kvstore.storage.disk import RECORDS, STATE
 from tests.simulation.disk import SYNC_S
 
 MACHINES_MAX = 7
@@ -21,6 +23,7 @@ OUTAGES = [
     "blackout",
     "freeze",
     "stutter",
+    "suspend",
     "partition",
     "cut_links",
     "bad_network",
@@ -29,7 +32,7 @@ OUTAGES = [
     "stall_disk",
     "clock_jump",
 ]
-DAMAGE = ["bad_block", "lose_files"]
+DAMAGE = ["bad_block", "lose_files", "roll_back"]
 RING_CHANGES = [
     "join",
     "join",
@@ -59,13 +62,12 @@ class Faults:
         self._copy_lost = False
         self._shrinking = False
         self._may_force = self._rng.random() < 0.3
-        self.spare = set()  # Kinds that this run must do without.
         self.dead = []  # Machines that stay off until the operator has removed them.
         self.writes_lost = False  # Whether more copies were destroyed than any store could bear.
 
     def inflict(self, kind, machine):
         self.disturb()
-        if kind not in self.spare and not (self._ending and kind != "heal_all"):
+        if not (self._ending and kind != "heal_all"):
             getattr(self, kind)(machine)
 
     def disturb(self):
@@ -156,6 +158,20 @@ class Faults:
         machine.loop.freeze()
         self._later(self._rng.choice([1, 8]), machine.loop.thaw)
 
+    def suspend(self, machine):
+        self.errand(self.suspend_for(machine, self._rng.choice([1, 6]) * self._rng.random()))
+
+    async def suspend_for(self, machine, seconds):
+        """Its monotonic clock stands still, and its wall clock is right again when it wakes."""
+        loop = machine.loop
+        self._clocks.jumps += 1
+        self.disturb()
+        loop.suspend()
+        await asyncio.wait([self._ended], timeout=seconds)
+        self._clocks.jumps += 1
+        self.disturb()
+        loop.thaw()
+
     def stutter(self, machine):
         """The loop stalls again and again, too briefly for the node to be declared down."""
         for turn in range(4):
@@ -208,6 +224,29 @@ class Faults:
             machine.lose_power()
             machine.disk.lose_files()
             self._later(1, lambda: self._revive(machine))
+
+    def roll_back(self, machine):
+        snapshot, is_copy = self.snapshot(machine), self._rng.random() < 0.5
+        self._later(4, lambda: self.restore(machine, snapshot, is_copy=is_copy), after_s=1)
+
+    def snapshot(self, machine):
+        return machine.disk, machine.disk.data.copy(), machine.disk.bad_block
+
+    def restore(self, machine, snapshot, *, is_copy):
+        """Only if others have synced what shows it up. A whole volume may meet any of them first."""
+        disk, data, bad_block = snapshot
+        if self._ending or disk is not machine.disk or bad_block or disk.bad_block or not machine.ready:
+            return False
+        others = [m for m in self._world.machines if m is not machine and m.ready]
+        witnesses = [m for m in others if _knows_more(m.disk, machine.id, data)]
+        is_told = witnesses and (is_copy or len(witnesses) == len(self._invariants.newest.nodes) - 1)
+        if not (is_told and self._may_lose_a_copy(machine)):
+            return False
+        self.disturb()
+        machine.lose_power()
+        disk.data, machine.origin.is_copy, machine.is_from_the_past = data, is_copy, True
+        machine.start()
+        return True
 
     def join(self, _):
         for _ in range(self._rng.choice([1, 1, 2, 3])):
@@ -354,3 +393,12 @@ class Faults:
 
         self._errands.append(self._world.loop.create_task(attempt()))
         return self._errands[-1]
+
+
+def _knows_more(disk, node, data):
+    """Whether a disk has synced a point of the node's history that its older `data` lacks."""
+    name = STATE + b"witnessed"
+    unsynced = (old for _, replaced in disk._undo for key, old in replaced if key == name)
+    stored = next(unsynced, disk.data.get(name))
+    point = tuple(msgspec.msgpack.decode(stored).get(node, ())) if stored else ()
+    return point > tuple(int.from_bytes(data.get(STATE + name, b"")) for name in (b"boot", b"progress"))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from cluster.membership.spread import PULL_TOPOLOGY
+from cluster.membership.witnesses import FIRST_SYNC_S, INTRODUCE
 from cluster.placement.ring import cell_at, position_of, spans_of
 from cluster.rpc.peers import SWEEP_S
 from kvstore.model.encoding import merge_encoded
@@ -56,10 +57,14 @@ class Invariants:
             return False
         # One that is behind may have to wait out an exchange of topologies that the last fault swallowed.
         calm = self._world.now - self.disturbed_at > PULL_TOPOLOGY.timeout_s + SWEEP_S
+        # So may one that has started, for an introduction.
+        is_confirmed = self._world.now - self.disturbed_at > FIRST_SYNC_S + INTRODUCE.timeout_s + 2 * SWEEP_S
         well = {
             other.id
             for other in self._reached_from(machine)
-            if other.id in self.newest.nodes and (calm or other.topology.epoch == self.newest.epoch)
+            if other.id in self.newest.nodes
+            and (calm or other.topology.epoch == self.newest.epoch)
+            and (is_confirmed or not other.node.peers.unconfirmed)
         }
         cell = cell_at(position_of(key.encode()))
         return machine.id in well and all(

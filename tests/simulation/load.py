@@ -4,7 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from kvstore.model.problems import Problem
-from kvstore.requests.quorum import ALL, MAJORITY, Quorum
+from kvstore.requests.quorum import ALL, LINEARIZABLE, MAJORITY, Quorum
+from tests.simulation.retries import write_with_retries
 from tests.support.history import NOTHING_SEEN, History
 
 KEYS = ["cart/1", "cart/2", "cart/3", "plain/1", "plain/2", "plain/3", "mixed/1", "mixed/2"]
@@ -42,6 +43,7 @@ class Load:
     async def write(self, machine, op, quorum):
         value, context = op.value if op.kind == "put" else None, op.based_on and op.based_on.context
         invariants, clocks = self._invariants, self._clocks
+        op.may_reappear = op.based_on is not None and machine.topology.level < 3
         first, jumps, right = machine.topology, clocks.jumps, clocks.all_right()
         answer = await self._watched(
             machine, op, quorum, machine.put(op.key, value, context, quorum, op.ttl_s)
@@ -56,6 +58,18 @@ class Load:
             )
         return op
 
+    async def write_with_retries(self, machine, key, basis):
+        def send(machine, op, attempt):
+            return machine.put(key, op.value, basis and basis.context, LINEARIZABLE, attempt=attempt)
+
+        if all(member.topology.level >= 3 for member in self._world.members()):
+            history = self.history
+            if ended := await write_with_retries(
+                self._world, machine, history, lambda: history.put(key, basis), send
+            ):
+                op, answer = ended
+                history.answered(op, strict=True, context=answer.context)
+
     async def _request(self, members, last):
         rng, history = self._rng, self.history
         machine, key, action = rng.choice(members), rng.choice(KEYS), rng.random()
@@ -64,8 +78,8 @@ class Load:
         size = rng.choice(SIZES)
         if size > max(ring.copies for ring in machine.topology.rings):
             size = MAJORITY
-        quorum = Quorum(size, strict=rng.random() < 0.5)
-        majority = size <= 0 or 2 * size > machine.topology.replicas
+        majority, strict = size <= 0 or 2 * size > machine.topology.replicas, rng.random() < 0.5
+        quorum = Quorum(size, strict, linearizable=strict and majority)
         if action < 0.05:
             await self._list(machine)
             return
@@ -78,6 +92,9 @@ class Load:
             op = await self.read(machine, history.get(key, majority=majority), quorum)
         elif action < 0.62:
             op = await self.write(machine, history.delete(key, basis, majority=majority), quorum)
+        elif action < 0.68 and key not in SPARED_KEYS:
+            await self.write_with_retries(machine, key, basis)
+            return
         else:
             ttl_s = rng.choice([1, 2, 900]) if rng.random() < 0.15 else None
             op = await self.write(machine, history.put(key, basis, ttl_s=ttl_s, majority=majority), quorum)

@@ -3,6 +3,7 @@
 Each takes one safety rule out.
 """
 
+from functools import reduce
 from types import SimpleNamespace
 
 from cluster.membership import agreement, clock
@@ -19,8 +20,9 @@ from kvstore.healing.expiry import Expirer
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Candidate, Candidates, Purger
 from kvstore.model import atomic, versions
+from kvstore.model.encoding import decode, merge_encoded
 from kvstore.requests import quorum
-from kvstore.requests.atomic import acceptor, proposer
+from kvstore.requests.atomic import proposer
 from kvstore.requests.atomic.acceptor import Acceptor
 from kvstore.requests.atomic.proposer import Proposer
 from kvstore.requests.atomic.reads import LinearizableReader
@@ -39,6 +41,7 @@ from kvstore.requests.watch.stream import Stream
 from kvstore.requests.writes import Storer, Writer
 from kvstore.storage.damage import Damage
 from kvstore.storage.hints import Hints
+from kvstore.storage.store import Store
 
 
 def acknowledge_before_the_sync(patch):
@@ -70,7 +73,7 @@ def purge_on_a_timer(patch):
 
 def serve_any_epoch(patch):
     def check_only_the_votes(self, name, epoch, request, reply, dispatch=Peers._dispatch):
-        data_path = name in ("read_each", "stamp_each", "store", "mint")
+        data_path = name in ("read_each", "stamp_each", "read_synced", "store_new", "mint")
         dispatch(self, name, self._roster.topology.epoch if data_path else epoch, request, reply)
 
     patch.setattr(Peers, "_dispatch", check_only_the_votes)
@@ -231,11 +234,14 @@ def adopt_no_proposal(patch):
 
 
 def read_without_writing_back(patch):
-    patch.setattr(LinearizableReader, "_agree", lambda self, copies: True)
+    def at_once(self, read, copies):
+        self._answer(read, decode(reduce(merge_encoded, filter(None, copies))))
+
+    patch.setattr(LinearizableReader, "_reconcile", at_once)
 
 
 def read_what_is_not_synced(patch):
-    patch.setattr(acceptor.READ_SYNCED, "durable", False)
+    patch.setattr(Store, "are_synced", lambda self, keys: True)
 
 
 def accept_despite_a_promise(patch):

@@ -7,12 +7,16 @@ import asyncio
 
 from kvstore.requests.quorum import Quorum
 from tests.simulation.atomic_load import PREFIX
-from tests.simulation.atomic_races import ON_ANY_RING, AtomicRaces
+from tests.simulation.atomic_races import ON_ANY_RING
+from tests.simulation.default_races import DefaultRaces
 from tests.simulation.watch_races import WatchRaces
+from tests.simulation.world import STRICT
 from tests.support.history import NOTHING_SEEN
 
 RACES = [
     "dot_lost_at_a_restart",
+    "value_replaced_before_its_second_dot",
+    "attempt_left_on_its_coordinator",
     "hint_after_purge",
     "damage_after_purge",
     "damage_under_a_write",
@@ -21,10 +25,9 @@ RACES = [
     "restart_with_a_wrong_clock",
     "sloppy_after_a_wrong_clock",
 ]
-STRICT = Quorum(strict=True)
 
 
-class Races(AtomicRaces, WatchRaces):
+class Races(DefaultRaces, WatchRaces):
     def __init__(self, world, load, atomic_load, watcher, faults):
         self._atomic, self._watcher = atomic_load, watcher
         self._world, self._rng, self._network = world, world.rng, world.network
@@ -35,7 +38,7 @@ class Races(AtomicRaces, WatchRaces):
         """One at a time, and mostly only on a ring of three or more owners."""
         if (self._running is None or self._running.done()) and self._world.members():
             key = f"race/{len(self._load.keys)}"
-            owners = self._world.owners(PREFIX + key if hasattr(AtomicRaces, kind) else key)
+            owners = self._world.owners(PREFIX + key if hasattr(DefaultRaces, kind) else key)
             if len(owners) >= (1 if kind in ON_ANY_RING else 3) and all(owner.ready for owner in owners):
                 self._load.keys.append(key)
                 self._rng.shuffle(owners)
@@ -60,6 +63,35 @@ class Races(AtomicRaces, WatchRaces):
             self._faults.inflict("restart", minter)
             await asyncio.sleep(0.3)
             await self._write(minter, self._history.put(key, NOTHING_SEEN))
+
+    async def value_replaced_before_its_second_dot(self, key, *owners):
+        """The owner that gave a write its dot falls silent, but is read, and the value is replaced."""
+        outsiders = [machine for machine in self._world.members() if machine not in owners]
+        if not outsiders:
+            return
+        writer, minters = self._rng.choice(outsiders), []
+
+        def is_lost(source, to, method):
+            if source is writer and method == "mint":
+                minters.append(to)
+            return to is writer and source in minters[:1]
+
+        self._lose(is_lost)
+        writing = self._faults.errand(self._write(writer, self._history.put(key, NOTHING_SEEN)))
+        await asyncio.sleep(0.02)
+        for minter in filter(lambda machine: machine.ready, minters[:1]):
+            read = await self._load.read(minter, self._history.get(key), STRICT)
+            await asyncio.sleep(0.001)
+            basis = self._rng.choice([read, None]) if read.context else None
+            await self._write(minter, self._history.put(key, basis))
+        await writing
+        self._faults.intercept(None)
+
+    async def attempt_left_on_its_coordinator(self, key, first, *_):
+        """A write with a context is stored only where it got its dot, and its client tries another node."""
+        self._lose(lambda source, to, method: first in (source, to) and method not in ("stamp_each", None))
+        await self._load.write_with_retries(first, key, NOTHING_SEEN)
+        self._faults.intercept(None)
 
     async def hint_after_purge(self, key, writer, other, behind):
         """An owner is slow to hear of an epoch, so the hint for it is kept long after the write."""

@@ -12,13 +12,14 @@ from kvstore.requests.quorum import Quorum
 from tests.simulation.atomic_load import AtomicLoad
 from tests.simulation.atomic_races import ATOMIC_RACES
 from tests.simulation.clocks import Clocks
+from tests.simulation.default_races import DEFAULT_RACES
 from tests.simulation.faults import DAMAGE, OUTAGES, RING_CHANGES, Faults
 from tests.simulation.invariants import Invariants, lacks_a_write_quorum
 from tests.simulation.load import STILL_KEYS, Load
 from tests.simulation.races import RACES, Races
 from tests.simulation.watch_races import WATCH_RACES
 from tests.simulation.watcher import Watcher
-from tests.simulation.world import World
+from tests.simulation.world import STRICT, World
 from tests.support.history import divergences
 
 CLIENTS = 2
@@ -32,6 +33,7 @@ COUNTED_PATHS = {
     "a purge": "purged_records",
     "a purge that met a move": "purges_interrupted",
     "a salvage": "damage_found",
+    "a directory from the past": "rollbacks_found",
     "a dropped ghost": "ghosts_dropped",
 }
 
@@ -98,8 +100,6 @@ class RandomRun:
         )
         for machine in founders:  # So the level rises once each has restarted.
             machine.settings = replace(machine.settings, hold_level=False)
-        if self._held:  # Level 1 promises less about clocks, slow links and damage.
-            self._faults.spare = {"clock_jump", "all_clocks_jump", "join_over_a_slow_link", *DAMAGE}
         for key in STILL_KEYS:
             await load.write(world.machines[0], self.history.put(key), Quorum())
         clients = [asyncio.ensure_future(load.client()) for _ in range(CLIENTS)]
@@ -138,6 +138,8 @@ class RandomRun:
             kinds += rng.choices(RACES) * 2
         if rng.random() < 0.3:
             kinds += rng.choices(ATOMIC_RACES) * 2
+        if rng.random() < 0.2:
+            kinds += rng.choices(DEFAULT_RACES) * 2
         if rng.random() < 0.15:
             kinds += rng.choices(WATCH_RACES) * 2
         return kinds
@@ -188,6 +190,8 @@ class RandomRun:
         running = {machine.id for machine in self.world.machines if machine.node}
         if gone := [member.name for node, member in topology.nodes.items() if node not in running]:
             self._invariants.forced = True
+            if any(set(m.node._rollback.awaited) - running for m in self.world.members()):
+                await via.admin("repair", accept_loss=True)
             await via.admin("remove", gone, force=True)
         elif topology.stable and topology.postponed:
             await via.admin("abort")
@@ -205,7 +209,9 @@ class RandomRun:
     def _misplaced(self):
         world = self.world
         members = world.members()
-        if ailing := [f"unmended: {m}" for m in members if m.disk.bad_block or m.mending]:
+        if ailing := [
+            f"unmended: {m}" for m in members if m.disk.bad_block or m.mending or m.node.store.problem
+        ]:
             return ailing
         if miscounted := [f"miscounted: the hash tree of {m}" for m in members if not m.has_a_true_tree()]:
             return miscounted
@@ -222,18 +228,14 @@ class RandomRun:
     async def _check_history(self):
         world, history = self.world, self.history
         finals = {
-            key: await self._load.read(
-                self.rng.choice(world.members()), history.get(key, final=True), Quorum(strict=True)
-            )
+            key: await self._load.read(self.rng.choice(world.members()), history.get(key, final=True), STRICT)
             for key in self._load.keys
         }
         if self._faults.writes_lost:
             held = {key for m in world.members() for key in self._last_copies.get(m.id, ())}
             return [f"destroyed: the last copy of {key}" for key in sorted(held) if not finals[key].values]
         await self._atomic.read_all()
-        gaps = (
-            await self._check_the_watcher() if self._is_watched and self._invariants.newest.level > 1 else []
-        )
+        gaps = await self._check_the_watcher() if self._is_watched else []
         history.clock_error_s = self._atomic.history.clock_error_s = self._clocks.error_s
         if self._clocks.majority_was_wrong:
             history.ordered_by_clocks.clear()
@@ -244,7 +246,7 @@ class RandomRun:
         may_lose_a_log = (
             world.machines[0].settings.change_retention_s < 60
             or watcher.had_a_log_trimmed
-            or any(node.stats.damage_found for node in world.nodes)
+            or any(node.stats.damage_found or node.stats.rollbacks_found for node in world.nodes)
         )
         if may_lose_a_log:
             return gaps

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 
 STEPS_AT_ONCE_MAX = 1_000_000  # More than this without any time passing is an endless loop.
@@ -63,10 +63,12 @@ class Loop(asyncio.AbstractEventLoop):
         self._scheduler = scheduler
         self.frozen = None  # While frozen, the events that came due.
         self.dead = False
+        self._lag_s = 0.0  # For how long its clock has stood still.
+        self._suspension = None  # When it began, and the timers that were set then.
         self.tasks = []
 
     def time(self):
-        return self._scheduler.now
+        return self._scheduler.now - self._lag_s
 
     def call_soon(self, callback, *args, context=None):
         self._scheduler.ready.append((self, callback, args, context))
@@ -80,7 +82,7 @@ class Loop(asyncio.AbstractEventLoop):
         return timer
 
     def call_at(self, when, callback, *args, context=None):
-        return self.call_later(when - self._scheduler.now, callback, *args, context=context)
+        return self.call_later(when - self.time(), callback, *args, context=context)
 
     def create_future(self):
         return asyncio.Future(loop=self)
@@ -100,6 +102,20 @@ class Loop(asyncio.AbstractEventLoop):
         if self.frozen is None:
             self.frozen = []
 
+    def suspend(self):
+        """As `freeze`, and its clock stands still too."""
+        if self.frozen is None:
+            timers = self._scheduler.timers
+            self._suspension = self._scheduler.now, [entry for entry in timers if entry[2][0] is self]
+            timers[:] = [entry for entry in timers if entry[2][0] is not self]
+            heapify(timers)
+            self.freeze()
+
     def thaw(self):
+        if self._suspension:
+            (began, timers), self._suspension = self._suspension, None
+            self._lag_s += (slept_s := self._scheduler.now - began)
+            for due, order, timer in timers:
+                heappush(self._scheduler.timers, (max(due + slept_s, self._scheduler.now), order, timer))
         events, self.frozen = self.frozen or [], None
         self._scheduler.ready.extend(events)

@@ -1,8 +1,11 @@
 """Random runs find nothing in the product, and do find each fault that is planted in it."""
 
+from inspect import getmodule
+
 import pytest
 
 from tests.simulation import planted
+from tests.simulation import planted_defaults as defaults
 from tests.simulation.random_run import RandomRun
 
 SEEDS_TO_CATCH = 300
@@ -23,6 +26,7 @@ def test_a_seed_replays_exactly():
 
 LOST = ("lost", "stale")
 NONLINEAR = ("nonlinear", "mistagged", "diverged")
+ALONE = {"size": 1, "replicas": 1}
 THREE = {"size": 3, "replicas": 3}
 FIVE = {"size": 5, "replicas": 3}
 PURGING = {"tombstone_grace_s": 0, "request_timeout_s": 0.3}
@@ -36,7 +40,11 @@ PLANTED = {
     planted.reuse_an_actor_id: (["dot_lost_at_a_restart"], FIVE, "lost"),
     planted.count_a_stand_ins_absent: (["partition"], FIVE, "dishonest"),
     planted.purge_on_a_timer: (["power_loss", "partition", "heal_all"], THREE | PURGING, "stale"),
-    planted.serve_any_epoch: (["hold_back_gossip", "hold_back_healing", "join", "leave"], THREE, LOST),
+    planted.serve_any_epoch: (
+        ["hold_back_gossip", "hold_back_healing", "join", "leave"],
+        THREE,
+        (*LOST, "nonlinear"),
+    ),
     planted.ask_only_the_old_owners: (["join", "leave", "hold_back_healing"], THREE, (*LOST, "undurable")),
     planted.ask_no_one_in_place_of_the_late: (["freeze"], THREE, "unavailable"),
     planted.ignore_promises: (DUELS, THREE, "forked"),
@@ -108,6 +116,28 @@ PLANTED = {
     planted.resume_into_a_running_batch: (["resume_into_a_running_batch"], WATCHED, "backward"),
     planted.tell_of_an_unsettled_expiry: (["expiry_under_a_touch"], WATCHED, "backward"),
     planted.release_by_the_own_clock: (["expiry_beside_a_wrong_clock"], THREE, LOST),
+    defaults.accept_before_the_sync: (["accept_lost_with_the_power"], THREE, NONLINEAR),
+    defaults.transfer_without_the_watermark: (["create_on_new_members"], ALONE | PURGING, NONLINEAR),
+    defaults.create_twice_in_one_proposal: (["creations_in_one_proposal"], THREE, NONLINEAR),
+    defaults.purge_on_the_first_confirmation: (["touch_accepted_during_a_purge"], FIVE | PURGING, NONLINEAR),
+    defaults.write_back_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
+    defaults.accept_over_an_unseen_write: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
+    defaults.adopt_over_an_unseen_write: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
+    defaults.propose_without_gaps: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
+    defaults.stamp_an_attempt_past_its_limit: (["request_waits_in_a_frozen_node"], THREE, NONLINEAR),
+    defaults.stamp_an_attempt_below_the_one_before: (["request_waits_in_a_frozen_node"], THREE, NONLINEAR),
+    defaults.cancel_no_earlier_attempt: (["attempt_left_on_its_coordinator"], THREE, "stale"),
+    defaults.cover_no_spare_dot: (["value_replaced_before_its_second_dot"], FIVE, "stale"),
+    defaults.put_the_spare_dot_above_the_first: (["value_replaced_before_its_second_dot"], FIVE, "stale"),
+    defaults.trust_the_time_after_a_suspend: (["deadline_after_a_suspend"], THREE, NONLINEAR),
+    defaults.object_to_no_history: (["directory_from_the_past"], THREE, ("unmended", "nonlinear")),
+    defaults.take_a_copy_for_the_original: (["directory_from_the_past"], THREE, NONLINEAR),
+    defaults.vote_beside_an_unconfirmed_member: (["past_directory_starts_alone"], THREE, NONLINEAR),
+    defaults.vote_from_a_past_directory: (["directory_from_the_past"], THREE, NONLINEAR),
+    defaults.take_over_no_promises: (["promise_from_the_past"], THREE, NONLINEAR),
+    defaults.take_over_no_vote: (["vote_from_the_past"], THREE, "forked"),
+    defaults.deliver_hints_while_abstaining: (["hint_from_the_past"], THREE | PURGING, NONLINEAR),
+    defaults.keep_hints_from_the_past: (["hint_from_the_past"], THREE | PURGING, NONLINEAR),
 }
 
 
@@ -126,5 +156,8 @@ def test_a_planted_fault_is_reported(monkeypatch, plant):
 
 
 def test_every_planted_fault_is_tried():
-    defined = {each for each in vars(planted).values() if getattr(each, "__module__", "") == planted.__name__}
+    modules = (planted, defaults)
+    defined = {
+        it for module in modules for it in vars(module).values() if getmodule(it) is module and callable(it)
+    }
     assert defined == set(PLANTED)

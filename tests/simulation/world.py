@@ -15,7 +15,7 @@ from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import NotReady, Problem
 from kvstore.node import Node
 from kvstore.requests.listing.pages import Listing
-from kvstore.requests.quorum import Quorum
+from kvstore.requests.quorum import LINEARIZABLE, SLOPPY
 from kvstore.settings import Settings
 from kvstore.storage.disk import HINTS, RECORDS, end_of
 from tests.simulation.disk import SimulatedDisk
@@ -23,7 +23,7 @@ from tests.simulation.network import Port, SimulatedNetwork
 from tests.simulation.scheduler import Loop, Scheduler
 
 WALL_START_S = 1_800_000_000
-SLOPPY, STRICT = Quorum(), Quorum(strict=True)
+STRICT = LINEARIZABLE  # What a client gets by default.
 
 
 class Answer:
@@ -36,6 +36,13 @@ class Answer:
         self.values = sorted(version.value for version in getattr(outcome, "versions", ()))
 
 
+class Origin:
+    is_copy = False
+
+    def claim(self):
+        self.is_copy = False
+
+
 class Machine:
     """A disk and a clock, and the node that may be running on them."""
 
@@ -43,6 +50,8 @@ class Machine:
         self._world = world
         self.settings = settings
         self.disk = world.new_disk()
+        self.origin = Origin()
+        self.is_from_the_past = False  # Until its node has noticed that.
         self.clock_offset_s = 0.0
         self.node = self.loop = self.port = None
         self._calls = {}
@@ -56,8 +65,14 @@ class Machine:
     topology = property(lambda self: self.node.membership.topology)
     id = property(lambda self: self.node.membership.me.id)
     ready = property(lambda self: self.node is not None and not self.node.membership.why_not_ready())
-    mending = property(lambda self: self.node.damage.pending)
     knows_the_time = property(lambda self: self.node is not None and self.node.clock._agreed is not None)
+
+    @property
+    def mending(self):
+        if self.node is None:
+            return True
+        self.is_from_the_past &= not self.node.stats.rollbacks_found
+        return self.node.damage.pending or self.node.mesh.continuity.abstains or self.is_from_the_past
 
     @property
     def is_still_filling(self):
@@ -79,7 +94,7 @@ class Machine:
         env = Environment(self._wall_clock, self.loop.time, rng, self.port, _offload)
         asyncio._set_running_loop(self.loop)
         try:
-            self.node = Node(self.settings, self.disk, env)
+            self.node = Node(self.settings, self.disk, self.origin, env)
             world.nodes.append(self.node)
             self.node.start()
             world.on_start(self)
@@ -90,6 +105,7 @@ class Machine:
     def lose_power(self):
         if self.node is None:
             return
+        self.is_from_the_past &= not self.node.stats.rollbacks_found
         self.loop.dead = True
         self._world.dead_loops.append(self.loop)
         del self._world.network.ports[self.address]
@@ -104,7 +120,7 @@ class Machine:
 
     def empty(self):
         self.lose_power()
-        self.disk = self._world.new_disk()
+        self.disk, self.origin, self.is_from_the_past = self._world.new_disk(), Origin(), False
 
     async def call(self, work):
         """Run `work(node)` on the node's own loop, and return or raise its outcome."""
@@ -132,13 +148,15 @@ class Machine:
     def get(self, key, quorum=SLOPPY):
         return self.call(lambda node: _answer(node, node.service.get(EVERYTHING, key, quorum)))
 
-    def put(self, key, value, context=None, quorum=SLOPPY, ttl_s=None):
+    def put(self, key, value, context=None, quorum=SLOPPY, ttl_s=None, attempt=None):
         """A value of None deletes."""
 
         def start(service):
             if value is None:
-                return service.delete(EVERYTHING, key, quorum, context=context)
-            return service.put(EVERYTHING, key, service.version(value), quorum, context=context, ttl=ttl_s)
+                return service.delete(EVERYTHING, key, quorum, context=context, attempt=attempt)
+            return service.put(
+                EVERYTHING, key, service.version(value), quorum, context=context, ttl=ttl_s, attempt=attempt
+            )
 
         return self.call(lambda node: _answer(node, start(node.service)))
 

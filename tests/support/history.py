@@ -30,6 +30,8 @@ class Op:
     values: tuple = ()  # What a get or a list returned.
     bounds: tuple = ("", "")  # Of a listing; an empty end is none.
     order: str | None = None  # That a listing asked for.
+    may_reappear: bool = False  # Below level 3, a write with a context can be stored a second time.
+    settled_by: "Op | None" = field(default=None, repr=False)  # The attempt of its call that succeeded.
     context: object = field(default=None, repr=False)
 
     @property
@@ -86,6 +88,12 @@ class History:
         """A write that certainly took no effect."""
         self._refused.add(op)
 
+    not_applied = refused
+
+    def settled(self, attempts, by):
+        for attempt in attempts:
+            attempt.settled_by = by
+
     @property
     def writes_acknowledged(self):
         return sum(op.kind in ("put", "delete") and op.end < inf for op in self.ops)
@@ -137,6 +145,7 @@ class _KeyChecker:
     def __init__(self, ops, clock_error_s):
         self._clock_error_s = clock_error_s
         self._writes = [op for op in ops if op.kind != "get"]
+        self._reads = [op for op in ops if op.kind == "get"]
         self._puts = {op.value: op for op in ops if op.kind == "put"}
         self._only_overwrites = all(op.based_on is None for op in self._writes)
         self._may_replace = {p: [w for w in self._writes if _may_replace(w, p)] for p in self._puts.values()}
@@ -153,6 +162,8 @@ class _KeyChecker:
                 yield f"stale: {put} had expired before {read}"
             elif (read.ordered or read.final) and (later := self._replaced_before(put, read)):
                 yield f"stale: {read} returned {put}, which {later} had replaced"
+            elif read.ordered and (later := self._seen_and_overwritten(put, read)):
+                yield f"stale: {read} returned {put}, which had been read before {later}"
         if len(read.values) > 1 and (self._only_overwrites or len(set(read.values)) < len(read.values)):
             yield f"siblings: {read} has siblings that no concurrent writes explain"
         if not read.values and not read.strict:
@@ -204,6 +215,13 @@ class _KeyChecker:
         )
         return next(owed, None)
 
+    def _seen_and_overwritten(self, put, read):
+        """A write that a linearizable read has returned is in place, even if it was never answered."""
+        seen_at = min((op.end for op in self._reads if op.ordered and put.value in op.values), default=inf)
+        overwrites = (w for w in self._writes if w.based_on is None and w.ordered and w is not put)
+        later = (w for w in overwrites if seen_at < w.start and w.end < read.start)
+        return None if put.may_reappear else next(later, None)
+
     def _maybe_expired(self, put, read):
         return put.ttl_s is not None and read.end + 0.002 >= put.start + put.ttl_s - self._clock_error_s
 
@@ -220,9 +238,8 @@ def _check_events(ops, events):
             if put is None or put.start > at:
                 yield f"phantom: nobody wrote {value} before the event at {at}"
                 continue
-            # A value with a context that was shown before its own write was answered may reappear once.
             is_back = put in first_shown and (
-                put.based_on is None or (put.ordered and put.end < first_shown[put])
+                not put.may_reappear or (put.ordered and put.end < first_shown[put])
             )
             if is_back or any(later.based_on is None and _must_replace(later, put) for later in first_shown):
                 yield f"backward: {put} was shown at {at}, after a later state"
@@ -233,6 +250,8 @@ def _check_events(ops, events):
 def _may_replace(write, put):
     if write is put:
         return False
+    if write is put.settled_by:
+        return True
     if write.based_on is None:
         return not (write.ordered and put.ordered and write.end < put.start)
     basis = write.based_on
@@ -245,9 +264,10 @@ def _may_replace(write, put):
 
 def _must_replace(write, put):
     basis = write.based_on
+    if write is put.settled_by:
+        return True
     if basis is None:
         return write.ordered and put.ordered and put.end < write.start
     if put.value not in basis.seen:
         return False
-    # A value with a context that was read before its own write was answered may reappear once.
-    return basis is put or put.based_on is None or (put.ordered and basis.ordered and put.end < basis.start)
+    return basis is put or not put.may_reappear or (put.ordered and basis.ordered and put.end < basis.start)

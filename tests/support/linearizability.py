@@ -2,7 +2,7 @@
 
 It imports no product code. Values are numbers, and each put writes a new multiple of a thousand, so a
 condition can name a value where the request names its ETag. An unanswered write stays open for ever: it
-may take effect at any later time, or never.
+may take effect at any later time, or never, unless it is an attempt of a call that has since returned.
 """
 
 from collections import defaultdict
@@ -28,6 +28,7 @@ class Call:
     result: int | None = None  # What a get, an increment or a touch returned.
     etag: str | None = None
     fence: int = 0
+    latest: float = inf  # For an unanswered write: it takes effect by then, or never.
 
     @property
     def is_plain(self):
@@ -78,6 +79,11 @@ class AtomicHistory:
         call.etag, call.fence = etag if done and call.kind != "peek" else None, fence
         if call.etag and _shown(call) % 1000 == 0:
             self._last_tagged[call.key] = call
+
+    def settled(self, attempts, by):
+        """The call of which these were earlier attempts has returned."""
+        for attempt in attempts:
+            attempt.latest = self._now()
 
     def not_applied(self, call):
         del self.calls[call]
@@ -138,14 +144,21 @@ def _is_linearizable(calls, error_s):
         tried[placed, state].append(used)
         waiting = [(index, call) for index, call in enumerate(answered) if not placed >> index & 1]
         by = min(call.end for _, call in waiting)
-        if idle := sum(1 << index for index, call in waiting if _changes_nothing(state, call, by, error_s)):
+        # Placing a call that began after an open write's limit would rule that write out.
+        limit = min((it.latest for at, it in enumerate(unanswered) if not used >> at & 1), default=inf)
+        if idle := sum(
+            1 << index
+            for index, call in waiting
+            if call.start <= limit and _changes_nothing(state, call, by, error_s)
+        ):
             stacks[fewest].append((placed | idle, used, state))
             continue
         for index, call in waiting:
             if call.start <= by:
                 stacks[fewest] += [(placed | 1 << index, used, it) for it in _after(state, call, by, error_s)]
+        since = max((call.start for index, call in enumerate(answered) if placed >> index & 1), default=-inf)
         for index, call in enumerate(unanswered):
-            if call.start <= by and not used >> index & 1:
+            if call.start <= by and since <= call.latest and not used >> index & 1:
                 stacks[fewest + 1] += [
                     (placed, used | 1 << index, it) for it in _after(state, call, by, error_s)
                 ]

@@ -4,6 +4,7 @@ Promises live in memory, so that a prepare needs no sync. They all lie under a c
 and a node that starts again promises that ceiling for every key.
 """
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Annotated, NamedTuple
 
@@ -15,6 +16,8 @@ from cluster.moves.records import Row
 from cluster.placement.ring import cell_at
 from cluster.ports import StateStore, synced
 from cluster.rpc.methods import Message, Method
+from kvstore.model.encoding import decode, gaps_in
+from kvstore.model.versions import passed_over
 from kvstore.requests.calls import Copies, Lookup, Position, Positions, Rows, Stamp
 from kvstore.requests.replica import Replica
 from kvstore.storage.damage import Damage
@@ -54,7 +57,7 @@ class SyncedCopies(Message):
 PREPARE = Method("prepare_keys", Prepare, list[Promise | None], same_epoch=True)
 ACCEPT = Method("accept_keys", Accept, list[int | None], same_epoch=True, durable=True)  # Each a rival, or 0.
 COMMIT = Method("commit_keys", Rows, list[int | None], same_epoch=True, durable=True)
-READ_SYNCED = Method("read_synced", Positions, SyncedCopies, same_epoch=True, durable=True)
+READ_SYNCED = Method("read_synced", Positions, SyncedCopies, same_epoch=True)
 
 
 class Acceptor:
@@ -82,6 +85,17 @@ class Acceptor:
 
     def hear_of(self, ballot: int) -> None:
         self._highest = max(self._highest, ballot)
+
+    @property
+    def ceiling(self) -> int:
+        return self._ceiling
+
+    def promise_up_to(self, ceiling: int) -> None:
+        """For every key, in place of promises that this node may have made and forgotten."""
+        self._ceiling = max(self._ceiling, ceiling)
+        self._state.save("ceiling", self._ceiling.to_bytes(9))
+        self._floor, self._recent, self._older = self._ceiling, {}, {}
+        self.hear_of(self._ceiling)
 
     def _epoch_start(self) -> int:
         return self._membership.topology.epoch << COUNT_BITS
@@ -124,6 +138,8 @@ class Acceptor:
         rows: list[Row] = []
         for (position, ballot), record in zip(asked.ballots, asked.records, strict=False):
             rivals.append(None if self._doubts(position) else self._promise(position, ballot, again=True))
+            if rivals[-1] == 0 and self._would_pass_over(position, record):
+                rivals[-1] = ballot  # The proposer prepares again, and then sees the write.
             if rivals[-1] == 0:
                 rows.append((position, record))
         self._records.merge(rows)
@@ -134,8 +150,19 @@ class Acceptor:
         self._records.merge(asked.rows)
         return [None if self._doubts(position) else 0 for position, _ in asked.rows]
 
-    def _read(self, asked: Positions) -> SyncedCopies:
-        return SyncedCopies(self._replica.read(Lookup(asked.positions, False)), self._records.watermark)
+    def _would_pass_over(self, position: bytes, proposal: bytes) -> bool:
+        """A read may have returned the write that this owner has, and the proposal has not seen it."""
+        gaps = gaps_in(proposal)
+        return bool(gaps and passed_over(decode(self._records.get(position)), gaps))
+
+    def _read(self, asked: Positions) -> "SyncedCopies | asyncio.Future[SyncedCopies | CallFailed]":
+        """It waits for a sync only if one of its own keys needs that."""
+        copies = SyncedCopies(self._replica.read(Lookup(asked.positions, False)), self._records.watermark)
+        if self._records.are_synced(asked.positions):
+            return copies
+        reply: asyncio.Future[SyncedCopies | CallFailed] = asyncio.get_running_loop().create_future()
+        self._state.after_sync(lambda failure: reply.set_result(failure or copies))
+        return reply
 
     def _doubts(self, position: bytes) -> bool:
         return bool(self._damage.spans) and self._damage.doubts(cell_at(position))

@@ -13,7 +13,7 @@ from kvstore.model import atomic
 from kvstore.model.atomic import PAST, Change, Effect
 from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.problems import Problem, QuorumFailed, time_unknown
-from kvstore.model.versions import ORIGINS_KEPT, Record, Slot, proposed_state
+from kvstore.model.versions import ORIGINS_KEPT, Gap, Record, Slot, open_gaps, proposed_state
 from kvstore.requests.admission import overloaded
 from kvstore.requests.atomic.acceptor import Acceptor, Promise
 from kvstore.requests.atomic.steps import Accepting, Attempt, Committing, Preparing
@@ -113,7 +113,8 @@ class Proposer:
             attempt.conclude(problem.with_traceback(None))
             return
         slot = attempt.ballot, state.clock.last, origins
-        attempt.record = encode(Record(slot=Slot(*slot, state[:3])))
+        gaps = self._gaps(record, state, attempt.watermark)
+        attempt.record = encode(Record(slot=Slot(*slot, state[:3], False, gaps)))
         attempt.size = len(attempt.record)
         attempt.on_accepted = partial(self._on_accepted, run, Record(*state[:3], Slot(*slot, None, True)))
         self._propose(run, attempt)
@@ -136,6 +137,14 @@ class Proposer:
             return state, origins
         run.proposed[attempt.ballot] = run.effects
         return result, (*origins, attempt.ballot)[-ORIGINS_KEPT:]
+
+    def _gaps(self, record: Record, state: Record, watermark: int) -> tuple[Gap, ...]:
+        """The dots that lie between the record and the proposed state, and that no proposer has seen."""
+        if self._mesh.membership.topology.level < 3:
+            return ()
+        base = proposed_state(record).clock.last
+        has_skipped = base[0] <= watermark < state.clock.highest
+        return open_gaps(record) + ((Gap(base, watermark),) if has_skipped else ())
 
     def _earlier_effects(self, run: _Run, origins: tuple[int, ...]) -> list[Effect] | None:
         """An earlier attempt may have been adopted by a rival. It must then not be applied again."""

@@ -1,23 +1,28 @@
-"""Linearizable reads. Where a majority has synced the same state, that is the answer. Otherwise the read
-goes through Paxos as an operation that changes nothing, which commits what it returns.
+"""Linearizable reads, which are the default. They answer only with what a majority has synced.
+
+Where the owners agree, that takes one round. Where they differ, their merge is written back first. Paxos is
+needed only where an atomic operation could still contradict the answer, and then runs as one that changes
+nothing.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from kvstore.model.atomic import Change, Effect
-from kvstore.model.encoding import decode
+from kvstore.model.encoding import decode, is_lasting_overwrite, merge_encoded
 from kvstore.model.problems import Problem, time_unknown
 from kvstore.model.versions import Record
 from kvstore.requests.atomic.acceptor import READ_SYNCED, SyncedCopies
 from kvstore.requests.atomic.proposer import Atomic
 from kvstore.requests.atomic.routing import AtomicRouter
-from kvstore.requests.calls import Positions, with_refusals
+from kvstore.requests.cadence import Following
+from kvstore.requests.calls import STORE_NEW, Positions, Rows, with_refusals
+from kvstore.requests.operations import Operation
 from kvstore.requests.quorum import LINEARIZABLE
 from kvstore.requests.reads import Copy, Read, Reader, Reading
-from kvstore.requests.rounds import OnAnswers
+from kvstore.requests.rounds import OnAnswers, Step
 from kvstore.requests.tally import Tally
 from kvstore.stats import Stats
 
@@ -68,32 +73,106 @@ class SyncedReader(Reader):
         self._router.start(operation)
 
 
-class LinearizableReader(SyncedReader):
-    def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
-        clock = self.mesh.clock
-        now_ms, time_known = clock.now_ms(), clock.known
+class WriteBack(Operation[int]):
+    """Its outcome is the highest watermark of the owners that synced the record."""
+
+    __slots__ = ("record",)
+
+    def __init__(self, read: Read, record: bytes) -> None:
+        Operation.__init__(self, read.key, read.quorum, read.deadline, len(record))
+        self.record = record
+
+
+class WritingBack(Step[WriteBack, int]):
+    cadence = Following
+
+    def ask(
+        self,
+        node: NodeId,
+        operations: list[WriteBack],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[int],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        def on_watermark(node: NodeId, reply: int | CallFailed) -> None:
+            on_answers(node, reply if isinstance(reply, CallFailed) else [reply] * len(operations))
+
+        rows = Rows([(operation.position, operation.record) for operation in operations])
+        self.mesh.peers.call(node, STORE_NEW, rows, on_watermark, epoch, deadline)
+
+    def decided(self, tallies: list[Tally[WriteBack, int]]) -> None:
         for tally in tallies:
-            read, copies = tally.subject, list(tally.answers.values())
-            record = decode(copies[0])
-            if not (self._agree(copies) and self._is_settled(record, now_ms)):
-                self._settle(read, max(len(copy or b"") for copy in copies))
-            elif not time_known and any(version.expires_ms for version in record.versions):
-                self.retry(read, time_unknown())
-            elif self._fits(read, len(copies[0] or b"")):
-                read.conclude(Reading(record.clock, record.visible(now_ms), True))
+            tally.subject.conclude(max(tally.answers.values()))
 
-    def _agree(self, copies: list[Copy]) -> bool:
-        return copies.count(copies[0]) == len(copies)
 
-    def _is_settled(self, record: Record, now_ms: int) -> bool:
-        if not record.versions:
-            return True
-        return bool(record.visible(now_ms + EXPIRY_MARGIN_MS)) and not self._may_be_passed_over(record)
+class LinearizableReader(SyncedReader):
+    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
+        super().__init__(mesh, stats, router)
+        self._writing_back = WritingBack(mesh, stats)
+
+    def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
+        proposals_have_gaps = self.mesh.membership.topology.level >= 3
+        for tally in tallies:
+            read = tally.subject
+            data, *others = tally.answers.values()
+            if read.allowance and not self._fits(read, max(len(it or b"") for it in (data, *others))):
+                continue
+            if others.count(data) != len(others):
+                self._reconcile(read, [data, *others])
+            elif data and proposals_have_gaps and is_lasting_overwrite(data):  # By far the most common.
+                clock, _, versions, _ = decode(data)
+                read.conclude(Reading(clock, list(versions), True))
+            elif self._may_be_passed_over(record := decode(data)):
+                self._settle(read, 0)
+            else:
+                self._answer(read, record)
+
+    def _reconcile(self, read: Read, copies: list[Copy]) -> None:
+        merged = reduce(merge_encoded, filter(None, copies))
+        self.stats.read_repairs += len(copies) - copies.count(merged)
+        record = decode(merged)
+        if self._is_overtaken(record, self._watermark):
+            self._settle(read, 0)
+        else:
+            write_back = WriteBack(read, merged)
+            write_back.on_done = partial(self._on_written_back, read, record)
+            self._writing_back.submit(write_back)
+
+    def _on_written_back(self, read: Read, record: Record, outcome: int | Problem) -> None:
+        if isinstance(outcome, Problem):
+            read.conclude(outcome)
+        elif self._is_overtaken(record, outcome):
+            self._settle(read, 0)
+        else:
+            self._answer(read, record)
+
+    def _answer(self, read: Read, record: Record) -> None:
+        """With a record that a majority has synced. Only Paxos can say that its last value has expired."""
+        clock = self.mesh.clock
+        now_ms = clock.now_ms()
+        if not clock.known and any(version.expires_ms for version in record.versions):
+            self.retry(read, time_unknown())
+        elif record.versions and not record.visible(now_ms + EXPIRY_MARGIN_MS) and self._has_paxos():
+            self._settle(read, 0)
+        else:
+            read.conclude(Reading(record.clock, record.visible(now_ms), True))
+
+    def _is_overtaken(self, record: Record, watermark: int) -> bool:
+        """Whether a proposal that has not seen the record could create the key above it."""
+        return record.clock.highest <= watermark and self._has_paxos()
 
     def _may_be_passed_over(self, record: Record) -> bool:
-        """A failed write from below the watermark could turn up under a proposal that creates the key."""
-        slot, last = record.slot, record.clock.last
-        return last[0] <= self._watermark and not (slot and slot.is_chosen and slot.dot == last)
+        """From level 3 on, owners that have the record accept no such proposal, unless they had it first."""
+        slot = record.slot
+        if not (record.versions and self._is_overtaken(record, self._watermark)):
+            return False
+        if self.mesh.membership.topology.level >= 3:
+            return bool(slot and slot.proposal)
+        return not (slot and slot.is_chosen and slot.dot == record.clock.last)
+
+    def _has_paxos(self) -> bool:
+        return self.mesh.membership.topology.level >= 2
 
 
 def _pass_on(read: Read, outcome: Effect | Problem) -> None:

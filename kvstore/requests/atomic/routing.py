@@ -20,6 +20,7 @@ from kvstore.requests.calls import Position
 from kvstore.requests.quorum import LINEARIZABLE
 
 PROBE_AFTER_S = 0.3
+CLOCK_MARGIN_S = 0.5  # Nodes may differ by this much in the time that they agree on.
 GRACE_S = 0.25  # Lets the owner's own account of a failure arrive.
 
 _NEVER_RAN = (Reason.BUSY, Reason.WRONG_NODE, Reason.OTHER_CLUSTER, Reason.REMOVED)
@@ -29,6 +30,7 @@ class Forward(Message):
     position: Position
     change: Change
     quorum_size: int
+    stale_at_ms: int = 0  # In the cluster's time. An owner that was frozen until then leaves it undone.
 
 
 class Ran(Message):
@@ -60,7 +62,9 @@ class AtomicRouter:
             self._sent[owner] = {}
             self._mesh.loop.call_later(PROBE_AFTER_S, self._probe, owner)
         self._sent[owner][operation] = None
-        forward = Forward(operation.position, operation.change, operation.quorum.size)
+        clock = self._mesh.clock
+        stale_at_ms = clock.now_ms() + int(1000 * (self._timeout_s + CLOCK_MARGIN_S)) if clock.known else 0
+        forward = Forward(operation.position, operation.change, operation.quorum.size, stale_at_ms)
         on_reply = partial(self._on_reply, operation)
         self._mesh.peers.call(owner, RUN_ATOMIC, forward, on_reply, deadline=operation.deadline + GRACE_S)
 
@@ -107,11 +111,17 @@ class AtomicRouter:
     def _on_forwarded(self, forward: Forward) -> "asyncio.Future[Ran]":
         loop = self._mesh.loop
         ran: asyncio.Future[Ran] = loop.create_future()
+        if self._is_stale(forward):
+            ran.set_result(Ran())
+            return ran
         quorum = LINEARIZABLE._replace(size=forward.quorum_size)
         operation = Atomic(key_at(forward.position), quorum, loop.time() + self._timeout_s, forward.change)
         operation.on_done = lambda outcome: ran.set_result(_account_of(outcome))
         self._proposer.start(operation)
         return ran
+
+    def _is_stale(self, forward: Forward) -> bool:
+        return 0 < forward.stale_at_ms < self._mesh.clock.now_ms()
 
 
 def _account_of(outcome: Effect | Problem) -> Ran:

@@ -30,8 +30,8 @@ class Changes(Message):
     is_gap: bool = False  # Whether entries after the offset that was asked for are gone.
 
 
-READ_LOG = Method("read_log", Since, Changes, durable=True, timeout_s=1)
-AWAIT_LOG = Method("await_log", Since, Changes, durable=True, waits=True, timeout_s=WAIT_S + 2)
+READ_LOG = Method("read_log", Since, Changes, vouches=True, durable=True, timeout_s=1)
+AWAIT_LOG = Method("await_log", Since, Changes, vouches=True, durable=True, waits=True, timeout_s=WAIT_S + 2)
 
 
 class LogServer:

@@ -1,0 +1,90 @@
+"""Keeps an attempt that was given up from taking effect after its call has returned. No I/O.
+
+Each attempt tells the node the last stamp that it may get, and the next one is stamped above that. The
+cluster's time only sets those limits. If it is wrong, a node refuses the attempt and names the stamp.
+"""
+
+import secrets
+import time
+
+from kvstore.client.errors import Error
+from kvstore.client.steps import Pause, Reply, Request
+from kvstore.uptime import uptime_s
+
+SECOND = 10**6  # Stamps are microseconds.
+WINDOW_S, PAGE_WINDOW_S, WINDOW_S_MAX = 1.0, 8.0, 300.0  # For an attempt to arrive and be stamped.
+SLOW_BYTES_PER_S = 1 << 20
+CLOCK_MAX_AGE_S = 60.0
+CLOCK_MARGIN_S = 0.5  # Nodes may differ by this much in the time that they agree on.
+NUMBER_MAX = 99
+
+
+class ClusterClock:
+    """The cluster's time, as the last answer that had it says. Until then it is this machine's."""
+
+    def __init__(self) -> None:
+        self._offset_s = time.time() - uptime_s()
+        self._stale_at = 0.0
+
+    @property
+    def is_stale(self) -> bool:
+        return uptime_s() >= self._stale_at
+
+    def now(self) -> int:
+        return int((uptime_s() + self._offset_s) * SECOND)
+
+    def learn(self, reply: Reply) -> None:
+        text = reply.headers.get("kv-time", "")
+        if text.isascii() and text.isdigit() and len(text) < 19:
+            self._offset_s = int(text) / SECOND - uptime_s()
+        self._stale_at = uptime_s() + CLOCK_MAX_AGE_S
+
+    def doubt(self) -> None:
+        self._stale_at = 0.0
+
+
+class Attempts:
+    """Those of one call."""
+
+    def __init__(self) -> None:
+        self.in_doubt = 0  # How many have failed and may have taken effect, or may still.
+        self._until = self._after = self._least = 0
+        self._patience = 1
+        self._call = ""
+
+    def following(self, request: Request, clock: ClusterClock) -> Request:
+        """The request as its next attempt."""
+        window_s = (PAGE_WINDOW_S if request.is_slow else WINDOW_S) + len(
+            request.body or b""
+        ) / SLOW_BYTES_PER_S
+        ends = (
+            max(clock.now(), self._least, self._after) + min(window_s * self._patience, WINDOW_S_MAX) * SECOND
+        )
+        # In whole seconds, so that a node need not parse the headers of each request anew.
+        self._until = (int(ends) // SECOND + 1) * SECOND
+        text = f"until={self._until}, after={self._after}" if self._after else f"until={self._until}"
+        if request.method == "POST" or "KV-Context" in request.headers:
+            self._call = self._call or secrets.token_hex(8)
+            text += f", call={self._call}, number={self.in_doubt}"
+        return request._replace(headers={**request.headers, "KV-Attempt": text})
+
+    def note_doubt(self) -> None:
+        """The last attempt may have taken effect, or may still."""
+        self._after = self._until
+        self.in_doubt += 1
+
+    def note_refusal(self, late: Error) -> None:
+        """The last attempt took too long, or the key's stamps are ahead of the clock."""
+        self._least = max(self._least, late.facts.get("stamp", 0))
+        self._patience *= 2
+
+    @property
+    def are_used_up(self) -> bool:
+        return self.in_doubt > NUMBER_MAX
+
+    def outwait(self, request: Request, clock: ClusterClock) -> Pause | None:
+        """Stamps settle only the keys that the last attempt wrote, and only for strict writers."""
+        left_s = (self._after - clock.now()) / SECOND + CLOCK_MARGIN_S
+        if self._after and left_s > 0 and (request.is_slow or "quorum=sloppy" in request.target):
+            return Pause(min(left_s, WINDOW_S_MAX))
+        return None
