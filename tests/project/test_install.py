@@ -1,24 +1,37 @@
 """The product as a user gets it: installed outside the checkout, and run on real files."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
 import httpx
 import pytest
+import trustme
 
-from tests.support.processes import dev_cluster, free_port
+from tests.support.processes import Cluster, dev_cluster, free_port, tls_flags
 
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[2]
 SOURCES = ["pyproject.toml", "README.md", ".gitignore", "cluster", "kvstore"]
+ASYNC_CLIENT = """
+import asyncio, sys, kvstore
+
+async def main():
+    async with kvstore.AsyncClient(sys.argv[1], token="t", tls_ca=sys.argv[2]) as client:
+        await client.put_many({f"many/{number}": "v" for number in range(20)})
+        print((await client.get("many/7")).text)
+
+asyncio.run(main())
+"""
 
 
 def run(*command, cwd=None):
@@ -82,6 +95,35 @@ def test_a_wheel_keeps_the_standard_library_through_kills(tmp_path, source):
 
     with dev_cluster([command], tmp_path, port):
         assert wrong_values(port, files) == []
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="some floors have wheels only for the oldest Python")
+def test_the_lowest_versions_that_the_package_allows_work(tmp_path, source):
+    """A short tour that uses every dependency."""
+    allowed = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    floors = ["{}=={}".format(*re.match(r"([\w-]+)>=([\w.]+)", line).groups()) for line in allowed]
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/kvstore"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", source, *floors)
+    assert "ring" in run(command, "--help")
+
+    authority, ca, saved = trustme.CA(), tmp_path / "tls/ca", tmp_path / "saved.jsonl.gz"
+    (tmp_path / "tokens").write_text('[[token]]\nvalue = "t"\nrole = "admin"\n')
+    flags = [*tls_flags(ca.parent, authority, authority), "--tokens-file", tmp_path / "tokens"]
+    flags += ["--log-format", "json", "--max-value", "2MiB"]
+    options = {"command": [command], "scheme": "https", "headers": {"Authorization": "Bearer t"}}
+    with Cluster(tmp_path, 2, flags, **options) as (first, second):
+        at = ["--url", second.url, "--token", "t", "--tls-ca", ca]
+        first.http.put("/v1/kv/large", content=bytes(1 << 20)).raise_for_status()
+        assert first.http.post("/v1/increment/count").json() == 1
+        assert run(python, "-c", ASYNC_CLIENT, first.url, ca, cwd=tmp_path) == "v\n"
+        assert "n1" in run(command, "status", *at)
+        run(command, "export", saved, *at)
+        assert first.http.delete("/v1/keys?all=true").json()["deleted"] == 22
+        run(command, "import", saved, *at)
+        assert len(second.http.get("/v1/keys?values=true").json()["items"]) == 22
+        assert "kvstore_" in first.http.get("/metrics").raise_for_status().text
+        assert first.stop() == 0
 
 
 def test_an_install_from_git_serves_its_data_files_and_stops_on_ctrl_c(tmp_path, source, missing):
