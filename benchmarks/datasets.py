@@ -120,7 +120,7 @@ async def _wait_compacted(disk):
     """Work left undone here would be done by every clone, during its measurement."""
     async with asyncio.timeout(STALL_S_MAX):
         while True:
-            before = disk.used_bytes()
+            before = disk.space.used
             await asyncio.sleep(QUIET_S)
-            if disk.used_bytes() == before:
+            if disk.space.used == before:
                 return

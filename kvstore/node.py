@@ -6,6 +6,7 @@ from functools import partial
 
 from cluster.membership.agreement import Agreement
 from cluster.membership.clock import SAMPLE_INTERVAL_S, AgreedClock
+from cluster.membership.disks import CHECK_INTERVAL_S, Disks
 from cluster.membership.gossip import Gossip
 from cluster.membership.joining import Joining
 from cluster.membership.level import LevelRaiser
@@ -64,9 +65,11 @@ from kvstore.storage.damage import Damage
 from kvstore.storage.disk import Disk
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Records
-from kvstore.storage.store import Store
+from kvstore.storage.store import NO_ROOM, Store
 
 RECLAIM_AFTER_BYTES = 1 << 20
+FULL_LOG_SHARE = 1 / 16
+FULL_RETENTION_S = 10.0
 INDEX_REST_S = 0.005  # About as long as a step takes.
 
 
@@ -92,7 +95,8 @@ class Node:
             membership, peers, store, origin, tasks, has_lost_writes=bool(store.load("loss"))
         )
         self.gossip.watch_returns(continuity.introduce_again)
-        self.mesh = mesh = Mesh(membership, peers, self.gossip, spread, clock, continuity, self._loop)
+        disks = Disks(membership, peers, store.is_full, lambda: bool(store.problem))
+        self.mesh = mesh = Mesh(membership, peers, self.gossip, spread, clock, continuity, disks, self._loop)
         self.latency = Latency(mesh, stats)
         self.agreement = agreement = Agreement(mesh, store, env)
         self._level_raiser = LevelRaiser(mesh, agreement, store, settings.level_offered)
@@ -180,6 +184,7 @@ class Node:
         tasks.every(0.5, self._handoff.run)
         tasks.every(1.0, self._anti_entropy.run)
         tasks.every(1.0, self.store.maintain)
+        tasks.every(CHECK_INTERVAL_S, self.mesh.disks.tell)
         tasks.every(1.0, self._mender.run)
         tasks.every(0.5, self._rollback.run)
         tasks.every(0.5, self._witness.save)
@@ -191,6 +196,9 @@ class Node:
     async def stop(self) -> None:
         await self.tasks.close()
         await self._witness.save()
+
+    def live_bytes(self) -> int:
+        return self.records.tree.size([(0, CELLS)]) + self.hints.size_bytes + self.records.changes.size_bytes
 
     def _rate(self) -> int:
         return self.membership.topology.rate or self.settings.rebalance_rate
@@ -207,10 +215,17 @@ class Node:
             return
         while True:
             is_whole = self.records.index.build_some()
-            self.records.changes.trim(self._loop.time(), self.settings.change_retention_s)
+            self.records.changes.trim(self._loop.time(), self._change_retention_s())
             if is_whole:
                 return
             await asyncio.sleep(INDEX_REST_S)
+
+    def _change_retention_s(self) -> float:
+        """No delete shrinks the log, so it gives way if it helps to fill the disk."""
+        log_bytes = self.records.changes.size_bytes
+        if self.store.is_full() and log_bytes > max(RECLAIM_AFTER_BYTES, self.live_bytes() * FULL_LOG_SHARE):
+            return min(FULL_RETENTION_S, self.settings.change_retention_s)
+        return self.settings.change_retention_s
 
     async def _keep_house(self) -> None:
         self._traffic.end_window(self._loop.time())
@@ -232,6 +247,7 @@ class Node:
             clock_error_s=self.clock.own_error_s if self.clock.known else 0,
             clock_known=self.clock.known,
             disk_problem=self.store.problem,
+            disk_is_full=self.store.is_full(),
             hints_share=self.hints.size_bytes / self.settings.hint_bytes_max,
             watchers_share=self.service.watches.feed.channels.watchers / WATCHERS_MAX,
             change_log_share=self.records.changes.size_bytes / changelog.BYTES_MAX,
@@ -250,6 +266,7 @@ class Node:
             problem=self._rollback.problem
             or self._mender.problem
             or self.store.problem
+            or (NO_ROOM if self.store.is_full() else None)
             or self.membership.obstacle,
             progress=self._rebalancer.progress(),
             repair_peers_left=self._anti_entropy.peers_left,

@@ -12,7 +12,6 @@ from random import Random
 import uvloop
 
 from cluster.errors import CallFailed
-from cluster.placement.ring import CELLS
 from cluster.ports import Environment, synced
 from cluster.rpc.links import WebSocketNetwork
 from kvstore import credentials, signals
@@ -45,7 +44,7 @@ log = logging.getLogger(__name__)
 
 FINISH_S = 4.0
 LAG_PROBE_S = 0.25
-SHRINK_PROBE_S = 2.0
+SHRINK_PROBE_S = 1.0
 FRAME_VALUES_MAX = 64  # A record can merge the siblings of several sides of a partition.
 
 
@@ -132,7 +131,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         node.start()
         node.tasks.every(lookout.INTERVAL_S, node.lookout.run)
         node.tasks.spawn(_measure_lag(node))
-        node.tasks.spawn(_compact_when_shrunk(node, disk))
+        node.tasks.spawn(_compact_when_shrunk(node))
         node.tasks.spawn(give_back_memory(load))
         tune_collector()
         me, scheme = node.membership.me, "https" if first.server_tls else "http"
@@ -198,8 +197,11 @@ def _examine(
     guard.examine(report, vitals)
     if server.memcached_listen:
         report.settings["--memcached-prefix"] = server.memcached_prefix
-    with suppress(OSError):  # A failing disk has a warning of its own.
-        vitals.disk_free_bytes, vitals.disk_used_bytes = disk.free_bytes(), disk.used_bytes()
+    if space := disk.space:
+        vitals.disk_free_bytes, vitals.disk_used_bytes = space.free, space.used
+        vitals.disk_reserve_bytes = space.reserve
+    elif not vitals.disk_problem:
+        vitals.disk_problem = f"the disk cannot be measured ({disk.space_problem}); mend it"
     vitals.connections_share = listener.share_used
 
 
@@ -210,11 +212,10 @@ async def _measure_lag(node: Node) -> None:
         node.latency.on_loop_lag(max(0, time.monotonic() - due))
 
 
-async def _compact_when_shrunk(node: Node, disk: RocksDisk) -> None:
+async def _compact_when_shrunk(node: Node) -> None:
     while True:
         await asyncio.sleep(SHRINK_PROBE_S)
-        if not node.store.problem:
-            disk.note_live_bytes(node.records.tree.size([(0, CELLS)]) + node.hints.size_bytes)
+        node.store.note_live_bytes(node.live_bytes())
 
 
 async def _drain(node: Node, load: Load, listener: Listener, notice_s: float) -> None:

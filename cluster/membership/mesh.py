@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from cluster.membership.clock import AgreedClock
+from cluster.membership.disks import Disks
 from cluster.membership.gossip import Gossip
 from cluster.membership.spread import TopologySpread
 from cluster.membership.view import Membership
@@ -20,6 +21,7 @@ class Mesh:
     spread: TopologySpread
     clock: AgreedClock
     continuity: Continuity
+    disks: Disks
     loop: asyncio.AbstractEventLoop
 
     def is_responsive(self, node: NodeId) -> bool:
@@ -35,8 +37,15 @@ class Mesh:
         needed = max(majority(ring.copies) for ring in topology.rings)
         others = [node for node in topology.nodes if node != me]
         missing = [node for node in others if node not in self.peers.heard or not self.gossip.is_up(node)]
-        if len(topology.nodes) - len(missing) >= min(needed, len(topology.nodes)):
-            return None
+        spare = len(topology.nodes) - len(missing) - min(needed, len(topology.nodes))
+        if spare >= 0:
+            refusing = [n for n in topology.nodes if n not in missing and not self.disks.takes_writes(n)]
+            if len(refusing) <= spare:
+                return None
+            return (
+                f"the disk is full or failing on {', '.join(sorted(map(topology.name_of, refusing)))}, which "
+                "leaves too few nodes for a write; delete keys, or free space or mend the disk"
+            )
         return (
             f"this node reaches too few others for a write, which needs {needed} nodes; start "
             f"{', '.join(sorted(map(topology.name_of, missing)))}, or check the network and the secret"

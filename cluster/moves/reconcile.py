@@ -5,7 +5,7 @@ fetched twice, and an interrupted transfer resumes from the data itself with no 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from itertools import islice, pairwise
 from typing import Annotated, NamedTuple
@@ -101,15 +101,16 @@ class Reconciler:
         polite: bool = False,
         tries: int = 1,
         damaged: bool = False,
+        only: Callable[[bytes], bool] | None = None,
     ) -> int:
         """Return how many records were fetched. A polite pull rests as long as it works.
 
         Each call gets `tries`. That matters where the peer's copies are stale: they differ again when
-        compared, so a new pull would fetch them all once more.
+        compared, so a new pull would fetch them all once more. Records that `only` rejects are not stored.
         """
         source, fetched = _Source(peer, epoch, tries, damaged), 0
         async for group in self._differences(source, spans, held_here=False):
-            fetched += await self._fetch(source, group, throttle, polite)
+            fetched += await self._fetch(source, group, throttle, polite, only)
         return fetched
 
     def surplus(self, peer: NodeId, spans: list[Span], epoch: int) -> AsyncIterator[list[Span]]:
@@ -161,7 +162,14 @@ class Reconciler:
                 room -= held_bytes
         return groups, finer
 
-    async def _fetch(self, source: _Source, spans: list[Span], throttle: Throttle, polite: bool) -> int:
+    async def _fetch(
+        self,
+        source: _Source,
+        spans: list[Span],
+        throttle: Throttle,
+        polite: bool,
+        only: Callable[[bytes], bool] | None,
+    ) -> int:
         loop, count = asyncio.get_running_loop(), 0
         held = [(at, digest_of(at, record)) for at, record in islice(self._scan(spans), LISTED_RECORDS_MAX)]
         cursor: bytes | None = b""
@@ -175,8 +183,9 @@ class Reconciler:
             throttle.pay(sum(len(position) + len(record) for position, record in fetched.rows))
             self._membership.check_epoch(source.epoch)
             with self._pacer.working():
-                self._records.merge(fetched.rows)
-            count, cursor = count + len(fetched.rows), fetched.cursor
+                rows = [row for row in fetched.rows if only(row[1])] if only else fetched.rows
+                self._records.merge(rows)
+            count, cursor = count + len(rows), fetched.cursor
             if polite:
                 await asyncio.sleep(loop.time() - started)
         return count

@@ -7,6 +7,7 @@ from math import inf
 from humanfriendly import format_size, format_timespan
 
 from kvstore.admin.report import Concern
+from kvstore.storage.store import NO_ROOM
 
 NEARLY_FULL = 0.8
 FREE_BYTES_MIN = 256 << 20
@@ -26,6 +27,8 @@ class Vitals:
     disk_problem: str | None = None
     disk_free_bytes: float = inf
     disk_used_bytes: int = 0
+    disk_reserve_bytes: int = 0
+    disk_is_full: bool = False
     hints_share: float = 0
     connections_share: float = 0
     watchers_share: float = 0
@@ -76,7 +79,9 @@ def _clock(vitals: Vitals) -> Iterator[Concern]:
 def _room(vitals: Vitals) -> Iterator[Concern]:
     if vitals.disk_problem:
         yield "disk_failing", f"says that {vitals.disk_problem}"
-    elif vitals.disk_free_bytes < max(FREE_BYTES_MIN, vitals.disk_used_bytes):
+    elif vitals.disk_is_full:
+        yield "disk_full", f"says that {NO_ROOM}"
+    elif vitals.disk_free_bytes < max(FREE_BYTES_MIN, vitals.disk_used_bytes, 2 * vitals.disk_reserve_bytes):
         free = format_size(vitals.disk_free_bytes, binary=True)
         yield (
             "disk_low",

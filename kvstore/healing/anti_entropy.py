@@ -14,6 +14,7 @@ from cluster.placement.topology import Topology
 from cluster.placement.transfers import shared_spans
 from cluster.ports import Environment
 from cluster.rpc.methods import Message, Method
+from kvstore.model.encoding import holds_a_value
 from kvstore.stats import Stats
 from kvstore.storage.damage import Damage
 
@@ -45,6 +46,7 @@ class AntiEntropy:
         # Those not yet compared with since this node may have missed writes. A routine round adds none.
         self._unchecked = set(mesh.membership.topology.voters)
         self._next_round = 0.0
+        self._was_full = False
         self._shared: tuple[Topology | None, dict[NodeId, list[Span]]] = (None, {})
         mesh.peers.serve(REPAIR_NOW, lambda _: self.request_round())
         mesh.gossip.watch_returns(self._on_return)
@@ -70,6 +72,9 @@ class AntiEntropy:
         membership = self._mesh.membership
         if not membership.belongs:
             return
+        was_full, self._was_full = self._was_full, self._is_full()
+        if was_full and not self._was_full:
+            self.catch_up()
         if self._mesh.loop.time() >= self._next_round:
             self.request_round()
         for peer, request in list(self._due.items()):
@@ -90,9 +95,18 @@ class AntiEntropy:
             )
         spans = without(self._shared[1].get(peer, ()), self._damage.spans)  # Mending sees to those.
         if spans and not await self._reconciler.agrees(peer, spans, topology.epoch):
-            fetched = await self._reconciler.pull(peer, spans, topology.epoch, self._throttle, polite=True)
+            fetched = await self._reconciler.pull(
+                peer, spans, topology.epoch, self._throttle, polite=True, only=self._fits
+            )
             self._stats.anti_entropy_records += fetched
             log.debug("fetched %d record(s) from %s", fetched, topology.name_of(peer))
+
+    def _is_full(self) -> bool:
+        return self._mesh.membership.me.id in self._mesh.disks.full()
+
+    def _fits(self, record: bytes) -> bool:
+        """A full node still fetches the deletes that it missed, since they may free it."""
+        return not (self._is_full() and holds_a_value(record))
 
     def _on_return(self, node: NodeId) -> None:
         if node == self._mesh.membership.me.id:

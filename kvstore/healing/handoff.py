@@ -8,6 +8,7 @@ from cluster.moves.records import Row, first_batch
 from cluster.placement.ring import NodeId, cell_at
 from cluster.rpc.methods import Method
 from cluster.tasks import outcomes
+from kvstore.model.encoding import holds_a_value
 from kvstore.requests.calls import Rows
 from kvstore.stats import Stats
 from kvstore.storage.hints import Hint, Hints
@@ -40,9 +41,12 @@ class Handoff:
             batch := first_batch(self._hints.scan(target, cursor), BATCH_RECORDS, BATCH_BYTES)
         ):
             started = loop.time()
-            await self._deliver(target, batch)
             cursor = batch[-1][0] + b"\0"
-            await asyncio.sleep((loop.time() - started) / 2)  # Leaves room for client requests.
+            if is_full := target in self._mesh.disks.full():  # It still takes the deletes, which may free it.
+                batch = [row for row in batch if not holds_a_value(row[1])]
+            await self._deliver(target, batch)
+            # Leaves room for client requests. What a full target cannot take is read again and again.
+            await asyncio.sleep((loop.time() - started) * (10 if is_full else 0.5))
 
     async def _deliver(self, target: NodeId, batch: list[Row]) -> None:
         topology = self._mesh.membership.topology

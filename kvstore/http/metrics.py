@@ -131,14 +131,26 @@ class Metrics(Collector):
             ("watchers", "Open watches and long polls.", node.service.watches.feed.channels.watchers),
             ("hints", "Hints that wait on the node.", sum(node.hints.counts.values())),
             ("hint_bytes", "Their size.", node.hints.size_bytes),
-            ("disk_healthy", "1 while the disk takes writes.", not node.store.problem),
-            ("disk_used_bytes", "The size of the database.", self._disk.used_bytes()),
-            ("disk_free_bytes", "Free space on its file system.", self._disk.free_bytes()),
+            *self._disk_gauges(),
             ("connections", "Open connections from clients and peers.", self._load.connections),
             ("requests_running", "Requests being served.", self._load.requests),
             ("held_bytes", "Bodies and answers held for them.", self._load.held_bytes),
             ("tasks", "Running background tasks.", len(node.tasks)),
         ]
+
+    def _disk_gauges(self) -> Iterator[tuple[str, str, float]]:
+        store, space = self._node.store, self._disk.space
+        is_healthy = bool(space and not store.problem and not store.is_full())
+        yield "disk_healthy", "1 while the disk takes writes.", is_healthy
+        yield (
+            "disk_full",
+            "1 while only the reserve is left, so that only deletes are taken.",
+            store.is_full(),
+        )
+        if space:
+            yield "disk_used_bytes", "The size of the database.", space.used
+            yield "disk_free_bytes", "Free space on its file system.", space.free
+            yield "disk_reserve_bytes", "The free space below which values are refused.", space.reserve
 
 
 def _histogram(

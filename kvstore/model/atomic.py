@@ -58,6 +58,10 @@ class Change(Struct, array_like=True, gc=False):
         return self.ttl_ms not in (0, KEEP) or bool(self.creation_ttl_ms)
 
     @property
+    def stores_a_value(self) -> bool:
+        return self.kind not in ("get", "delete", "touch", "claim") or self.creation_ttl_ms is not None
+
+    @property
     def returns_the_value(self) -> bool:
         return self.kind not in ("put", "delete", "append", "prepend")
 

@@ -74,6 +74,14 @@ def decode(data: bytes | None) -> Record:
     return _decode(data[11:] if len(data) < 4096 else memoryview(data)[11:])
 
 
+def holds_a_value(data: bytes) -> bool:
+    """As a version, or as a part of a proposal."""
+    if data[2] & LIVE or data[0] == FORMAT:
+        return bool(data[2] & LIVE)
+    slot = decode(data).slot
+    return bool(slot and slot.proposal and any(v.expires_ms != RELEASED for v in slot.proposal[2]))
+
+
 def first_deadline(data: bytes | None) -> int:
     """Of the values that have not been released; 0 if there is none."""
     if data is None or ~data[2] & (LIVE | HAS_PURGEABLE):

@@ -99,6 +99,10 @@ class LateAttempt(Problem):
     status, code = 503, "late_attempt"
 
 
+class DiskFull(Problem):
+    status, code = 503, "disk_full"
+
+
 class QuorumFailed(Problem):
     status, code = 503, "quorum_failed"
 

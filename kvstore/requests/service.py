@@ -38,6 +38,7 @@ from kvstore.requests.atomic.routing import AtomicRouter
 from kvstore.requests.listing.pages import KeyPage, Listing, Pages
 from kvstore.requests.quorum import ALL, LINEARIZABLE, MAJORITY, SLOPPY, STRICT, Quorum
 from kvstore.requests.reads import Allowance, Read, Reader, Reading
+from kvstore.requests.room import RoomCheck
 from kvstore.requests.traffic import Traffic
 from kvstore.requests.watch import cursors
 from kvstore.requests.watch.cursors import Cursor
@@ -71,6 +72,7 @@ class Service:
         self.watches = watches
         self._atomics, self._linearizable_reader = atomics, linearizable_reader
         self._records = records
+        self._check_room = RoomCheck(mesh)
         self._timeout_s = settings.request_timeout_s
         self._traffic = traffic
         self._stats = stats
@@ -312,6 +314,8 @@ class Service:
         seen: Clock | None,
         attempt: ClientAttempt | None = None,
     ) -> Write:
+        if versions:
+            self._check_room(key, quorum)
         write = Write(key, quorum, self._now() + self._timeout_s, versions, seen)
         write.attempt = attempt
         self._count(key)
@@ -331,6 +335,8 @@ class Service:
         if attempt:
             attempt.check_stamp(int(self._clock.now_s() * 1e6))
         operation = Atomic(key, self._linearizable(quorum), self._now() + self._timeout_s, change)
+        if change.stores_a_value:
+            self._check_room(key, operation.quorum)
         self._count(key)
         self._stats.atomic_operations += 1
         self._atomics.start(operation)

@@ -30,6 +30,7 @@ from kvstore.requests.rounds import OnAnswers, Step
 from kvstore.requests.tally import Tally
 from kvstore.stats import Stats
 from kvstore.storage.hints import Hints
+from kvstore.storage.store import NO_ROOM
 
 MINT_BYTES = 1 << 20
 CLOCK_STEP_US = 100_000  # A clock that goes back further than this has been put right.
@@ -97,6 +98,10 @@ class Storer(Step[Write, None]):
         epoch: int,
         deadline: float,
     ) -> None:
+        if node in self.mesh.disks.full() and any(write.versions for write in operations):
+            self._ask_for_deletes(node, operations, in_place_of, on_answers, epoch, deadline)
+            return
+
         def on_stored(node: NodeId, failure: CallFailed | None) -> None:
             on_answers(node, failure or [None] * len(operations))
 
@@ -111,6 +116,29 @@ class Storer(Step[Write, None]):
 
     def failure(self, tally: Tally[Write, None]) -> Problem:
         return tally.failure("try again, and note that the write may still take effect", maybe_applied=True)
+
+    def _ask_for_deletes(
+        self,
+        node: NodeId,
+        operations: list[Write],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[None],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        """A full node would refuse a call with a value in it, and with it the deletes that could free it."""
+        no_room = CallFailed(Reason.STORAGE, NO_ROOM)
+
+        def on_deleted(node: NodeId, answers: Sequence[CallFailed | None] | CallFailed) -> None:
+            if not isinstance(answers, CallFailed):
+                each = iter(answers)
+                answers = [no_room if write.versions else next(each) for write in operations]
+            on_answers(node, answers)
+
+        if deletes := [write for write in operations if not write.versions]:
+            self.ask(node, deletes, in_place_of, on_deleted, epoch, deadline)
+        else:
+            self.mesh.loop.call_soon(on_answers, node, no_room)
 
     def _verdicts(self, writes: list[Write], watermark: int) -> list[CallFailed | None]:
         """An atomic operation may have created the key just above the watermark, without seeing the write."""
@@ -129,8 +157,11 @@ class Storer(Step[Write, None]):
             write.conclude(write.written)
 
     def missed(self, owner: NodeId, operations: list[Write]) -> None:
+        is_full = owner in self.mesh.disks.full()  # Values kept for it would only fill this disk too.
         rows = [
-            (write.position, write.record) for write in operations if write.deadline > self._no_hints_until
+            (write.position, write.record)
+            for write in operations
+            if write.deadline > self._no_hints_until and not (is_full and write.versions)
         ]
         try:
             if rows and self.mesh.membership.belongs:

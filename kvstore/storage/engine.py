@@ -45,6 +45,9 @@ def engine_options(*, filters: bool = True) -> Options:
     options.set_block_based_table_factory(table)
     options.set_write_buffer_size(MEMTABLE_BYTES)
     options.set_max_write_buffer_number(4)
+    # A compaction that has no room must not hold up the deletes that would make some. See `upkeep.py`.
+    options.set_level_zero_slowdown_writes_trigger(256)
+    options.set_level_zero_stop_writes_trigger(256)
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_memtable_whole_key_filtering(True)
     options.set_compression_type(DBCompressionType.lz4())

@@ -8,12 +8,12 @@ import msgspec
 from cluster.errors import CallFailed, Reason
 from cluster.moves.records import Row, first_batch
 from cluster.placement.ring import CELLS, NodeId, cell_start
-from kvstore.model.encoding import highest_stamp, merge_encoded
+from kvstore.model.encoding import highest_stamp, holds_a_value, merge_encoded
 from kvstore.storage.damage import Damage
 from kvstore.storage.deadlines import Deadlines
 from kvstore.storage.disk import HINT_TOTALS, HINTS, Change
 from kvstore.storage.records import check_rows
-from kvstore.storage.store import Store
+from kvstore.storage.store import NO_ROOM, Store
 
 Hint = tuple[NodeId, bytes, bytes]  # The target, the position and the record.
 RECOUNT_RECORDS = 2000
@@ -43,6 +43,8 @@ class Hints:
 
     def add(self, rows: Sequence[Row], targets: Sequence[NodeId]) -> None:
         check_rows(rows)
+        if self._store.is_full() and any(holds_a_value(record) for _, record in rows):
+            raise CallFailed(Reason.STORAGE, NO_ROOM)
         if (
             self.size_bytes + len(targets) * sum(len(at) + len(record) for at, record in rows)
             > self._bytes_max

@@ -6,18 +6,30 @@ from cluster.errors import CallFailed, Reason
 from cluster.moves.hashtree import HashTree, digest_of
 from cluster.moves.records import Row, first_batch
 from cluster.placement.ring import CELLS, Span, cell_at, cell_start
-from kvstore.model.encoding import HAS_PURGEABLE, LIVE, decode, has_dead_entries, merge_encoded
+from kvstore.model.encoding import HAS_PURGEABLE, LIVE, decode, has_dead_entries, holds_a_value, merge_encoded
 from kvstore.model.versions import RELEASED
 from kvstore.storage.changelog import ChangeLog
 from kvstore.storage.damage import Damage, refusal
 from kvstore.storage.deadlines import Deadlines
-from kvstore.storage.disk import CHANGES, INDEX, JOURNAL, LEAVES, MARKS, PURGEABLE, RECORDS, Change, whole
+from kvstore.storage.disk import (
+    CHANGES,
+    INDEX,
+    JOURNAL,
+    LEAVES,
+    MARKS,
+    PURGEABLE,
+    RECORDS,
+    Change,
+    Room,
+    whole,
+)
 from kvstore.storage.index import KeyIndex, entry_for
-from kvstore.storage.store import Store
+from kvstore.storage.store import NO_ROOM, Store
 from kvstore.storage.treelog import TreeLog
 
 RECOUNT_RECORDS = 2000
 RECOUNT_BYTES = 4 << 20
+SLOT_BYTES_MAX = 256  # What a ballot adds to a record.
 
 _MASK = (1 << 64) - 1
 
@@ -33,6 +45,12 @@ def check_rows(rows: Sequence[Row]) -> None:
             decode(record)
     except ValueError as error:
         raise CallFailed(Reason.BAD_CALL, str(error)) from error
+
+
+def _takes_room(old: bytes | None, new: bytes | None) -> bool:
+    if new is None or not holds_a_value(new):
+        return False
+    return old is None or not holds_a_value(old) or len(new) > len(old) + SLOT_BYTES_MAX
 
 
 class Records:
@@ -121,6 +139,12 @@ class Records:
             self._store.wipe()
 
     def apply(self, edits: Sequence[Edit], *, is_news: bool = True) -> None:
+        """If there is no room for some of the edits, it raises `CallFailed` after it has made the others."""
+        if self._store.room() is Room.EXHAUSTED and (
+            refused := {position for position, old, new in edits if _takes_room(old, new)}
+        ):
+            self.apply([edit for edit in edits if edit[0] not in refused], is_news=is_news)
+            raise CallFailed(Reason.STORAGE, NO_ROOM)
         changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]
         # Until a recount has begun, the log may be damaged. It is then thrown away.
         if is_news and self._is_level_2() and self._counted_below != b"":

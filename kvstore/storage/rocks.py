@@ -28,7 +28,7 @@ from kvstore.storage.inspection import MILESTONE_BYTES, MILESTONES_KEPT, Reach, 
 from kvstore.storage.rebuild import Rebuild, batch_of
 from kvstore.storage.salvage import Worker
 from kvstore.storage.space import Space, file_bytes
-from kvstore.storage.upkeep import Upkeep
+from kvstore.storage.upkeep import BEHIND_TABLES, Upkeep
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,7 @@ SLOW_BLOCKS_PER_S = 500  # Of 512 bytes, read from the device: some tens of read
 SLOW_HOLD_S = 1.0
 READ_AHEAD_KEYS = 16  # Their values are in memory together.
 
-# RocksDB refuses writes at 3 memtables that wait to be flushed, and at 20 tables that wait to be merged.
-BEHIND_MEMTABLES, BEHIND_TABLES = 2, 14
+BEHIND_MEMTABLES = 2  # RocksDB refuses writes at 3 that wait to be flushed.
 
 
 class _Sync(NamedTuple):
@@ -97,14 +96,8 @@ class RocksDisk:
     def space_problem(self) -> str | None:
         return self._upkeep.problem
 
-    def used_bytes(self) -> int:
-        return self._upkeep.space.used
-
-    def free_bytes(self) -> int:
-        return self._upkeep.space.free
-
     def room(self) -> Room:
-        return self._upkeep.room()
+        return self._upkeep.room
 
     def get(self, key: bytes) -> bytes | None:
         db = self._db()
@@ -142,6 +135,8 @@ class RocksDisk:
             self._reading = {each for each in self._reading if not each.done()}
 
     def is_behind(self) -> bool:
+        if self.room() is not Room.ENOUGH:  # Waiting would not help, and would hold up the deletes.
+            return False
         with suppress(Exception):  # A failing disk shows in the next write.
             unflushed = self._db().property_int_value("rocksdb.num-immutable-mem-table") or 0
             unmerged = int(self._db().property_value("rocksdb.num-files-at-level0") or 0)
@@ -200,9 +195,6 @@ class RocksDisk:
         """Compact once the data has shrunk, or space is short. After a `DiskError`, it must be reopened."""
         if self._files.refusal or self._rebuild or not self._upkeep.compaction_is_due(live_bytes):
             return
-        if self._db().property_int_value("rocksdb.background-errors"):
-            # Once a compaction has run out of space, RocksDB starts none whose whole input would not fit.
-            raise DiskError("a compaction has failed")
         self._bytes_to_milestone = 0
         self._upkeep.compact(live_bytes)
 
@@ -407,6 +399,8 @@ class RocksDisk:
             raise _again(self._files.refusal)
         if self._rebuild and self._rebuild.is_full:
             raise DiskStalled("too many writes wait for the salvage")
+        if self._upkeep.is_stalled:
+            raise DiskStalled("too many tables wait to be merged")
         batch = batch_of(changes, ranges)
         size = batch.size_in_bytes()
         passes_milestone = self._bytes_to_milestone <= 0

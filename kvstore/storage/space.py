@@ -21,6 +21,7 @@ SPARE_BYTES_MAX = 32 << 20
 
 # Shares of the reserve.
 EXHAUSTED_BELOW = 3 / 4
+REALLY_FREE_MIN = 1 / 8  # Even while a compaction runs.
 FREED_ABOVE = 9 / 8  # Above 1, so that a node at the limit does not change its mind with every write.
 
 
@@ -31,19 +32,11 @@ class Space(NamedTuple):
     free: int  # With the spare.
     used: int
     transient: int  # The part of `used` that the running compaction will give back.
-
-    @property
-    def reserve(self) -> int:
-        """No compaction needs more than the size of the data."""
-        return min(int(self.volume * RESERVE_SHARE_MAX), RESERVE_BYTES_MIN + self.used, RESERVE_BYTES_MAX)
-
-    @property
-    def available(self) -> int:
-        return self.free + self.transient
+    reserve: int
 
     def room(self, written_since: int, before: Room) -> Room:
-        available = self.available - written_since
-        if available < self.reserve * EXHAUSTED_BELOW:
+        available = self.free + self.transient - written_since
+        if available < self.reserve * EXHAUSTED_BELOW or self.free < self.reserve * REALLY_FREE_MIN:
             return Room.EXHAUSTED
         needed = self.reserve * (1 if before is Room.ENOUGH else FREED_ABOVE)
         return Room.ENOUGH if available >= needed else Room.IN_RESERVE
@@ -61,7 +54,9 @@ def file_bytes(folder: Path, suffix: str = "") -> int:
 def measure(database: Path, live_table_bytes: int | None, spare_bytes: int) -> Space:
     usage = shutil.disk_usage(database)
     transient = 0 if live_table_bytes is None else max(0, file_bytes(database, ".sst") - live_table_bytes)
-    return Space(usage.total, usage.free + spare_bytes, file_bytes(database), transient)
+    used = file_bytes(database)  # No compaction needs more than that.
+    reserve = min(int(usage.total * RESERVE_SHARE_MAX), RESERVE_BYTES_MIN + used, RESERVE_BYTES_MAX)
+    return Space(usage.total, usage.free + spare_bytes, used, transient, reserve)
 
 
 class Spare:

@@ -165,6 +165,9 @@ class Store:
     def room(self) -> Room:
         return self._disk.room()
 
+    def is_full(self) -> bool:
+        return self._disk.room() is not Room.ENOUGH
+
     def wipe(self) -> None:
         """Delete all but the named values. If the disk fails, this is done again when it recovers."""
         self._wipes += 1

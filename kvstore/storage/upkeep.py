@@ -7,11 +7,14 @@ from time import monotonic
 
 from rocksdict import Rdict
 
-from kvstore.storage.disk import Room
+from kvstore.storage.disk import DiskError, Room
 from kvstore.storage.space import EXHAUSTED_BELOW, Spare, measure
 
 MEASURE_EVERY_S = 0.25
 MEASURE_TIME_SHARE_MAX = 0.02  # A large database has many files to look at.
+
+# Tables that wait to be merged. At the first count large requests wait, and at the second all writes do.
+BEHIND_TABLES, STALLED_TABLES = 14, 20
 
 # Rewriting everything costs at most three times the space that it frees, unless space is short.
 COMPACT_AFTER_SHARE = 0.25
@@ -27,17 +30,26 @@ class Upkeep:
         self._spare = Spare(database.parent)
         self._spare_lock = threading.Lock()
         self._written = self._written_when_measured = self._written_when_compacted = 0
-        self._room = Room.ENOUGH
         self._compactor: threading.Thread | None = None
+        self._compaction_waits = False  # For a reopening.
+        self._unmerged_tables = self._engine_errors = 0
         self._wake, self._is_closing = threading.Event(), False
         self.space = measure(database, None, 0)
+        self.room = self.space.room(0, Room.ENOUGH)
         self.problem: str | None = None  # Why `space` is out of date.
         self._live_bytes_peak = self.space.used // 2  # A guess, for what was deleted before a restart.
         self._meter = threading.Thread(target=self._measure_forever, name="measure", daemon=True)
         self._meter.start()
 
+    @property
+    def is_stalled(self) -> bool:
+        return self._unmerged_tables >= STALLED_TABLES and self.room is Room.ENOUGH
+
     def attach(self, db: Rdict) -> None:
-        self._db = db
+        self._db, self._engine_errors = db, 0
+        if self._compaction_waits:
+            self._compaction_waits = False
+            self._start(compacting=True)
 
     def detach(self) -> None:
         """Wait until the database is no longer in use here. Its background work must have been cancelled."""
@@ -45,12 +57,9 @@ class Upkeep:
         if self._compactor:
             self._compactor.join()
 
-    def room(self) -> Room:
-        self._room = self.space.room(self._written - self._written_when_measured, self._room)
-        return self._room
-
     def before_write(self, size: int) -> None:
         self._written += size
+        self._judge_room()
         if self._written - self._written_when_measured > self.space.reserve // 16:
             self._wake.set()
         if self._spare.size_bytes and self._needs_the_spare():
@@ -73,13 +82,18 @@ class Upkeep:
         space, shrunk = self.space, peak - live_bytes
         if self._is_busy() or space.free < min(live_bytes, space.reserve // 4):
             return False
-        if self.room() is Room.ENOUGH:
+        if self.room is Room.ENOUGH:
             return shrunk >= max(COMPACT_AFTER_BYTES, peak * COMPACT_AFTER_SHARE)
         written = self._written - self._written_when_compacted
         return shrunk >= COMPACT_AFTER_BYTES or written >= space.reserve // 8
 
     def compact(self, live_bytes: int) -> None:
+        """After a `DiskError`, it runs once the database has been reopened."""
         self._live_bytes_peak, self._written_when_compacted = live_bytes, self._written
+        if self._engine_errors:
+            # Once a compaction has run out of space, RocksDB starts none whose whole input would not fit.
+            self._compaction_waits = True
+            raise DiskError("a compaction has failed")
         self._start(compacting=True)
 
     def close(self) -> None:
@@ -87,6 +101,11 @@ class Upkeep:
         self._wake.set()
         self._meter.join()
         self._spare.release()
+
+    def _judge_room(self) -> None:
+        room = self.space.room(self._written - self._written_when_measured, self.room)
+        cannot_merge = self._engine_errors and self._unmerged_tables >= BEHIND_TABLES
+        self.room = min(room, Room.IN_RESERVE) if cannot_merge else room
 
     def _needs_the_spare(self) -> bool:
         return self.space.free - self._spare.size_bytes < self.space.reserve * EXHAUSTED_BELOW
@@ -112,8 +131,12 @@ class Upkeep:
     def _measure_forever(self) -> None:
         while not self._is_closing:
             started, written = monotonic(), self._written
+            self._unmerged_tables = self._property("num-files-at-level0") or 0
+            self._engine_errors = self._property("background-errors") or 0
             try:
-                self.space = measure(self._path, self._live_table_bytes(), self._spare.size_bytes)
+                self.space = measure(
+                    self._path, self._property("live-sst-files-size"), self._spare.size_bytes
+                )
             except OSError as error:
                 self.problem = str(error)
             else:
@@ -121,11 +144,12 @@ class Upkeep:
                 with self._spare_lock:
                     self._spare.hold(self.space)
             self._written_when_measured = written
+            self._judge_room()
             self._wake.wait(max(MEASURE_EVERY_S, (monotonic() - started) / MEASURE_TIME_SHARE_MAX))
             self._wake.clear()
 
-    def _live_table_bytes(self) -> int | None:
+    def _property(self, name: str) -> int | None:
         with suppress(Exception):  # It is being closed.
             if self._db is not None:
-                return self._db.property_int_value("rocksdb.live-sst-files-size")
+                return int(self._db.property_value(f"rocksdb.{name}") or 0)
         return None

@@ -2,11 +2,13 @@
 
 import errno
 import subprocess
+import time
 from random import Random
 
 import pytest
+from pymemcache import Client, MemcacheServerError
 
-from tests.support.api import put_op
+from tests.support.api import problem, put_op
 from tests.support.processes import Cluster, kvstore, wait_until
 
 
@@ -38,67 +40,142 @@ def fill(path):
 
 
 @pytest.fixture
-def small_disk(tmp_path, missing):
-    """The directory that node n1 will use."""
-    path = tmp_path / "n1"
-    path.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", path], capture_output=True
-    ).returncode:
-        missing("mounting a tmpfs needs Linux and root")
-    yield path
-    subprocess.run(["umount", path], check=True)
+def small_volumes(tmp_path, missing):
+    """Mounts one for each named node, and gives their paths."""
+    mounted = []
+
+    def mount(mebibytes, *names):
+        for name in names:
+            (path := tmp_path / name).mkdir()
+            command = ["mount", "-t", "tmpfs", "-o", f"size={mebibytes}m", "tmpfs", path]
+            if subprocess.run(command, capture_output=True).returncode:
+                missing("mounting a tmpfs needs Linux and root")
+            mounted.append(path)
+        return mounted
+
+    yield mount
+    for path in mounted:
+        subprocess.run(["umount", "--lazy", path], check=True)
 
 
-def test_a_full_disk_acknowledges_nothing_unstored_and_recovers_by_itself(tmp_path, small_disk):
+def write_until_refused(node, name, size=1 << 18):
+    """Gives what was acknowledged, once the refusal lasts."""
+    stored, rng = {}, Random(name)
+    for index in range(2000):
+        key, value = f"{name}{index}", rng.randbytes(size)
+        response = node.http.put(f"/v1/kv/{key}", content=value)
+        if response.status_code == 204:
+            stored[key] = value
+        elif problem(response) == (503, "disk_full") and index - len(stored) > 30:
+            return stored
+        else:
+            time.sleep(0.05)
+    raise AssertionError(f"the last answer was {response.text}")
+
+
+def write_works(node):
+    return node.http.put("/v1/kv/again", content=b"v").status_code == 204
+
+
+@pytest.mark.slow
+def test_full_nodes_name_the_disk_and_are_freed_by_deleting(tmp_path, small_volumes):
+    small_volumes(64, "n1", "n2", "n3")
+    with Cluster(tmp_path, memcached=True) as cluster:
+        node = cluster[0]
+        cache = Client(("127.0.0.1", node.memcached_port), default_noreply=False)
+        cache.set("item", b"v")
+        stored = write_until_refused(node, "big/")
+        assert sum(map(len, stored.values())) > 32 << 20
+        refused = node.http.post("/v1/increment/counter")
+        assert problem(refused) == (503, "disk_full") and refused.json()["maybe_applied"] is False
+        with pytest.raises(MemcacheServerError, match="disk is full"):
+            cache.set("another", b"v")
+        for each in cluster.nodes:
+            wait_until(lambda each=each: "disk is full" in each.http.get("/readyz").text)
+        assert not node.status()["ready"] and "disk_full" in dict(node.warnings())
+
+        assert all(node.http.get(f"/v1/kv/{key}").content == value for key, value in stored.items())
+        first, second, *_ = stored
+        etag = node.http.get(f"/v1/kv/{first}").headers["ETag"]
+        assert node.http.delete(f"/v1/kv/{first}", headers={"If-Match": etag}).status_code == 204
+        assert node.http.delete(f"/v1/kv/{second}").status_code == 204
+        assert cache.delete("item")
+        cache.close()
+        node.http.delete("/v1/keys", params={"prefix": "big/1"}).raise_for_status()
+        wait_until(lambda: all(each.metric("kvstore_disk_healthy") for each in cluster.nodes))
+        wait_until(lambda: write_works(node) and node.http.get("/readyz").is_success)
+        assert not [each.name for each in cluster.nodes if "No space" in each.log()]
+
+
+@pytest.mark.slow
+def test_values_that_expire_free_a_full_volume_without_a_stall(tmp_path, small_volumes):
+    small_volumes(256, "n1")
+    with Cluster(tmp_path, 1) as cluster:
+        node, rng = cluster[0], Random(1)
+        node.http.timeout = 5
+        for index in range(140):
+            node.http.put(f"/v1/kv/kept{index}", content=rng.randbytes(1 << 20)).raise_for_status()
+        for index in range(200):  # More than the volume has left.
+            while not (
+                put := node.http.put(f"/v1/kv/brief{index}?ttl=1", content=rng.randbytes(1 << 20))
+            ).is_success:
+                assert node.http.get("/healthz").is_success and put.status_code == 503
+                time.sleep(0.05)
+        assert "No space" not in node.log()
+
+
+@pytest.mark.slow
+def test_a_volume_that_another_program_fills_is_freed_by_deleting(tmp_path, small_volumes):
+    [volume] = small_volumes(64, "n1")
+    with Cluster(tmp_path, 1) as cluster:
+        node, doomed, kept = cluster[0], values(112, 1 << 18, "doomed/"), values(4, 1 << 18, "kept")
+        store(node, doomed | kept, 1)
+        for restarts in (False, True):
+            if restarts:
+                node.kill()
+                wait_until(node.start().status)
+            else:
+                fill(volume / "ballast")
+            wait_until(lambda: node.metric("kvstore_disk_full"))
+            assert problem(node.http.put("/v1/kv/refused")) == (503, "disk_full")
+            wait_until(lambda: node.http.delete("/v1/kv/doomed/0").is_success)
+            assert holds(node, kept)
+        wait_until(lambda: node.http.delete("/v1/keys", params={"prefix": "doomed/"}).is_success)
+        wait_until(lambda: write_works(node))
+        node.kill()
+        assert holds(node.start().wait_ready(), kept)
+
+
+@pytest.mark.slow
+def test_one_full_node_stops_no_write_and_catches_up_by_itself(tmp_path, small_volumes):
+    [volume] = small_volumes(64, "n1")
     with Cluster(tmp_path) as cluster:
         full, other = cluster[0], cluster[1]
-        stored = values(20, 1000)
+        stored, missed = values(20, 1000), values(20, 1000, "missed")
         store(other, stored)
-        fill(small_disk / "ballast")
-        # The log has some space set aside, which takes writes until it is used up.
-        for key, value in values(70, 1 << 20, "until-full").items():
-            response = other.http.put(f"/v1/kv/{key}?w=all", content=value)
-            if response.status_code != 204:
-                break
-            stored[key] = value
-        assert "No space left" in response.json()["failed"]["n1"]
-        assert "free space" in other.member("n1")["problem"]
+        fill(volume / "ballast")
+        wait_until(lambda: "disk is full" in (other.member("n1")["problem"] or ""))
         assert b"free space" in kvstore("wait", "--timeout", "0s", "--url", other.url).stderr
+        assert other.http.put("/v1/kv/refused?w=all").json()["full"] == ["n1"]
+        store(full, missed, w="majority")
+        assert full.http.get("/readyz").is_success and holds(full, stored)
 
-        full.kill()
-        full.start().wait_ready()
-        assert holds(full, stored)
-        assert full.http.put("/v1/kv/refused?w=all&quorum=strict").status_code == 503
-        assert full.metric("kvstore_disk_healthy") == 0
-        missed = values(20, 1000, "missed")
-        for key, value in missed.items():
-            full.http.put(f"/v1/kv/{key}", content=value).raise_for_status()
-
-        (small_disk / "ballast").unlink()
+        (volume / "ballast").unlink()
         wait_until(lambda: holds(full, missed), what="the node to catch up")
-        store(full, values(5, 1000, "after"))
+        wait_until(lambda: other.http.put("/v1/kv/after?w=all").is_success)
         assert other.member("n1")["problem"] is None
-        assert holds(full, stored)
 
 
-def test_a_node_recovers_from_a_full_disk_without_a_restart(tmp_path, small_disk):
+@pytest.mark.slow
+def test_a_node_answers_on_a_failing_file_system_and_recovers_without_a_restart(tmp_path):
     with Cluster(tmp_path, 1) as cluster:
-        node, stored = cluster[0], {}
-        for round_name in "ab":
-            fill(small_disk / "ballast")
-            for key, value in values(70, 1 << 20, round_name).items():
-                if node.http.put(f"/v1/kv/{key}", content=value).status_code != 204:
-                    break
-                stored[key] = value
-            assert node.metric("kvstore_disk_healthy") == 0
-            assert holds(node, stored)
-            (small_disk / "ballast").unlink()
-            wait_until(lambda: node.metric("kvstore_disk_healthy"), what="the disk to take writes")
-            stored[round_name] = b"after"
-            store(node, {round_name: b"after"})
-        node.kill()
-        assert holds(node.start().wait_ready(), stored)
+        node, stored = cluster[0], values(20, 1000)
+        store(node, stored)
+        node.directory.rename(tmp_path / "away")
+        wait_until(lambda: ("disk_failing", "n1") in node.warnings())
+        assert node.metric("kvstore_disk_healthy") == 0 and holds(node, stored)
+        (tmp_path / "away").rename(node.directory)
+        wait_until(lambda: node.metric("kvstore_disk_healthy") and write_works(node))
 
 
 @pytest.mark.parametrize(("count", "size", "per_batch"), [(20_000, 400, 1000), (24, 1 << 20, 2)])
