@@ -124,7 +124,7 @@ class Router:
                 result = prepared or (await _run(endpoint, exchange) if endpoint else self._refuse(route))
                 # Not for a POST, since `overloaded` promises that nothing was changed.
                 if len(result.body) > SMALL_ANSWER_BYTES and request.method != "POST":
-                    exchange.hold(len(result.body))
+                    exchange.hold_answer(result.body)
             except Problem as problem:
                 result = problem_answer(problem)
                 if headers and isinstance(problem, Unauthorized | Forbidden):

@@ -1,12 +1,17 @@
 """Conditional reads, long polls and watches, on real nodes."""
 
+import asyncio
 import os
 import socket
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 
+from kvstore.http.answers import Answer
+from kvstore.http.shared_reads import SharedReads
 from tests.support.api import batch, problem, put_op, until, watching
 from tests.support.processes import Cluster, connect, memory_bytes, request_head, wait_until
 
@@ -144,3 +149,34 @@ def test_expired_values_free_their_space_while_a_member_is_down(tmp_path):
         joiner = nodes.new_node().start()
         nodes.wait_settled()
         assert 0 < joiner.metric("kvstore_transfer_received_bytes_total") < 100 << 10
+
+
+@pytest.mark.slow
+async def test_a_thousand_long_polls_of_one_key_all_get_a_large_value(cluster):
+    node, path, value = cluster[1], "/v1/kv/awaited by many", os.urandom(1 << 20)
+    headers = {"If-None-Match": node.http.put(path).headers["ETag"]}
+
+    async def poll():
+        async with session.get(f"{node.url}{path}?wait=60", headers=headers) as answer:
+            return answer.status, await answer.read() == value
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        polls = asyncio.gather(*(poll() for _ in range(1000)))
+        await asyncio.to_thread(wait_until, lambda: node.metric("kvstore_watchers") >= 1000)
+        cluster[0].http.put(path, content=value).raise_for_status()
+        assert Counter(await polls) == {(200, True): 1000}
+    wait_until(lambda: node.metric("kvstore_held_bytes") == 0)
+
+
+async def test_polls_share_only_a_read_that_started_after_they_asked():
+    shared, reads, may_end = SharedReads(), [], asyncio.Event()
+
+    async def read():
+        reads.append(answer := Answer(200, {}, b"%d" % len(reads)))
+        await may_end.wait()
+        return answer
+
+    polls = [asyncio.create_task(shared.answer("k", read)) for _ in range(5)]
+    await asyncio.sleep(0)
+    may_end.set()
+    assert [answer.body for answer in await asyncio.gather(*polls)] == [b"0", b"1", b"1", b"1", b"1"]
