@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
 from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
 from cluster.moves.reconcile import Reconciler
-from cluster.moves.records import RecordStore
+from cluster.moves.records import RecordStore, first_batch
 from cluster.moves.throttle import Throttle
-from cluster.placement.ring import CELLS, NodeId, Span
+from cluster.placement.ring import CELLS, NodeId, Span, cell_start
 from cluster.placement.topology import Topology
 from cluster.placement.transfers import Intake, intakes
 from cluster.ports import Environment, StateStore, synced
@@ -24,6 +25,11 @@ MOVE_DONE = Method("move_done", Message, int, vouches=True, timeout_s=1.0)
 
 STREAMS = 3
 RETRY_S = 0.5
+ANNOUNCE_RECORDS = 500
+ANNOUNCE_BYTES = 1 << 20
+ANNOUNCE_REST_S = 0.002
+
+Step = Callable[[NodeId, int], Awaitable[object]]  # Given a source and the epoch.
 
 
 class Progress(NamedTuple):
@@ -123,20 +129,45 @@ class Rebalancer:
             await self._take_in(queue.popleft())
 
     async def _take_in(self, intake: Intake) -> None:
-        """The first source sends the data; the others only what it lacked."""
-        merged: list[NodeId] = []
-        while len(merged) < intake.needed:
-            sources = [source for source in intake.sources if source not in merged]
+        """The first source sends the data; the others only what it lacked.
+
+        A node may gain records that it still holds from earlier. It announces them, since merging them again
+        changes nothing and so tells nobody. First enough sources must have stored the move's epoch, so that
+        a read which an announcement prompts cannot leave the new owners out.
+        """
+        me, reconciler, spans = self._membership.me.id, self._reconciler, intake.spans
+        if me not in self._membership.topology.ring.owners(spans[0][0]):
+            await self._with_enough_sources(
+                intake, lambda source, epoch: reconciler.size_at(source, spans, epoch)
+            )
+            await self._with_enough_sources(Intake((me,), 1, spans), lambda *_: self._announce(spans))
+        await self._with_enough_sources(
+            intake, lambda source, epoch: reconciler.pull(source, spans, epoch, self._throttle)
+        )
+
+    async def _with_enough_sources(self, intake: Intake, step: Step) -> None:
+        done: list[NodeId] = []
+        while len(done) < intake.needed:
+            sources = [source for source in intake.sources if source not in done]
             for source in sorted(sources, key=lambda source: not self._gossip.is_up(source)):
-                if len(merged) < intake.needed and await self._pull(source, intake.spans):
-                    merged.append(source)
-            if len(merged) < intake.needed:
+                if len(done) < intake.needed and await self._attempt(source, step):
+                    done.append(source)
+            if len(done) < intake.needed:
                 await asyncio.sleep(RETRY_S)
 
-    async def _pull(self, source: NodeId, spans: list[Span]) -> bool:
+    async def _announce(self, spans: list[Span]) -> None:
+        for span in spans:
+            start, end = map(cell_start, span)
+            while rows := first_batch(self._records.scan(start, end), ANNOUNCE_RECORDS, ANNOUNCE_BYTES):
+                self._records.announce(rows)
+                start = rows[-1][0] + b"\0"
+                await asyncio.sleep(ANNOUNCE_REST_S)
+
+    async def _attempt(self, source: NodeId, step: Step) -> bool:
+        """Whether the step has succeeded, and all that it wrote is synced."""
         topology, failures = self._membership.topology, self._state.failures
         try:
-            await self._reconciler.pull(source, spans, topology.epoch, self._throttle)
+            await step(source, topology.epoch)
             await synced(self._state, since=failures)
         except CallFailed as failure:
             if self._membership.topology is topology:

@@ -41,6 +41,7 @@ from kvstore.requests.watch.stream import Stream
 from kvstore.requests.writes import Storer, Writer
 from kvstore.storage.damage import Damage
 from kvstore.storage.hints import Hints
+from kvstore.storage.records import Records
 from kvstore.storage.store import Store
 
 
@@ -364,6 +365,10 @@ def count_a_lost_log_again(patch):
 
 def count_on_successors_that_never_came(patch):
     patch.setattr(Losses, "_lacks_successors", lambda self: False)
+
+
+def take_over_an_old_copy_in_silence(patch):
+    patch.setattr(Records, "announce", lambda self, rows: None)
 
 
 def resume_past_a_purge_by_former_owners(patch):

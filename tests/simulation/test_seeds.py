@@ -108,6 +108,11 @@ PLANTED = {
         WATCHED | {"tombstone_grace_s": 86_400},
         "gap",
     ),
+    planted.take_over_an_old_copy_in_silence: (
+        ["successor_with_an_old_copy"],
+        WATCHED | {"tombstone_grace_s": 86_400},
+        "gap",
+    ),
     planted.resume_past_a_purge_by_former_owners: (
         ["delete_purged_by_former_owners"],
         WATCHED | PURGING,

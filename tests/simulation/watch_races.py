@@ -16,6 +16,7 @@ WATCH_RACES = [
     "logs_out_of_reach",
     "logs_trimmed_in_turn",
     "logs_gone_with_their_owners",
+    "successor_with_an_old_copy",
     "resume_into_a_running_batch",
     "delete_purged_by_former_owners",
     "expiry_beside_a_wrong_clock",
@@ -78,14 +79,9 @@ class WatchRaces:
 
     async def logs_trimmed_in_turn(self, key, *owners):
         """Each owner drops its entry of a write unread. The other two logs are then read to their end."""
-
-        async def trim(node):
-            node.records.changes.trim(asyncio.get_running_loop().time(), retention_s=-1)
-
         with self._scripted():
             async for holder, via in self._spread_slowly(key, *owners):
-                self._watcher.had_a_log_trimmed = True
-                await holder.call(trim)
+                await self._trim_log(holder)
                 await self._watcher.visit(via, 0.2)
 
     async def logs_gone_with_their_owners(self, key, first, *others):
@@ -99,6 +95,40 @@ class WatchRaces:
             for other in others:
                 self._faults.inflict("leave", other)
             await asyncio.sleep(4)
+
+    async def successor_with_an_old_copy(self, key, relieved, *_):
+        """A failed write is on a joiner and on the owner that it relieves. The watcher passes both entries.
+
+        That owner then takes the key back from one that leaves, and the third owner drops its entry unread.
+        """
+        if self._watcher.had_a_log_trimmed:  # A second lost log would end the watch, and so hide a gap.
+            return
+        with self._scripted():
+            await self._watcher.visit(relieved, 0.1)
+            if not (joiner := self._faults._new_machine(relieved.settings.zone, 1 << 20, weight=3)):
+                return
+            self._network.mute(joiner, b"move_done")
+            if not await self._soon(lambda: joiner.ready and joiner.topology.move):
+                return
+            if not (key := self._key_that_moves(key, relieved, joiner)):
+                return
+            others = [owner for owner in self._world.owners(key) if owner is not relieved]
+            if len(others) != 2:
+                return
+            stayer, leaver = others
+            self._faults.intercept(lambda _, __, frame: 30 * (b"store" in frame and key.encode() in frame))
+            for holder in (relieved, joiner):
+                self._network.mute(holder, b"root", b"deliver", b"absorb", b"read_synced", b"read_each")
+            self._faults.errand(self._write(relieved, self._history.put(key)))
+            await asyncio.sleep(0.1)
+            await self._pass_on(key, relieved, joiner)
+            self._network.muted.discard((joiner.address, b"move_done"))
+            await self._soon(lambda: stayer.ready and not stayer.topology.move)
+            await self._watcher.visit(stayer, 0.5)
+            self._faults._command("leave", leaver.name, force=True)
+            await self._soon(lambda: stayer.ready and stayer.topology.draining)
+            await self._pass_on(key, joiner, stayer)
+            await self._trim_log(stayer)
 
     async def resume_into_a_running_batch(self, key, slow, one, other):
         """A node's feed has read a key, but waits for another. A watcher that has seen more resumes there."""
@@ -154,6 +184,29 @@ class WatchRaces:
     def _new_key(self, key):
         self._load.keys.append(key)
         return key
+
+    def _key_that_moves(self, prefix, giver, taker):
+        old, new = taker.topology.rings
+        for key in (f"{prefix}/{index}" for index in range(20)):
+            cell = cell_at(position_of(key.encode()))
+            if giver.ready and set(old.owners(cell)) ^ set(new.owners(cell)) == {giver.id, taker.id}:
+                return self._new_key(key)
+        return None
+
+    async def _soon(self, condition):
+        """Whether it came true in time. Other faults may keep it from that."""
+        for _ in range(150):
+            if condition():
+                return True
+            await asyncio.sleep(0.02)
+        return False
+
+    async def _trim_log(self, machine):
+        async def trim(node):
+            node.records.changes.trim(asyncio.get_running_loop().time(), retention_s=-1)
+
+        self._watcher.had_a_log_trimmed = True
+        await machine.call(trim)
 
     async def _spread_slowly(self, key, first, second, third):
         """Yields each owner as it gets a write, and another one."""
