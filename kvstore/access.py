@@ -50,9 +50,19 @@ def _fingerprint(credential: str) -> bytes:
 
 
 class Access:
-    def __init__(self, *, on_loopback: bool, hosts: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        on_loopback: bool,
+        hosts: Sequence[str] = (),
+        own_host: str = "",
+        allows_anonymous: bool = False,
+    ) -> None:
         self._on_loopback = on_loopback
         self.hosts = hosts  # If there are any, requests must name one of them.
+        self.own_host = own_host  # That of the advertised address.
+        # For one who reaches a node on loopback from elsewhere, as through a proxy, and has no credential.
+        self.outsider = Grant([(Role.WRITE if allows_anonymous else Role.NONE, b"")])
         self._log_limit = LogLimit(REFUSALS_PER_S)
         self.generation = 0
         self._grants: dict[bytes, Grant] = {}

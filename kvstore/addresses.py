@@ -29,6 +29,10 @@ def is_loopback(address: str) -> bool:
     return ip.is_loopback if ip else address.partition(":")[0] == "localhost"
 
 
+def is_ip_address(address: str) -> bool:
+    return _ip_of(address) is not None
+
+
 def is_wildcard(address: str) -> bool:
     ip = _ip_of(address)
     return bool(ip and ip.is_unspecified)

@@ -41,11 +41,14 @@ class Guard:
             self._reload_error = None
             # Each watcher resumes with its token, if that still holds.
             self._node.service.watches.feed.channels.cut_all()
-            log.info(
-                "reloaded %d secret(s), %d token(s) and any certificates",
-                len(self._now.secrets),
-                len(self._now.tokens),
-            )
+            self._node.tasks.spawn(self._report_reload(self._now))
+
+    async def _report_reload(self, loaded: Credentials) -> None:
+        """The line tells the operator that the next round of a rotation may begin."""
+        await self._network.wait_replaced()
+        log.info(
+            "reloaded %d secret(s), %d token(s) and any certificates", len(loaded.secrets), len(loaded.tokens)
+        )
 
     def examine(self, report: Report, vitals: Vitals) -> None:
         report.settings |= self._now.digests

@@ -107,7 +107,10 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         env = Environment(time.time, uptime_s, Random(), network, asyncio.to_thread, network.resolve)
         node = Node(replace(settings, address=advertise), disk, DirectoryOrigin(directory), env)
         access = Access(
-            on_loopback=is_loopback(listen), hosts=server.hosts and (*server.hosts, host_of(advertise))
+            on_loopback=is_loopback(listen),
+            hosts=server.hosts and (*server.hosts, host_of(advertise)),
+            own_host=host_of(advertise),
+            allows_anonymous=server.allow_anonymous,
         )
         load = Load()
         router = Router(node, access, load, Metrics(node, disk, load), env.offload)

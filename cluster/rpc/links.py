@@ -61,6 +61,19 @@ class _Link:
         self.backlog_bytes = 0
         self.has_frames = asyncio.Event()
         self.stream: FrameStream | None = None
+        self.secret: bytes | None = None  # The one that the peer has proved.
+        self.former: _Link | None = None  # The link that this one replaces, which serves until it is open.
+        self.is_tried = asyncio.Event()
+
+    def end_attempt(self) -> None:
+        """The handshake has succeeded or failed. Either way, the former link gets no more frames."""
+        if self.former:
+            self.former.retire()
+        self.former = None
+        self.is_tried.set()
+
+    def retire(self) -> None:
+        asyncio.get_running_loop().call_later(LINGER_S, self.task.cancel)
 
 
 class WebSocketNetwork:
@@ -88,13 +101,25 @@ class WebSocketNetwork:
         self._secrets = [secret.encode() for secret in cluster_secrets]
         self._tls = tls
         for request, secret in self._incoming.values():
-            if request.transport and not (secret in self._secrets if secret else self._is_open_to_all):
+            if request.transport and not self._accepts(secret):
                 request.transport.abort()
         replaced, self._links = self._links, {}
         for (address, bulk), link in replaced.items():
-            asyncio.get_running_loop().call_later(LINGER_S, link.task.cancel)
-            while link.frames:
-                self.send(address, bulk, link.frames.popleft())
+            new = self._open(address, bulk)
+            new.frames, link.frames = link.frames, new.frames
+            new.backlog_bytes = sum(map(len, new.frames))
+            new.has_frames.set()
+            serving = link.former or link
+            if serving.stream and self._accepts(serving.secret):
+                new.former, link.former = serving, None
+            if link is not new.former:
+                link.end_attempt()
+                link.retire()
+
+    async def wait_replaced(self) -> None:
+        """Until no link from before the last `use` gets frames. The handshake's time-outs bound it."""
+        for link in [link for link in self._links.values() if link.former]:
+            await link.is_tried.wait()
 
     async def resolve(self, addresses: Sequence[str]) -> dict[str, list[list[str]]]:
         """For each address, an endpoint for every IP address of its host, in one list for each IP version."""
@@ -117,9 +142,13 @@ class WebSocketNetwork:
         ]
         return list(filter(None, families))
 
-    @property
-    def _is_open_to_all(self) -> bool:
-        return not self._secrets or self.allows_open_peers
+    def _accepts(self, secret: bytes | None) -> bool:
+        return secret in self._secrets if secret else not self._secrets or self.allows_open_peers
+
+    def _open(self, address: str, bulk: bool) -> _Link:
+        link = self._links[address, bulk] = _Link()
+        link.task = self._tasks.spawn(self._run_link(address, bulk, link))
+        return link
 
     def attach(self, receive: Callable[[bytes], None], lost: Callable[[str, str], None]) -> None:
         self._receive, self._lost = receive, lost
@@ -129,8 +158,9 @@ class WebSocketNetwork:
         if link is None:
             if self._closed or len(self._links) >= LINKS_MAX:
                 return False
-            link = self._links[address, bulk] = _Link()
-            link.task = self._tasks.spawn(self._run_link(address, bulk, link))
+            link = self._open(address, bulk)
+        if link.former and link.former.stream:
+            link = link.former
         if (link.stream or link).backlog_bytes > BACKLOG_BYTES:
             return False
         if link.stream:
@@ -241,6 +271,7 @@ class WebSocketNetwork:
             cause = "its name cannot be resolved"
         except (aiohttp.ClientError, OSError, ValueError) as error:
             cause = "no connection" if isinstance(error, OSError) else type(error).__name__
+        link.end_attempt()
         if self._links.get((address, bulk)) is not link:  # It has been replaced.
             return
         link.frames.clear()
@@ -277,9 +308,11 @@ class WebSocketNetwork:
         try:
             proof = (await socket.receive(CONNECT_TIMEOUT_S)).data
             is_open = not headers or (self.allows_open_peers and proof == "")
-            if not (is_open or self._secret_behind("server", headers[CHALLENGE], proof)):
+            link.secret = None if is_open else self._secret_behind("server", headers[CHALLENGE], proof)
+            if not (is_open or link.secret):
                 raise PermissionError("it did not prove the cluster secret")
             self.refusals.pop(address, None)
+            link.end_attempt()
             if socket.protocol != STREAM_PROTOCOL:
                 await self._run_socket(socket, link)
             elif (transport := _transport.get()) and not transport.is_closing():

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -164,8 +162,6 @@ def node(
     log_level: Annotated[LogLevel, flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
 ) -> None:
     """Run one node."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server takes the signal over.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from kvstore import server
     from kvstore.credentials import Sources
     from kvstore.settings import Settings, SettingsError

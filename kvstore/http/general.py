@@ -11,8 +11,8 @@ from aiohttp import StreamReader, web
 
 from cluster.rpc import links
 from kvstore.http import exchange
-from kvstore.http.access import FORWARDING
 from kvstore.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
+from kvstore.http.headers import FORWARDING
 from kvstore.http.router import Router
 from kvstore.model.grants import Role
 from kvstore.model.problems import BadRequest

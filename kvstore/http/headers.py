@@ -9,12 +9,14 @@ from kvstore.model import attempts
 from kvstore.model.problems import BadRequest, NotImplementedYet
 
 _SINGLE = ("authorization", "content-type", "host", "kv-context", "kv-expires", "origin")
+FORWARDING = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
 class Headers(msgspec.Struct, gc=False):
     host: str
     origin: str | None
     is_same_origin: bool  # By the browser's own word, which holds also where a proxy has changed Host.
+    is_forwarded: bool  # By a proxy, for a client that may be anywhere.
     authorization: str
     context: str | None
     content_type: str
@@ -47,6 +49,7 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         host=found.get("host", ""),
         origin=found.get("origin"),
         is_same_origin=found.get("sec-fetch-site") == "same-origin",
+        is_forwarded=not found.keys().isdisjoint(FORWARDING),
         authorization=found.get("authorization", ""),
         context=found.get("kv-context"),
         content_type=found.get("content-type", ""),

@@ -161,6 +161,10 @@ def test_a_site_that_points_its_name_at_an_open_node_is_refused(cluster):
     rebound = {"Host": "other.example", "Origin": "http://other.example"}
     assert problem(cluster[0].http.put("/v1/kv/access/rebound", headers=rebound)) == (403, "forbidden")
     assert cluster[0].http.get("/v1/kv/access/rebound").status_code == 404
+    # A browser sends no Origin with a GET to the same site.
+    hosts = ["other.example", "other.example.:7001", "localhost:7001", "kv.localhost", "10.0.0.1:7001"]
+    answers = [cluster[0].http.get("/v1/kv/access/rebound", headers={"Host": host}) for host in hosts]
+    assert [answer.status_code for answer in answers] == [403, 403, 404, 404, 404]
 
 
 def test_a_client_without_trust_or_tls_gets_nothing_through(guarded, client):

@@ -25,6 +25,19 @@ def anonymous(tmp_path_factory):
         yield nodes
 
 
+@pytest.mark.parametrize("host", ["kvstore.example.com", "localhost"])
+def test_nodes_without_tokens_refuse_the_clients_of_a_proxy(cluster, anonymous, tmp_path, host):
+    requests = [
+        ("GET", "/readyz"),
+        ("PUT", "/v1/kv/outside"),
+        ("GET", "/v1/keys"),
+        ("POST", "/v1/admin/repair"),
+    ]
+    for nodes, statuses in (cluster, [200, 403, 403, 403]), (anonymous, [200, 204, 200, 403]):
+        with nginx(tmp_path, [node.address for node in nodes]) as http:
+            assert [http.request(*it, headers={"Host": host}).status_code for it in requests] == statuses
+
+
 def test_with_every_node_down_the_answer_says_so(tmp_path):
     with nginx(tmp_path, [f"127.0.0.1:{free_port()}" for _ in range(3)]) as http:
         answers = [http.request(method, "/v1/kv/k") for method in ("POST", "PUT", "GET", "DELETE")]

@@ -104,4 +104,5 @@ async def test_a_rotation_in_three_rounds_loses_no_frame(pair):
             sender.send(address, False, b"before")
             network.use(secrets, None)
             sender.send(address, False, b"after")
+            await network.wait_replaced()
             assert {await asyncio.wait_for(events.get(), 10) for _ in range(2)} == {b"before", b"after"}
