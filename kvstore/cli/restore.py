@@ -23,8 +23,9 @@ from kvstore.cli.connection import Connection, connected
 from kvstore.cli.export_file import BadLine, Header, Line, Unreadable
 from kvstore.cli.output import AsJson, Meter, printable, report, say
 from kvstore.cli.parsing import Exit, fail
-from kvstore.client import Client, Error
+from kvstore.client import Client, Error, Rejected
 from kvstore.client.batches import BYTES_MAX, OPERATIONS_MAX
+from kvstore.client.models import Source
 
 TABLE_SUFFIXES = {".csv", ".tsv"}
 # Files that are mistaken for a table or an export, by their first bytes.
@@ -84,6 +85,8 @@ def import_(
                 else source.count()
             )
             with connection.client(retry_for_s=retry_for) as client, Meter("importing") as meter:
+                if source.header:
+                    _raise_fences(client, source.header)
                 for batch in _batches(source.lines()):
                     counts.update(_store(client, batch, overwrite, source))
                     meter.show(counts.total() / total if total else None, f"{counts.total():,} keys")
@@ -206,6 +209,17 @@ def _check_format(stored: IO[bytes], name: str) -> None:
     for magic, what in OTHER_FORMATS.items():
         if start.startswith(magic):
             fail(printable(f"{name} is {what}"))
+
+
+def _raise_fences(client: Client, header: Header) -> None:
+    try:
+        client.import_page([], source=Source(header.cluster_id or "", header.epoch))
+    except Rejected as error:
+        if "unknown field `source`" not in str(error):
+            raise
+        say(
+            "this node's release cannot raise the fences of locks; import again once it is upgraded", err=True
+        )
 
 
 def _report_check(source: _Source, total: int, as_json: bool) -> None:

@@ -111,9 +111,17 @@ class Event(msgspec.Struct, frozen=True):
         return max(self.siblings, key=lambda it: it.written_at or 0).value if self.siblings else None
 
 
+class Source(msgspec.Struct, frozen=True):
+    """The cluster that records were exported from, and its epoch at that time."""
+
+    cluster_id: str = ""
+    epoch: int = 0
+
+
 class RecordPage(msgspec.Struct, frozen=True):
     records: list[Record]
     cursor: str | None
+    source: Source | None = None
 
 
 class ImportCounts(msgspec.Struct, frozen=True):

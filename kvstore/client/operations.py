@@ -24,6 +24,7 @@ from kvstore.client.models import (
     Record,
     RecordPage,
     Sibling,
+    Source,
     Ttl,
     Written,
 )
@@ -288,9 +289,15 @@ class Operations:
         """As `keys_page`, with every sibling of each key."""
         return self._fetch(_page_request("/v1/export", prefix, cursor, limit), RecordPage)
 
-    def import_page(self, records: Sequence[Record], *, overwrite: bool = False) -> Steps[ImportCounts]:
-        """Store up to 1,000 exported records. Keys that exist are left alone unless `overwrite` is set."""
-        request = _post("/v1/import", {"records": records, "overwrite": overwrite})
+    def import_page(
+        self, records: Sequence[Record], *, overwrite: bool = False, source: Source | None = None
+    ) -> Steps[ImportCounts]:
+        """Store up to 1,000 exported records. Keys that exist are left alone unless `overwrite` is set.
+
+        With the `source` of their page, this cluster's fences rise above those of that one.
+        """
+        body = {"records": records, "overwrite": overwrite} | ({"source": source} if source else {})
+        request = _post("/v1/import", body)
         return self._fetch(request._replace(writes=True), ImportCounts)
 
     def status(self) -> Steps[dict[str, Any]]:

@@ -9,6 +9,7 @@ from kvstore.http.params import needs_context
 from kvstore.http.results import item_of, quorum_met, why_refused
 from kvstore.model.atomic import Effect
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
+from kvstore.model.outlines import Outline
 from kvstore.model.problems import Forbidden, Overloaded, Problem
 from kvstore.model.tags import etag, is_current
 from kvstore.requests.batches import BatchRun, Defaults, Op, Outcome
@@ -17,6 +18,8 @@ from kvstore.requests.writes import Written
 from kvstore.stats import Stats
 
 OPERATION_BYTES = 1 << 10  # About what one takes in memory while it runs, besides its value.
+
+_OUTLINE = Outline(ops=BATCH_OPERATIONS_MAX)
 
 
 class Batch(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,8 +42,8 @@ class BatchRoute:
             exchange.headers.attempt,
         )
         run = BatchRun(self._service, exchange.grant, defaults)
-        ops = (await exchange.parsed_body(Batch, BATCH_BYTES_MAX, "the batch")).ops
-        size, count = exchange.held_bytes, min(len(ops), BATCH_OPERATIONS_MAX)
+        ops = (await exchange.parsed_body(Batch, BATCH_BYTES_MAX, "the batch", _OUTLINE)).ops
+        size, count = exchange.held_bytes, len(ops)
         async with self._service.admission.large.turn(count, size):
             exchange.hold(count * OPERATION_BYTES)
             results = {

@@ -5,20 +5,30 @@ from kvstore.http.batch import OPERATION_BYTES
 from kvstore.http.exchange import Exchange
 from kvstore.http.params import is_true
 from kvstore.http.results import described, item_of
-from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, SIBLING_BYTES_FACTOR
+from kvstore.model.limits import (
+    BATCH_BYTES_MAX,
+    BATCH_OPERATIONS_MAX,
+    IMPORTED_SIBLINGS_MAX,
+    PARTITIONS_ALLOWED_FOR,
+    SIBLING_BYTES_FACTOR,
+)
+from kvstore.model.outlines import Outline
 from kvstore.model.problems import BadRequest
-from kvstore.requests.imports import PARTITIONS_ALLOWED_FOR, Import, run_import
+from kvstore.requests.fences import Fences
+from kvstore.requests.imports import Import, run_import
 from kvstore.requests.listing.pages import KeyPage, Listing
 from kvstore.requests.service import Service
 from kvstore.stats import Stats
 
 PAGE_DEFAULT = 1000
 _RANGE_PARAMETERS = ("prefix", "start", "end", "limit", "cursor")
+_IMPORT_OUTLINE = Outline(records=BATCH_OPERATIONS_MAX, siblings=IMPORTED_SIBLINGS_MAX)
 
 
 class BulkRoutes:
-    def __init__(self, service: Service, stats: Stats) -> None:
+    def __init__(self, service: Service, fences: Fences, stats: Stats) -> None:
         self._service = service
+        self._fences = fences
         self._stats = stats
 
     async def keys(self, exchange: Exchange) -> Answer:
@@ -53,16 +63,18 @@ class BulkRoutes:
         records = [
             {"key": key.decode(), "siblings": list(map(described, its.versions))} for key, its in items
         ]
-        return answer({"records": records, "cursor": cursor})
+        return answer({"records": records, "cursor": cursor, "source": self._fences.source()})
 
     async def import_(self, exchange: Exchange) -> Answer:
         exchange.query()
         largest = self._service.value_bytes_max * SIBLING_BYTES_FACTOR * PARTITIONS_ALLOWED_FOR
-        request = await exchange.parsed_body(Import, max(BATCH_BYTES_MAX, largest * 4 // 3), "the import")
-        size, count = exchange.held_bytes, min(len(request.records), BATCH_OPERATIONS_MAX)
+        limit = max(BATCH_BYTES_MAX, largest * 4 // 3)
+        request = await exchange.parsed_body(Import, limit, "the import", _IMPORT_OUTLINE)
+        size, count = exchange.held_bytes, len(request.records)
         async with self._service.admission.large.turn(count, size):
             exchange.hold(count * OPERATION_BYTES)
-            return answer(await run_import(self._service, exchange.grant, request, exchange.headers.attempt))
+            attempt = exchange.headers.attempt
+            return answer(await run_import(self._service, self._fences, exchange.grant, request, attempt))
 
     async def _page(self, exchange: Exchange, listing: Listing, query: dict[str, str]) -> KeyPage:
         cursor, limit = query.get("cursor", ""), query.get("limit") or PAGE_DEFAULT

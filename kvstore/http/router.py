@@ -31,6 +31,7 @@ from kvstore.http.watch import WatchRoutes
 from kvstore.model.grants import Role
 from kvstore.model.problems import Forbidden, MethodNotAllowed, NoRoute, NotReady, Problem, Unauthorized
 from kvstore.node import Node
+from kvstore.requests.fences import Fences
 from kvstore.requests.fetch_budget import FetchBudget
 from kvstore.requests.load import Load
 
@@ -53,7 +54,8 @@ class Router:
         self._mesh, self._latency, service = node.mesh, node.latency, node.service
         self.access, self.admission, self.load = access, service.admission, load
         self.keys = keys = kv.KeyRoutes(service, node.stats)
-        bulk, views = BulkRoutes(service, node.stats), ViewRoutes(node, offload)
+        bulk = BulkRoutes(service, Fences(node.mesh, node.agreement), node.stats)
+        views = ViewRoutes(node, offload)
         write = Endpoint(keys.write, Role.WRITE, guards=OF_A_WRITE)
         new_budget = partial(FetchBudget, node.settings.request_timeout_s)
         self.key_budget = new_budget()

@@ -1,5 +1,7 @@
 """Stores exported records, with their siblings and their times."""
 
+from collections import deque
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -7,13 +9,15 @@ import msgspec
 
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant, Role
-from kvstore.model.limits import BATCH_OPERATIONS_MAX, SIBLINGS_MAX
 from kvstore.model.problems import BadRequest, Problem, TooLarge
 from kvstore.model.versions import Clock, Version
+from kvstore.requests.fences import Fences, Source
 from kvstore.requests.quorum import STRICT
+from kvstore.requests.reads import Allowance
 from kvstore.requests.service import Service
 
-PARTITIONS_ALLOWED_FOR = 4  # Each side of a partition can fill a key, and an export keeps the union.
+BYTES_AT_ONCE = 4 << 20  # Writes that start together share one time-out, and the room on the links.
+LOCK_PREFIX = "locks/"
 EXISTENCE_CHECKS_AT_ONCE = 100
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -30,14 +34,13 @@ class Sibling(msgspec.Struct, forbid_unknown_fields=True):
 
 class Imported(msgspec.Struct, forbid_unknown_fields=True):
     key: str
-    siblings: Annotated[
-        list[Sibling], msgspec.Meta(min_length=1, max_length=SIBLINGS_MAX * PARTITIONS_ALLOWED_FOR)
-    ]
+    siblings: Annotated[list[Sibling], msgspec.Meta(min_length=1)]
 
 
 class Import(msgspec.Struct, forbid_unknown_fields=True):
     records: list[Imported]
     overwrite: bool = False
+    source: Source | None = None
 
 
 class Counts(msgspec.Struct):
@@ -47,17 +50,43 @@ class Counts(msgspec.Struct):
 
 
 async def run_import(
-    service: Service, grant: Grant, request: Import, attempt: ClientAttempt | None = None
+    service: Service, fences: Fences, grant: Grant, request: Import, attempt: ClientAttempt | None = None
 ) -> Counts:
     """A record that is refused fails the request, with its `index`, before anything is written."""
-    if len(request.records) > BATCH_OPERATIONS_MAX:
-        raise TooLarge(f"send at most {BATCH_OPERATIONS_MAX} records at a time")
+    service.check_ready()
     records = _checked(service, grant, request.records)
+    if request.source or any(map(_was_exported, request.records)):
+        await fences.raise_above(request.source or Source(), grant)
     keys = [key for key, versions in records.items() if versions]
     seen = dict.fromkeys(keys) if request.overwrite else await _absent(service, grant, keys)
-    for write in [service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in seen]:
-        await write.result()
+    for part in _parts({key: records[key] for key in seen}):
+        for write in [service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in part]:
+            await write.result()
     return Counts(imported=len(seen), skipped=len(keys) - len(seen), expired=len(records) - len(keys))
+
+
+def _parts(records: dict[str, list[Version]]) -> Iterator[list[str]]:
+    part: list[str] = []
+    part_bytes = 0
+    for key, versions in records.items():
+        size = sum(len(version.value) for version in versions)
+        if part and part_bytes + size > BYTES_AT_ONCE:
+            yield part
+            part, part_bytes = [], 0
+        part.append(key)
+        part_bytes += size
+    yield part
+
+
+def _was_exported(record: Imported) -> bool:
+    """An export says when each value was written, and a table does not."""
+    return any(sibling.written_at for sibling in record.siblings)
+
+
+def _is_lock(record: Imported) -> bool:
+    """Its holder belongs to the time of the export, and would never release this copy."""
+    has_deadline = all(sibling.expires_at for sibling in record.siblings)
+    return record.key.startswith(LOCK_PREFIX) and has_deadline and _was_exported(record)
 
 
 def _checked(service: Service, grant: Grant, records: list[Imported]) -> dict[str, list[Version]]:
@@ -68,7 +97,8 @@ def _checked(service: Service, grant: Grant, records: list[Imported]) -> dict[st
             if record.key in checked:
                 raise BadRequest("the key appears twice")
             versions = [_version(service, sibling) for sibling in record.siblings]
-            checked[record.key] = [version for version in versions if not service.has_expired(version)]
+            live = [version for version in versions if not service.has_expired(version)]
+            checked[record.key] = [] if _is_lock(record) else live
         except Problem as problem:
             problem.facts["index"] = index
             raise
@@ -84,10 +114,18 @@ def _version(service: Service, sibling: Sibling) -> Version:
 async def _absent(service: Service, grant: Grant, keys: list[str]) -> dict[str, Clock | None]:
     """Each with its context, so that a client's write in the meantime survives the import."""
     absent: dict[str, Clock | None] = {}
-    for first in range(0, len(keys), EXISTENCE_CHECKS_AT_ONCE):
-        part = keys[first : first + EXISTENCE_CHECKS_AT_ONCE]
-        for key, read in [(key, service.get(grant, key, STRICT)) for key in part]:
-            reading = await read.result()
+    unread = deque(keys)
+    while unread:
+        part = [unread.popleft() for _ in range(min(len(unread), EXISTENCE_CHECKS_AT_ONCE))]
+        allowance = Allowance(BYTES_AT_ONCE)
+        # The first has no limit, so that each turn gets further.
+        reads = [service.get(grant, key, STRICT, allowance if at else None) for at, key in enumerate(part)]
+        for key, read in zip(part, reads, strict=True):
+            try:
+                reading = await read.result()
+            except TooLarge:
+                unread.append(key)
+                continue
             if not reading.versions:
                 absent[key] = reading.clock
     return absent
