@@ -52,11 +52,11 @@ groups:
           summary: "{{ $labels.instance }} takes no writes; its log says why"
 
       - alert: KvstoreDiskFilling
-        expr: kvstore_disk_free_bytes < kvstore_disk_used_bytes / 2
+        expr: kvstore_disk_free_bytes < kvstore_disk_used_bytes / 2 or kvstore_disk_free_bytes < 1.5 * kvstore_disk_reserve_bytes
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has less free space than half of its database"
+          summary: "{{ $labels.instance }} has less free space than half of its database, or is close to its reserve"
 
       - alert: KvstoreDamageFound
         expr: increase(kvstore_damage_found_total[1h]) > 0 or kvstore_mending == 1

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kvstore.storage.disk import Room
 from tests.simulation.disk import SYNC_S
 from tests.simulation.world import scenario
 from tests.support.processes import Cluster, kvstore, repeating, wait_until
@@ -64,6 +65,7 @@ CASES = {
     "slow_member": (slow_link, lambda world, _: setattr(world.network, "intercept", None)),
     "slow_disk": (setting("disk", "sync_s", 0.7), setting("disk", "sync_s", SYNC_S)),
     "disk_failing": (setting("disk", "full", True), setting("disk", "full", False)),
+    "disk_full": (setting("disk", "room_left", Room.IN_RESERVE), setting("disk", "room_left", Room.ENOUGH)),
     "damage": (lambda world, machine: machine.disk.spoil(b"r", b"s"), lambda *_: None),
     "clock_apart": (setting(None, "clock_offset_s", 90), setting(None, "clock_offset_s", 0)),
     "settings_differ": (restarted(request_timeout_s=3), restarted(request_timeout_s=2)),
