@@ -64,10 +64,10 @@ from kvstore.storage import changelog
 from kvstore.storage.damage import Damage
 from kvstore.storage.disk import Disk
 from kvstore.storage.hints import Hints
+from kvstore.storage.reclaiming import FREED_BYTES_MIN, ReclaimSchedule
 from kvstore.storage.records import Records
 from kvstore.storage.store import NO_ROOM, Store
 
-RECLAIM_AFTER_BYTES = 1 << 20
 FULL_LOG_SHARE = 1 / 16
 FULL_RETENTION_S = 10.0
 INDEX_REST_S = 0.005  # About as long as a step takes.
@@ -158,6 +158,7 @@ class Node:
         self._rollback = RollbackRecovery(
             mesh, continuity, agreement, acceptor, records, store, timeout_s, stats
         )
+        self._reclaiming = ReclaimSchedule()
         self._scrubber = Scrubber(peers, store, stats, tasks, settings.scrub_interval_s)
 
         self.observer = Observer(mesh, env, self._report, self._rate)
@@ -223,14 +224,14 @@ class Node:
     def _change_retention_s(self) -> float:
         """No delete shrinks the log, so it gives way if it helps to fill the disk."""
         log_bytes = self.records.changes.size_bytes
-        if self.store.is_full() and log_bytes > max(RECLAIM_AFTER_BYTES, self.live_bytes() * FULL_LOG_SHARE):
+        if self.store.is_full() and log_bytes > max(FREED_BYTES_MIN, self.live_bytes() * FULL_LOG_SHARE):
             return min(FULL_RETENTION_S, self.settings.change_retention_s)
         return self.settings.change_retention_s
 
     async def _keep_house(self) -> None:
         self._traffic.end_window(self._loop.time())
-        if self.records.freed_bytes >= RECLAIM_AFTER_BYTES:
-            self.records.freed_bytes = 0
+        freed_bytes, self.records.freed_bytes = self.records.freed_bytes, 0
+        if self._reclaiming.is_due(freed_bytes, is_urgent=self.store.is_full()):
             self.store.reclaim()
 
     def _report(self) -> Report:

@@ -12,11 +12,12 @@ class ReclaimSchedule:
     def __init__(self) -> None:
         self._freed_bytes = self._peak_bytes = 0
 
-    def is_due(self, freed_bytes: int) -> bool:
+    def is_due(self, freed_bytes: int, *, is_urgent: bool = False) -> bool:
         """Call this at even intervals, with the bytes that were freed since the last call."""
         self._freed_bytes += freed_bytes
         self._peak_bytes = max(self._peak_bytes, freed_bytes)
-        if self._freed_bytes < FREED_BYTES_MIN or freed_bytes > self._peak_bytes * QUIET_SHARE:
+        is_quiet = freed_bytes <= self._peak_bytes * QUIET_SHARE
+        if self._freed_bytes < FREED_BYTES_MIN or not (is_quiet or is_urgent):
             return False
         self._freed_bytes = self._peak_bytes = 0
         return True

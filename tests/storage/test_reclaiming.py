@@ -21,3 +21,7 @@ def test_a_trickle_does_not_put_off_what_a_burst_has_freed():
 
 def test_little_is_not_worth_a_rewrite_until_it_adds_up():
     assert due_at([MIB // 2, 0, 0, MIB // 2, 0]) == [4]
+
+
+def test_a_full_disk_does_not_wait_for_the_deletes_to_end():
+    assert ReclaimSchedule().is_due(MIB, is_urgent=True)
