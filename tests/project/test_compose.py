@@ -147,3 +147,8 @@ def test_nothing_is_lost_through_faults_ring_changes_and_a_restart(project):
 def test_the_nodes_speak_memcached(project):
     with Wire(project.memcached_ports["n2"]) as wire:
         assert wire.text(b"set k 0 5 1\r\nv\r\nmg k v\r\n") == b"STORED\r\nVA 1\r\nv\r\n"
+
+
+def test_a_pipe_imports_inside_a_container(project):
+    command = "printf 'key,value\\npiped,1\\n' | kvstore import - --format csv"
+    assert "imported 1 key(s)" in project.compose("exec", "-T", "n1", "sh", "-c", command)
