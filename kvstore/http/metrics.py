@@ -96,6 +96,7 @@ class Metrics(Collector):
             ("read_repairs", "Records sent to stale owners by reads.", stats.read_repairs),
             ("anti_entropy_records", "Records fetched by anti-entropy.", stats.anti_entropy_records),
             ("slow_requests", "Requests that took longer than --slow-request.", stats.slow_requests),
+            ("rollbacks_found", "Times that its data directory was from the past.", stats.rollbacks_found),
             ("pages", "Pages of keys that were listed, exported or deleted.", stats.pages),
             ("watch_events", "Events sent to watchers.", stats.watch_events),
             (

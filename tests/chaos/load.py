@@ -32,9 +32,10 @@ class Load:
         urls,
         *,
         seed=0,
-        quorums=("strict", "sloppy"),
+        quorums=(None, "sloppy"),
         ask_if_ready=False,
         atomic=False,
+        atomic_quorum=None,
         memcached_port=None,
     ):
         """With `ask_if_ready`, clients act as a load balancer does, and pass over a node that is not.
@@ -52,7 +53,7 @@ class Load:
         self.slowest_s = 0.0
         self._urls = list(urls)
         self._rng = Random(seed)
-        self._quorums = quorums
+        self._quorums, self._atomic_quorum = quorums, atomic_quorum
         self._ask_if_ready = ask_if_ready
         self._pending = Counter()
         self._uses = Counter()
@@ -100,7 +101,7 @@ class Load:
                 await perform_memcached(self._memcached_port(url), self.atomic_history, call, request)
                 self.memcached_calls += 1
             else:
-                await perform_atomic(self._http, url, self.atomic_history, call, etag)
+                await perform_atomic(self._http, url, self.atomic_history, call, etag, self._atomic_quorum)
         except Failed:
             pass
         except Unexpected as error:

@@ -11,7 +11,7 @@ def freeze_zone(cluster, zone, frozen_s):
     """The load that the other zones served before the freeze, during it and after it."""
     frozen = [node for node in cluster if node.zone == zone]
     others = [node for node in cluster if node.zone != zone]
-    with Load([node.url for node in others], quorums=["sloppy"]) as load:
+    with Load([node.url for node in others], quorums=[None]) as load:
         load.wait_for_answers(50)
         for node in frozen:
             node.freeze()

@@ -1,5 +1,6 @@
 """Five or six nodes, killed and frozen at random while the ring changes. The seed fixes every fault."""
 
+import shutil
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from random import Random
 
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
+from tests.chaos.settled import SettledWriters
 from tests.chaos.watcher import Watcher
 from tests.support.history import History
 from tests.support.linearizability import AtomicHistory
@@ -42,14 +44,22 @@ def run(cluster, seed, duration_s):
 
     load = Load([node.url for node in cluster], seed=seed, atomic=True, memcached_port=memcached_port)
     chaos = Chaos(cluster, load, Random(seed))
-    with Watcher(lambda: [node.url for node in chaos.members], load.history, seed) as watcher:
-        with load:
+
+    def urls():
+        return [node.url for node in chaos.members]
+
+    with Watcher(urls, load.history, seed) as watcher:
+        with load, SettledWriters(urls, seed) as writers:
             chaos.play(duration_s)
         cluster.wait_settled(chaos.members, SETTLE_S)
         gaps = watcher.gaps()
     print(f"the watcher got {watcher.events:,} events; {load.memcached_calls:,} calls were Memcached's")
-    assert watcher.events and load.memcached_calls
+    print(
+        f"{writers.calls:,} calls of the Python client returned; {writers.slow_calls} outlasted its time-out"
+    )
+    assert watcher.events and load.memcached_calls and writers.calls
     violations = audit(load, {node.name: node.url for node in chaos.members}) + gaps
+    violations += writers.violations()
     return Outcome(chaos.faults, load.history, load.atomic_history, len(load.failures), violations)
 
 
@@ -65,7 +75,7 @@ class Chaos:
         self._started = time.monotonic()
 
     def play(self, duration_s):
-        deck = [self._resize, self._resize, self._reweight, self._replace]
+        deck = [self._resize, self._resize, self._reweight, self._replace, self._roll_back]
         for change in self._rng.sample(deck, len(deck)):
             self._round(change)
         while time.monotonic() - self._started < duration_s:
@@ -74,7 +84,7 @@ class Chaos:
     def _round(self, change):
         if change:
             # Also drains the hints: a second disk lost before that could take the last copy of a write.
-            self._cluster.wait_settled(self.members, SETTLE_S)
+            self._wait_whole()
             change()
             self._load.steer([node.url for node in self.members + self._leavers])
         for _ in range(FAULTS_PER_ROUND):
@@ -83,7 +93,7 @@ class Chaos:
         while self._remedies:
             self._remedies.popitem()[1]()
         if change:
-            self._cluster.wait_settled(self.members, SETTLE_S)
+            self._wait_whole()
         while self._leavers:
             self._load.steer([node.url for node in self.members])
             self._leavers.pop().kill()
@@ -134,6 +144,24 @@ class Chaos:
         node.empty()
         node.join = [member.address for member in self.members]
         node.start()
+
+    def _roll_back(self):
+        """A node runs for a while, and is then started from a copy of its directory that was made before."""
+        node, copy = self._rng.choice(self.members), self._cluster.root / "copy"
+        self._note("roll back", node.name)
+        node.kill()
+        shutil.copytree(node.directory, copy)
+        node.start().wait_ready()
+        self._load.wait_for_answers(20)
+        self._cluster.wait_settled(self.members, SETTLE_S)
+        node.kill()
+        node.empty()
+        copy.rename(node.directory)
+        node.start()
+
+    def _wait_whole(self):
+        self._cluster.wait_settled(self.members, SETTLE_S)
+        wait_until(lambda: not any(node.member(node.name)["problem"] for node in self.members), SETTLE_S)
 
     def _command(self, command, **body):
         member = self._rng.choice(self.members)

@@ -48,11 +48,12 @@ def _failing(if_never_sent):
 
 
 async def perform(http, url, history, op, quorum):
-    """Send one operation, and record its outcome if that is known."""
+    """Send one operation, and record its outcome if that is known. A quorum of None is the default."""
     with _failing(if_never_sent=lambda: history.refused(op)):
         async with http.request(
             op.kind,
-            f"{url}/v1/kv/{op.key}?quorum={quorum}",
+            f"{url}/v1/kv/{op.key}",
+            params={"quorum": quorum} if quorum else {},
             data=op.value or None,
             headers={"KV-Context": op.based_on.context} if op.based_on else {},
         ) as answer:
@@ -63,13 +64,13 @@ async def perform(http, url, history, op, quorum):
     history.answered(op, strict=strict, context=answer.headers["KV-Context"], values=values)
 
 
-async def perform_atomic(http, url, history, call, etag=None):
+async def perform_atomic(http, url, history, call, etag=None, quorum=None):
     """As `perform`, for a call whose key must be linearizable."""
     method, route, query = {
-        "get": ("GET", "kv", {"quorum": "linearizable"}),
-        "peek": ("GET", "kv", {"quorum": "strict"}),
-        "put": ("PUT", "kv", {"quorum": "strict"} | ({"ttl": call.ttl_s} if call.ttl_s else {})),
-        "delete": ("DELETE", "kv", {"quorum": "strict"}),
+        "get": ("GET", "kv", {}),
+        "peek": ("GET", "kv", {}),
+        "put": ("PUT", "kv", {"ttl": call.ttl_s} if call.ttl_s else {}),
+        "delete": ("DELETE", "kv", {}),
         "increment": ("POST", "increment", {"max": call.most} if call.most < inf else {}),
         "touch": ("POST", "touch", {"ttl": call.ttl_s or "none"}),
     }[call.kind]
@@ -78,13 +79,13 @@ async def perform_atomic(http, url, history, call, etag=None):
         async with http.request(
             method,
             f"{url}/v1/{route}/{call.key}",
-            params=query,
+            params=query | ({"quorum": quorum} if quorum else {}),
             data=call.value and b"%d" % call.value,
             headers=conditions.get(call.condition, {"If-Match": etag}),
         ) as answer:
             body = await answer.read()
     if answer.status == 503:
-        if not call.is_plain and b'"maybe_applied":true' not in body:
+        if b'"maybe_applied":false' in body or not (call.is_plain or b'"maybe_applied":true' in body):
             history.not_applied(call)
         raise Failed(body.decode())
     if answer.status not in (200, 204, 404, 412):

@@ -37,7 +37,7 @@ def test_kills_freezes_and_ring_changes_break_no_guarantee(tmp_path):
     with Cluster(tmp_path, 5, random_run.FLAGS, memcached=True) as cluster:
         outcome = random_run.run(cluster, seed=1, duration_s=0)
         assert outcome.violations == []
-    assert outcome.faults.keys() >= {"kill", "freeze", "join", "leave", "reweight", "replace"}
+    assert outcome.faults.keys() >= {"kill", "freeze", "join", "leave", "reweight", "replace", "roll back"}
     assert outcome.history.writes_acknowledged > 100
     assert sum(bool(call.fence) for call in outcome.atomic_history.calls) > 5
 

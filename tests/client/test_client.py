@@ -53,7 +53,7 @@ def test_importing_the_client_loads_no_server_code():
     script = "import sys; from kvstore import AsyncClient, Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name for name in loaded if name.startswith("kvstore.") and not name.startswith("kvstore.client")}
-    assert ours == {"kvstore.release"}
+    assert ours == {"kvstore.release", "kvstore.uptime"}
     assert not {"cluster", "aiohttp", "rocksdict", "uvloop"} & set(loaded)
 
 
@@ -213,7 +213,7 @@ def test_eight_clients_updating_one_set_while_nodes_are_killed_lose_nothing(five
     stop, added = Event(), []
 
     def keep_adding(writer):
-        with Client([node.url for node in five.nodes]) as client:
+        with Client([node.url for node in five.nodes], strict=False) as client:
             for number in range(1_000_000):
                 client.update("set", adding(f"{writer}-{number}"), merge=union)
                 added.append(f"{writer}-{number}")

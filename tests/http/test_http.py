@@ -383,9 +383,9 @@ def test_a_stand_in_makes_an_answer_sloppy_and_never_a_404(tmp_path):
         for node in lost:
             node.kill()
         http = survivor.http
-        assert problem(http.get("/v1/kv/k")) == (503, "quorum_failed")
-        assert problem(http.delete("/v1/kv/k?quorum=strict")) == (503, "quorum_failed")
-        written, read = http.put("/v1/kv/k", content=b"v"), http.get("/v1/kv/k")
+        assert problem(http.get("/v1/kv/k?quorum=sloppy")) == (503, "quorum_failed")
+        assert problem(http.delete("/v1/kv/k")) == (503, "quorum_failed")
+        written, read = http.put("/v1/kv/k?quorum=sloppy", content=b"v"), http.get("/v1/kv/k?quorum=sloppy")
         assert (written.headers["KV-Quorum"], read.headers["KV-Quorum"]) == ("sloppy", "sloppy")
         assert read.content == b"v"
         assert survivor.metric("kvstore_sloppy_answers_total") == 2

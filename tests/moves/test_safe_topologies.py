@@ -54,6 +54,7 @@ async def test_a_move_that_is_planned_again_wipes_no_last_copy(world):
     for node in old:
         node.lose_power()
     await stayer.admin("remove", [node.name for node in old], force=True)
+    await asyncio.sleep(2 * stayer.settings.repair_interval_s)  # Only anti-entropy spreads such a copy.
     await check_placed(world, keys=copied)
 
 

@@ -1,9 +1,10 @@
-"""This release and the one before it in one cluster: the upgrade, the step back, and what users kept."""
+"""This release beside earlier ones: the upgrade, the step back, and what users kept."""
 
 import json
 import shutil
 import subprocess
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 
@@ -19,16 +20,13 @@ HOLD = "--hold-level"
 
 
 @pytest.fixture(scope="module")
-def old_python(tmp_path_factory):
-    python = shutil.which("git") and release.install(tmp_path_factory.mktemp("release"))
-    if not python:
-        pytest.skip(f"needs git, and the commit {release.COMMIT} in the repository's history")
-    return python
+def python_of(tmp_path_factory, missing):
+    @cache
+    def installed(commit):
+        python = shutil.which("git") and release.install(commit, tmp_path_factory.mktemp("release"))
+        return python or missing(f"needs git, and the commit {commit} in the repository's history")
 
-
-@pytest.fixture(scope="module")
-def old(old_python):
-    return [*old_python, "-m", "kvstore"]
+    return installed
 
 
 def run(*command):
@@ -50,10 +48,15 @@ def has_its_share(cluster, node, data):
     return owned and all(node.http.get(f"/v1/local/{key}").content == data[key] for key in owned)
 
 
-def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_path, old):
+def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_path, python_of):
+    old = [*python_of(release.LAST), "-m", "kvstore"]
     with Cluster(tmp_path, command=old) as cluster:
         n1, n2, n3 = cluster
-        with Load([node.url for node in cluster], quorums=["strict"]) as load:
+        load = Load(
+            [node.url for node in cluster], quorums=["strict"], atomic=True, atomic_quorum="linearizable"
+        )
+        load.history.has_old_nodes = True
+        with load:
 
             @contextmanager
             def stopped(node, command, *flags):
@@ -69,9 +72,8 @@ def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_pat
                 with stopped(node, command, *flags):
                     pass
 
-            assert "level" not in n1.status()
             restart(n1, KVSTORE, HOLD)
-            assert n1.http.post("/v1/increment/n").status_code == 501
+            assert [node.http.post("/v1/increment/n").text for node in cluster] == ["1", "2", "3"]
 
             with stopped(n2, KVSTORE, HOLD, "--max-hints", 1):  # The old release has hints for the new one.
                 store(n3, hinted := values(40, 50_000, "to-new"), w="majority")
@@ -94,10 +96,11 @@ def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_pat
             for node in (n1, n3):
                 restart(node, KVSTORE)
             restart(n2, KVSTORE)
-            assert levels(cluster) == {1}
-            assert {(node.directory / "FORMAT").read_text() for node in cluster} == {"1\n"}
+            assert levels(cluster) == {2}
+            assert {(node.directory / "FORMAT").read_text() for node in cluster} == {"2\n"}
+            assert not any(node.metric("kvstore_rollbacks_found_total") for node in cluster)
             restart(n4, KVSTORE)
-            wait_until(lambda: levels(cluster) == {2}, what="the level to rise")
+            wait_until(lambda: levels(cluster) == {3}, what="the level to rise")
             load.wait_for_answers(10)
         assert load.failures == []
         assert audit(load, {node.name: node.url for node in cluster}) == []
@@ -107,7 +110,7 @@ def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_pat
         assert n1.start().process.wait(30) == 1
         assert "upgrade it" in n1.log().splitlines()[-1]
         n1.command = KVSTORE
-        assert n1.start(HOLD).wait_ready().status()["level"] == 2
+        assert n1.start(HOLD).wait_ready().status()["level"] == 3
         late = cluster.new_node().start()
         wait_until(lambda: "not ready" in late.log(), what="the old release to give up joining")
         assert late.name not in [member["name"] for member in n1.status()["members"]]
@@ -128,7 +131,25 @@ with kvstore.Client(sys.argv[1]) as client:
 """
 
 
-def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, old, old_python):
+LAST_CLIENT = """
+import sys, kvstore
+with kvstore.Client(sys.argv[1]) as client:
+    created = client.put("once", "1", if_absent=True, ttl=3600)
+    client.put("once", "2", if_match=created.etag, ttl="keep")
+    assert client.increment("once") == 3 and client.touch("once", None).text == "3"
+    client.update("once", lambda value: value + b"4", atomic=True)
+    assert client.get("once", linearizable=True).text == "34" == client.wait_for_change("once", None).text
+    assert next(client.watch("once", initial=True)).value == b"34"
+    with client.lock("job") as lease:
+        assert lease.token > 0 and not lease.lost
+    assert client.delete_prefix("once") == 1
+"""
+
+
+@pytest.mark.parametrize("commit", [release.FIRST, release.LAST])
+def test_what_a_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, python_of, commit):
+    old_python = python_of(commit)
+    old = [*old_python, "-m", "kvstore"]
     with Cluster(tmp_path, command=old) as cluster:
         first, _, away = cluster
         store(first, data := values(200, 100))
@@ -146,7 +167,7 @@ def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, 
             node.command = KVSTORE
             node.start()
         cluster.wait_settled()
-        wait_until(lambda: levels(cluster) == {2}, what="the level to rise")
+        wait_until(lambda: levels(cluster) == {3}, what="the level to rise")
 
         assert all(has_its_share(cluster, node, data | hinted) for node in cluster)
         assert first.metric("kvstore_hints_delivered_total") == len(hinted)
@@ -177,21 +198,7 @@ def test_what_the_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, 
         run(*old, "reweight", "n1", 2, "--yes", *url)
         run(*old, "export", tmp_path / "new.jsonl", *url)
         run(*old, "import", tmp_path / "new.jsonl", *url)
-
-
-def test_prefix_tokens_beside_the_release(tmp_path, old):
-    """The release cannot be asked for a token's prefix."""
-    secret = "a secret that is long enough"
-    (tmp_path / "secret").write_text(secret)
-    (tmp_path / "tokens").write_text('[[token]]\nvalue = "t"\nrole = "read"\nprefix = "it\'s/"\n')
-    flags = ["--secret-file", tmp_path / "secret", "--tokens-file", tmp_path / "tokens"]
-    with Cluster(tmp_path, 2, flags, command=old, headers={"Authorization": f"Bearer {secret}"}) as (n1, n2):
-        n2.stop()
-        n2.command = KVSTORE
-        n2.start().wait_ready()
-        wait_until(lambda: n1.http.put("/v1/kv/it's/mine?w=all").is_success)
-        assert ("versions_differ", "n2") in n2.warnings()
-        saved = tmp_path / "saved.jsonl"
-        printed = run(*KVSTORE, "export", saved, "--url", n1.url, "--token", "t", "--format-version", 1)
-        assert """1 key(s) that start with "it's/"; the token""" in printed
-        assert "1 key(s)" in run(*old, "import", saved, "--dry-run")
+        if commit == release.LAST:
+            run(*old_python, "-c", LAST_CLIENT, first.url)
+            assert run(*old, "incr", "n", *url).strip() == "1"
+            run(*old, "lock", "job", *url, "--", "true")

@@ -3,7 +3,6 @@
 Each takes one safety rule out.
 """
 
-from functools import reduce
 from types import SimpleNamespace
 
 from cluster.membership import agreement, clock
@@ -20,7 +19,6 @@ from kvstore.healing.expiry import Expirer
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Candidate, Candidates, Purger
 from kvstore.model import atomic, versions
-from kvstore.model.encoding import decode, merge_encoded
 from kvstore.requests import quorum
 from kvstore.requests.atomic import proposer
 from kvstore.requests.atomic.acceptor import Acceptor
@@ -235,10 +233,7 @@ def adopt_no_proposal(patch):
 
 
 def read_without_writing_back(patch):
-    def at_once(self, read, copies):
-        self._answer(read, decode(reduce(merge_encoded, filter(None, copies))))
-
-    patch.setattr(LinearizableReader, "_reconcile", at_once)
+    patch.setattr(LinearizableReader, "_reconcile", lambda self, read, record, _: self._answer(read, record))
 
 
 def read_what_is_not_synced(patch):

@@ -43,9 +43,9 @@ def purge_on_the_first_confirmation(patch):
 
 
 def write_back_below_the_watermark(patch):
-    def regardless(self, read, copies, reconcile=LinearizableReader._reconcile):
+    def regardless(self, read, record, merged, reconcile=LinearizableReader._reconcile):
         watermark, self._watermark = self._watermark, -1
-        reconcile(self, read, copies)
+        reconcile(self, read, record, merged)
         self._watermark = watermark
 
     patch.setattr(LinearizableReader, "_reconcile", regardless)

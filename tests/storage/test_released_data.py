@@ -2,6 +2,7 @@
 
 import tarfile
 from base64 import b64decode
+from itertools import islice
 from pathlib import Path
 
 from tests.support.processes import Cluster, wait_until
@@ -11,10 +12,20 @@ DIRECTORY_V1 = Path(__file__).parents[1] / "data" / "directory-v1.tar.xz"
 CONTEXT_OF_PLAIN = "AQAABmN7NMaVMAMI92TpA9yFaSKDdPQpABw"
 
 
-def test_a_directory_of_format_1(tmp_path):
-    with tarfile.open(DIRECTORY_V1) as archive:
+# All three nodes, killed. The third has missed the last write, of which the first has a hint.
+CLUSTER_V2 = DIRECTORY_V1.with_name("cluster-v2.tar.xz")
+CONTEXT_OF_SIBLINGS = "AQIAAAAAAAAAAAAAAAAAAAAAAAZjyTPJSv1Zz--DAy73jgAGY8kzyWPiYd8qYhBk161WWXg8Gacg9A"
+WATCH_CURSOR = "BOguiWCUg89q68xoiS_YPs0L5s96GV0dCKSbsc0L5s9GQQdSeAlO880L5pPPAAABosLeJyIBAAGQ7sIyCA"
+
+
+def unpack(fixture, directory):
+    with tarfile.open(fixture) as archive:
         archive.extraction_filter = lambda member, _: member  # It is trusted; some Pythons warn unless told.
-        archive.extractall(tmp_path)
+        archive.extractall(directory)
+
+
+def test_a_directory_of_format_1(tmp_path):
+    unpack(DIRECTORY_V1, tmp_path)
     cluster = Cluster(tmp_path, 1)
     try:
         node = cluster[0].start("--listen", cluster[0].address, bare=True)
@@ -34,3 +45,32 @@ def test_a_directory_of_format_1(tmp_path):
         assert node.http.get("/v1/local/plain").content == b"new"
     finally:
         cluster.close()
+
+
+def test_a_cluster_of_format_2(tmp_path):
+    unpack(CLUSTER_V2, tmp_path)
+    with Cluster(tmp_path) as (first, _, third):
+        http = third.http
+        wait_until(lambda: third.status()["level"] == 3 and http.get("/v1/local/watched").content == b"h")
+        assert [(it["keys"], it["damage"]) for it in first.status()["members"]] == [(305, None)] * 3
+        plain, expiring, released, siblings = (
+            http.get(f"/v1/kv/{key}") for key in ("plain", "expiring", "released", "siblings")
+        )
+        assert (plain.content, plain.headers["ETag"]) == (b"\x00\xff", '"345e47b971272f09"')
+        assert (expiring.headers["KV-Expires"], released.status_code) == ("2122-01-22T22:54:28.654Z", 404)
+        assert [b64decode(sibling["value"]) for sibling in siblings.json()["siblings"]] == [b"one", b"two"]
+        rest = http.get("/v1/keys?prefix=many/&order=asc&cursor=Am1hbnkvMTAx").json()["keys"]
+        assert rest == [f"many/{number:03}" for number in range(101, 300)]
+        with http.stream(
+            "GET", "/v1/watch?prefix=watched", headers={"Last-Event-ID": WATCH_CURSOR}
+        ) as events:
+            assert any('"key":"watched"' in line for line in islice(events.iter_lines(), 12))
+
+        http.put("/v1/kv/siblings", content=b"merged", headers={"KV-Context": CONTEXT_OF_SIBLINGS})
+        assert first.http.get("/v1/kv/siblings").content == b"merged"
+        assert http.post("/v1/increment/counter").text == "42"
+        http.delete("/v1/kv/created").raise_for_status()
+        assert (
+            int(http.put("/v1/kv/created", headers={"If-None-Match": "*"}).headers["KV-Fence"])
+            > 4398046511105
+        )

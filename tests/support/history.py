@@ -57,6 +57,7 @@ class History:
         self._now = now
         self.clock_error_s = 0.0  # How far apart the nodes' clocks may be, which matters only for expiry.
         self.ops = []
+        self.has_old_nodes = False  # Their strict reads are fresh, but not linearizable.
         # Keys that were only written under right clocks, which then order what quorums do not.
         self.ordered_by_clocks = set()
         self._refused = set()
@@ -132,7 +133,7 @@ class History:
         return found
 
     def _begin(self, kind, key, **details):
-        self.ops.append(Op(kind, key, self._now(), **details))
+        self.ops.append(Op(kind, key, self._now(), may_reappear=self.has_old_nodes, **details))
         return self.ops[-1]
 
 
@@ -270,4 +271,5 @@ def _must_replace(write, put):
         return write.ordered and put.ordered and put.end < write.start
     if put.value not in basis.seen:
         return False
-    return basis is put or not put.may_reappear or (put.ordered and basis.ordered and put.end < basis.start)
+    is_stored_once = put.based_on is None or not put.may_reappear
+    return basis is put or is_stored_once or (put.ordered and basis.ordered and put.end < basis.start)

@@ -1,16 +1,16 @@
-"""The first release, installed from the repository's history."""
+"""Earlier releases, installed from the repository's history."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-COMMIT = "1728c57"
+FIRST, LAST = "1728c57", "d632d3e"
 ROOT = Path(__file__).parents[2]
 
 
-def install(directory):
+def install(commit, directory):
     """The command that runs Python with that release first on its path; None where the history is missing."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT], capture_output=True)
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
     if archive.returncode:
         return None
     source, target = directory / "source", directory / "installed"

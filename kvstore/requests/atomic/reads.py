@@ -116,22 +116,23 @@ class LinearizableReader(SyncedReader):
         for tally in tallies:
             read = tally.subject
             data, *others = tally.answers.values()
-            if read.allowance and not self._fits(read, max(len(it or b"") for it in (data, *others))):
+            is_agreed = others.count(data) == len(others)
+            if not is_agreed:
+                data = reduce(merge_encoded, filter(None, (data, *others)))
+            record = decode(data)
+            if read.allowance and not self._fits(read, sum(len(it.value) for it in record.versions)):
                 continue
-            if others.count(data) != len(others):
-                self._reconcile(read, [data, *others])
+            if data and not is_agreed:
+                self.stats.read_repairs += sum(copy != data for copy in tally.answers.values())
+                self._reconcile(read, record, data)
             elif data and proposals_have_gaps and is_lasting_overwrite(data):  # By far the most common.
-                clock, _, versions, _ = decode(data)
-                read.conclude(Reading(clock, list(versions), True))
-            elif self._may_be_passed_over(record := decode(data)):
+                read.conclude(Reading(record.clock, list(record.versions), True))
+            elif self._may_be_passed_over(record):
                 self._settle(read, 0)
             else:
                 self._answer(read, record)
 
-    def _reconcile(self, read: Read, copies: list[Copy]) -> None:
-        merged = reduce(merge_encoded, filter(None, copies))
-        self.stats.read_repairs += len(copies) - copies.count(merged)
-        record = decode(merged)
+    def _reconcile(self, read: Read, record: Record, merged: bytes) -> None:
         if self._is_overtaken(record, self._watermark):
             self._settle(read, 0)
         else:
