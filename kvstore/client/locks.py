@@ -232,6 +232,7 @@ class Lock:
             headers,
             self._holder if method == "PUT" else None,
             is_atomic=method == "PUT",
+            writes=method == "PUT",
             timeout_s=self._timeout_s,
         )
         return self._router.send(request, Patience(min(self._valid_s / 4, RETRY_S_MAX)), self._key.encode())

@@ -15,6 +15,7 @@ from kvstore.requests.fences import Fences, Source
 from kvstore.requests.quorum import STRICT
 from kvstore.requests.reads import Allowance
 from kvstore.requests.service import Service
+from kvstore.requests.writes import all_written
 
 BYTES_AT_ONCE = 4 << 20  # Writes that start together share one time-out, and the room on the links.
 LOCK_PREFIX = "locks/"
@@ -60,8 +61,7 @@ async def run_import(
     keys = [key for key, versions in records.items() if versions]
     seen = dict.fromkeys(keys) if request.overwrite else await _absent(service, grant, keys)
     for part in _parts({key: records[key] for key in seen}):
-        for write in [service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in part]:
-            await write.result()
+        await all_written([service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in part])
     return Counts(imported=len(seen), skipped=len(keys) - len(seen), expired=len(records) - len(keys))
 
 

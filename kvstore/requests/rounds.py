@@ -87,6 +87,10 @@ class Step(ABC, Generic[Op, Answer]):
         """The outcome of an operation that did not get its quorum."""
         return tally.failure()
 
+    def refusal(self, obstacle: str) -> Problem:
+        """The outcome of an operation whose round cannot start, as this node is no longer a member."""
+        return NotReady(obstacle)
+
     def submit(self, operation: Op) -> None:
         self._queue.append(operation)
         self._cadence.add(operation)
@@ -104,7 +108,7 @@ class Step(ABC, Generic[Op, Answer]):
         membership = self.mesh.membership
         if obstacle := membership.why_not_ready():
             for operation in operations:
-                operation.conclude(NotReady(obstacle))
+                operation.conclude(self.refusal(obstacle))
             return
         if self._placements.topology is not membership.topology:
             self._placements, self.calm_choices = Placements(membership.topology, membership.me.id), {}

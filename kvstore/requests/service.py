@@ -43,7 +43,7 @@ from kvstore.requests.traffic import Traffic
 from kvstore.requests.watch import cursors
 from kvstore.requests.watch.cursors import Cursor
 from kvstore.requests.watch.stream import Update, Watches
-from kvstore.requests.writes import Write, Writer, Written
+from kvstore.requests.writes import Write, Writer, Written, all_written
 from kvstore.settings import Settings
 from kvstore.stats import Stats
 from kvstore.storage.records import Records
@@ -248,8 +248,7 @@ class Service:
             listing, prefixes, cursor, whole_number("limit", limit, BATCH_OPERATIONS_MAX)
         )
         async with self.admission.large.turn(len(items), 0):
-            for write in [self._write(key, quorum, (), None, attempt) for key, _ in items]:
-                await write.result()
+            await all_written([self._write(key, quorum, (), None, attempt) for key, _ in items])
         return len(items), following
 
     def watch(

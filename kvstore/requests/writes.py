@@ -18,7 +18,7 @@ from kvstore.model import versions
 from kvstore.model.attempts import ClientAttempt, id_from
 from kvstore.model.encoding import decode, encode
 from kvstore.model.limits import SIBLINGS_MAX
-from kvstore.model.problems import LateAttempt, Problem, QuorumFailed, TooManySiblings, time_unknown
+from kvstore.model.problems import LateAttempt, NotReady, Problem, QuorumFailed, TooManySiblings, time_unknown
 from kvstore.model.versions import CONFIRMED, Clock, Dot, Record, Version, tag_of
 from kvstore.requests import calls
 from kvstore.requests.cadence import Following
@@ -68,6 +68,15 @@ class Write(Operation[Written]):
         self.attempt: ClientAttempt | None = None
         self.cancelled: tuple[int, ...] = ()
         self.record = b""  # Once set it never changes, even if the ring does.
+
+
+async def all_written(writes: Sequence[Write]) -> None:
+    """Raises the first failure as one of them all, which never means that nothing was changed."""
+    for write in writes:
+        if isinstance(problem := await write.ended(), Problem):
+            kind = QuorumFailed if isinstance(problem, NotReady) else type(problem)
+            detail = f"other keys may have been written, or still be, but one failed: {problem.detail}"
+            raise kind(detail, **problem.facts | {"maybe_applied": True})
 
 
 class Storer(Step[Write, None]):
@@ -139,6 +148,9 @@ class Storer(Step[Write, None]):
             self.ask(node, deletes, in_place_of, on_deleted, epoch, deadline)
         else:
             self.mesh.loop.call_soon(on_answers, node, no_room)
+
+    def refusal(self, obstacle: str) -> Problem:
+        return QuorumFailed(f"{obstacle}; the write may still take effect", maybe_applied=True)
 
     def _verdicts(self, writes: list[Write], watermark: int) -> list[CallFailed | None]:
         """An atomic operation may have created the key just above the watermark, without seeing the write."""
