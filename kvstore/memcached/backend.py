@@ -9,7 +9,7 @@ from kvstore.memcached.statistics import Statistics
 from kvstore.model import items
 from kvstore.model.atomic import KEEP, PAST, Change, Condition, Effect, Refusal
 from kvstore.model.grants import Grant, Role
-from kvstore.model.problems import Overloaded, Problem, Siblings, time_unknown
+from kvstore.model.problems import DiskFull, Overloaded, Problem, Siblings, time_unknown
 from kvstore.model.versions import Version
 from kvstore.node import Node
 from kvstore.requests.atomic.proposer import Atomic
@@ -36,6 +36,16 @@ class Backend:
 
     def start(self, command: Command, grant: Grant, allowance: Allowance | None) -> Read | Write | Atomic:
         """For a command on a key. Raises a `Problem` for what it can tell at once."""
+        try:
+            return self._start(command, grant, allowance)
+        except DiskFull as full:
+            if not command.is_a_set:
+                raise
+            cause = full.detail.partition(", so ")[0]
+            command.refusal = DiskFull(f"{cause}, so the item is not stored; delete keys or add space")
+            return self._start(command, grant, allowance)
+
+    def _start(self, command: Command, grant: Grant, allowance: Allowance | None) -> Read | Write | Atomic:
         service, key = self.service, self._prefix + stored_key(command.key)
         if command.deletes_the_old_value:
             condition = Condition("*" if command.cas is None else [command.cas - 1])

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from kvstore.model.problems import Problem, TooLarge
+from kvstore.model.problems import DiskFull, Problem, TooLarge
 
 VERSION = b"1.6.18"  # Clients go by it.
 KEY_BYTES_MAX = 250
@@ -63,8 +63,8 @@ class Command(Struct, gc=False):
 
     @property
     def deletes_the_old_value(self) -> bool:
-        """As in memcached, a `set` that is too large must not leave the value that it was to replace."""
-        return self.is_a_set and isinstance(self.refusal, TooLarge)
+        """As in memcached, a `set` that has no room must not leave the value that it was to replace."""
+        return self.is_a_set and isinstance(self.refusal, TooLarge | DiskFull)
 
 
 Parser = Generator[Command | None, None, None]  # None asks for more input.

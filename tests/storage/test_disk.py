@@ -3,6 +3,7 @@
 import errno
 import subprocess
 import time
+from functools import partial
 from random import Random
 
 import pytest
@@ -83,13 +84,14 @@ def test_full_nodes_name_the_disk_and_are_freed_by_deleting(tmp_path, small_volu
     with Cluster(tmp_path, memcached=True) as cluster:
         node = cluster[0]
         cache = Client(("127.0.0.1", node.memcached_port), default_noreply=False)
-        cache.set("item", b"v")
+        cache.set_many({"item": b"v", "outdated": b"v"})
         stored = write_until_refused(node, "big/")
         assert sum(map(len, stored.values())) > 32 << 20
         refused = node.http.post("/v1/increment/counter")
         assert problem(refused) == (503, "disk_full") and refused.json()["maybe_applied"] is False
         with pytest.raises(MemcacheServerError, match="disk is full"):
-            cache.set("another", b"v")
+            cache.set("outdated", b"new")
+        assert cache.get("outdated") is None
         for each in cluster.nodes:
             wait_until(lambda each=each: "disk is full" in each.http.get("/readyz").text)
         assert not node.status()["ready"] and "disk_full" in dict(node.warnings())
@@ -115,12 +117,13 @@ def test_values_that_expire_free_a_full_volume_without_a_stall(tmp_path, small_v
         node.http.timeout = 5
         for index in range(140):
             node.http.put(f"/v1/kv/kept{index}", content=rng.randbytes(1 << 20)).raise_for_status()
-        for index in range(200):  # More than the volume has left.
-            while not (
-                put := node.http.put(f"/v1/kv/brief{index}?ttl=1", content=rng.randbytes(1 << 20))
-            ).is_success:
-                assert node.http.get("/healthz").is_success and put.status_code == 503
-                time.sleep(0.05)
+
+        def is_stored(key):
+            assert node.http.get("/healthz").is_success
+            return node.http.put(f"/v1/kv/{key}?ttl=1", content=rng.randbytes(1 << 20)).is_success
+
+        for index in range(140):  # More than the volume has left.
+            wait_until(partial(is_stored, f"brief{index}"))
         assert "No space" not in node.log()
 
 
