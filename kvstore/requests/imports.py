@@ -61,7 +61,9 @@ async def run_import(
     keys = [key for key, versions in records.items() if versions]
     seen = dict.fromkeys(keys) if request.overwrite else await _absent(service, grant, keys)
     for part in _parts({key: records[key] for key in seen}):
-        await all_written([service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in part])
+        await all_written(
+            [service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in part]
+        )
     return Counts(imported=len(seen), skipped=len(keys) - len(seen), expired=len(records) - len(keys))
 
 
