@@ -86,10 +86,11 @@ class Router:
             "/openapi.json": _readable(views.openapi),
             "/healthz": _readable(views.healthz, Role.NONE),
             "/readyz": _readable(self._readyz, Role.NONE),
+            "/": _readable(views.home, Role.NONE),
             "/ui": _readable(views.ui, Role.NONE),
             "/ui/": _readable(views.ui, Role.NONE),
         }
-        self._open_ended = [route for route in self._routes if route.endswith("/")]
+        self._open_ended = [route for route in self._routes if route.endswith("/") and route != "/"]
 
     def count(self, route: str, method: str, status: int, took_s: float | None, client_s: float = 0) -> None:
         self._stats.requests[route, method, status] += 1

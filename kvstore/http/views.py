@@ -64,6 +64,9 @@ class ViewRoutes:
     async def openapi(self, exchange: Exchange) -> Answer:
         return Answer(200, {"Content-Type": JSON}, description())
 
+    async def home(self, exchange: Exchange) -> Answer:
+        return Answer(302, {"Location": "ui"})  # Relative, since a proxy may mount the node under any path.
+
     async def ui(self, exchange: Exchange) -> Answer:
         file = self._ui.get(exchange.tail or "index.html")
         if file is None:

@@ -275,7 +275,7 @@ def test_the_dashboard_works_where_a_proxy_mounts_it(browser, four_nodes, missin
     shutil.which("nginx") or missing("needs nginx")
     with nginx(tmp_path, [node.address for node in four_nodes[:3]], "/store") as http:
         page = browser.new_page(ignore_https_errors=True)
-        for ending in ("ui", "ui/"):
+        for ending in ("ui", "ui/", ""):
             page.goto(f"{http.base_url}{ending}")
             page.get_by_label("Browse by prefix").fill(f"../../../{ending}k")
             page.get_by_role("button", name="Open as key").click()
