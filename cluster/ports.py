@@ -62,7 +62,7 @@ class StateStore(Protocol):
         """Never raises: a failure shows in the next `after_sync`."""
 
     def note(self, name: str, value: bytes) -> None:
-        """Save a value that may be lost, without causing a sync. Never raises."""
+        """Save a value that may be lost, and whose sync is no `progress`. Never raises."""
 
     def mark_level(self, level: int) -> None:
         """Before any later write, make releases below this feature level refuse the data. Never raises."""

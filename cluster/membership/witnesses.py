@@ -73,7 +73,8 @@ class Witness:
         self._followed = {node: point.boot for node, point in self._seen.items()}
         self._has_news = False
         peers.serve(INTRODUCE, self._on_introduction)
-        peers.on_frame = self._on_frame
+        peers.frame_watchers.append(self._on_frame)
+        peers.progress_heard_of = self._seen.get
 
     async def save(self) -> None:
         if self._has_news:
@@ -100,15 +101,16 @@ class Witness:
                 self._state.save("witnessed", self._encoded())
 
     def _encoded(self) -> bytes:
-        removed, self._has_news = set(self._membership.topology.removed), False
-        self._seen = {node: point for node, point in self._seen.items() if node not in removed}
+        self._has_news = False
+        for node in self._seen.keys() & self._membership.topology.removed:
+            del self._seen[node]
         return msgspec.msgpack.encode(self._seen)
 
 
 class Continuity:
     """Has the other members confirm that this node goes on from where it stopped.
 
-    `has_lost_writes` says that damage has been found, which is mended anyway.
+    `has_lost_writes` says that damage has been found. That explains a lower count, unless this is a copy.
     """
 
     def __init__(
@@ -125,7 +127,7 @@ class Continuity:
         self._peers, self._state, self._origin, self._tasks = peers, state, origin, tasks
         stored = state.load("lives")
         lives = msgspec.msgpack.decode(stored, type=dict[int, int]) if stored else {}
-        reached = WHOLE if has_lost_writes else state.progress
+        reached = WHOLE if has_lost_writes and not origin.is_copy else state.progress
         self._save_lives({boot: reached if end == _RUNNING else end for boot, end in lives.items()})
         self.is_behind = bool(state.load("behind"))
         self._forgotten: set[Point] = set()
@@ -140,6 +142,7 @@ class Continuity:
         self._on_topology(Topology())
         membership.watch(self._on_topology)
         peers.confirm = self._confirm
+        peers.frame_watchers.append(self._on_frame)
 
     @property
     def abstains(self) -> bool:
@@ -148,7 +151,7 @@ class Continuity:
     @property
     def is_asking(self) -> bool:
         """Whether the members are being asked for the first time, which takes a second at most."""
-        return self.abstains and not (self._first_round and self._first_round.done())
+        return self.abstains and not (self.is_behind or (self._first_round and self._first_round.done()))
 
     @property
     def awaited(self) -> list[NodeId]:
@@ -172,13 +175,13 @@ class Continuity:
     async def catch_up(self) -> None:
         """Take the forgotten lives as its own. All that they may have stored must be doubted by now."""
         lives = self._lives | {point.boot: WHOLE for point in self._forgotten}
-        if max(lives) > self._membership.boot:
+        if any(point.boot >= self._membership.boot for point in self._forgotten):
             lives[self._membership.boot] = WHOLE
             self._membership.begin_life(above=max(lives))
         self._save_lives(lives)
         self._state.save("behind", b"")
         await synced(self._state)
-        self.is_behind = self.gives_up_waiting = False
+        self.is_behind = False
         self._forgotten.clear()
         self._untold = set(self._membership.topology.nodes) - {self._me}
         self._vote()
@@ -191,12 +194,17 @@ class Continuity:
     def _on_topology(self, previous: Topology) -> None:
         nodes = self._membership.topology.nodes.keys()
         new = nodes - previous.nodes.keys() - {self._me}
-        if self._unconfirmed:  # A directory from the past may know none of the members that could tell.
+        if self._membership.has_run_before:  # It may have known none of the members that can tell.
             self._unconfirmed |= new
             self._unconfirmed &= {self._me, *nodes}
         self._untold = (self._untold | new) & nodes
         if previous.cluster_id and self.abstains:
             self._begin_first_round()
+
+    def _on_frame(self, header: Header) -> None:
+        """A virtual machine that is restored with its memory goes back without a start."""
+        if (heard := header.heard) and heard[0] == self._membership.boot and heard[1] > self._state.progress:
+            self._fall_behind(header.sender, [Point(*heard)])
 
     async def _step(self) -> None:
         if self._membership.belongs:
@@ -228,7 +236,7 @@ class Continuity:
 
     def _vote(self) -> None:
         self._unconfirmed.discard(self._me)
-        self._waits_for_all = False
+        self._waits_for_all = self.gives_up_waiting = False
         self._origin.claim()
 
     def _confirm(self, node: NodeId) -> "asyncio.Future[CallFailed | None] | CallFailed":

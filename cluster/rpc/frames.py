@@ -25,6 +25,7 @@ class Header(Message):
     target: NodeId
     target_name: str
     progress: int = 0  # The sender's count of syncs, once it has made one since it started.
+    heard: tuple[int, int] | None = None  # The target's boot and progress, as far as the sender has heard.
 
 
 class Route(msgspec.Struct, frozen=True, gc=False):

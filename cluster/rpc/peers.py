@@ -78,7 +78,8 @@ class Peers:
         self.on_mistaken_identity: Callable[[Header], None] = lambda header: None
         self.on_other_topology: Callable[[NodeId | str], object] = lambda peer: None
         self.on_latency: Callable[[NodeId, str, float], None] = lambda peer, method, seconds: None
-        self.on_frame: Callable[[Header], None] = lambda header: None
+        self.frame_watchers: list[Callable[[Header], None]] = []
+        self.progress_heard_of: Callable[[NodeId], tuple[int, int] | None] = lambda node: None
         # Members that have yet to confirm this node's data directory, and the node itself while it abstains.
         # A call that `vouches` and involves one of them waits for `confirm` first.
         self.unconfirmed: set[NodeId] = set()
@@ -271,7 +272,14 @@ class Peers:
             target = topology.nodes.get(route.node)
             name = target.name if target else ""
             header = Header(
-                topology.cluster_id, self._me, roster.boot, roster.me.address, route.node, name, self.progress
+                topology.cluster_id,
+                self._me,
+                roster.boot,
+                roster.me.address,
+                route.node,
+                name,
+                self.progress,
+                self.progress_heard_of(route.node),
             )
             for frame, contents in frames.frames_of(header, messages):
                 if not self._network.send(route.address, route.bulk, frame):
@@ -284,7 +292,8 @@ class Peers:
         header, envelopes = frames.parse_frame(frame)
         if self._silent_since.pop(header.sender, None) is not None:
             self.heard.add(header.sender)
-        self.on_frame(header)
+        for watcher in self.frame_watchers:
+            watcher(header)
         for envelope in envelopes:
             self._open(header, envelope)
 

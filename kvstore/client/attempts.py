@@ -13,6 +13,7 @@ from kvstore.uptime import uptime_s
 
 SECOND = 10**6  # Stamps are microseconds.
 WINDOW_S, PAGE_WINDOW_S, WINDOW_S_MAX = 1.0, 8.0, 300.0  # For an attempt to arrive and be stamped.
+LIMIT_STEP = SECOND // 4  # Limits are rounded up, so that a node need not parse every request's headers anew.
 SLOW_BYTES_PER_S = 1 << 20
 CLOCK_MAX_AGE_S = 60.0
 CLOCK_MARGIN_S = 0.5  # Nodes may differ by this much in the time that they agree on.
@@ -60,8 +61,7 @@ class Attempts:
         ends = (
             max(clock.now(), self._least, self._after) + min(window_s * self._patience, WINDOW_S_MAX) * SECOND
         )
-        # In whole seconds, so that a node need not parse the headers of each request anew.
-        self._until = (int(ends) // SECOND + 1) * SECOND
+        self._until = (int(ends) // LIMIT_STEP + 1) * LIMIT_STEP
         text = f"until={self._until}, after={self._after}" if self._after else f"until={self._until}"
         if request.method == "POST" or "KV-Context" in request.headers:
             self._call = self._call or secrets.token_hex(8)
@@ -83,8 +83,9 @@ class Attempts:
         return self.in_doubt > NUMBER_MAX
 
     def outwait(self, request: Request, clock: ClusterClock) -> Pause | None:
-        """Stamps settle only the keys that the last attempt wrote, and only for strict writers."""
-        left_s = (self._after - clock.now()) / SECOND + CLOCK_MARGIN_S
-        if self._after and left_s > 0 and (request.is_slow or "quorum=sloppy" in request.target):
-            return Pause(min(left_s, WINDOW_S_MAX))
-        return None
+        """Until the earlier attempts' time is over. A page's may touch other keys than the last one did.
+
+        A later write that is sloppy, and so goes by the clock, then also lies above the last attempt.
+        """
+        left_s = (self._after - clock.now()) / SECOND + (CLOCK_MARGIN_S if request.is_slow else 0)
+        return Pause(min(left_s, WINDOW_S_MAX)) if left_s > 0 else None

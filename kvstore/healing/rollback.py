@@ -66,7 +66,7 @@ class RollbackRecovery:
     def problem(self) -> str | None:
         """In words for the operator."""
         continuity, state = self._continuity, self.cause
-        if not continuity.abstains or (continuity.is_asking and not continuity.is_behind):
+        if not continuity.abstains or continuity.is_asking:
             return None
         names = sorted(map(self._mesh.membership.topology.name_of, self.awaited))
         if not names:

@@ -1,8 +1,10 @@
-"""Tells a data directory from a copy of it, by a file whose inode and time of change no copy can keep.
+"""Tells a data directory from a copy of it, by a file whose inode and time of birth no copy can keep.
 
 A snapshot of a whole volume keeps both, so only the other members can tell that one.
 """
 
+import ctypes
+import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +13,9 @@ from kvstore.storage.directory import DataDirectory, sealed, unsealed
 
 ORIGIN_FILE = "ORIGIN"
 ANCHOR_PREFIX = "anchor-"
+
+_AT_FDCWD, _STATX_BTIME = -100, 0x800
+_BIRTH = slice(80, 92)  # Of Linux's `struct statx`, whose first field says which of the others are filled in.
 
 
 class DirectoryOrigin:
@@ -35,4 +40,12 @@ class DirectoryOrigin:
 
 def _fingerprint(file: Path) -> bytes:
     status = file.stat()
-    return f"{file.name} {status.st_ino} {status.st_ctime_ns}".encode()
+    return f"{file.name} {status.st_ino} {_birth(file) or status.st_ctime_ns}".encode()
+
+
+def _birth(file: Path) -> str | None:
+    """Unlike the time of change, it outlasts a `chown`. Python has no call for it on Linux."""
+    statx, found = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(256)
+    if statx is None or statx(_AT_FDCWD, os.fsencode(file), 0, _STATX_BTIME, found):
+        return None
+    return found.raw[_BIRTH].hex() if ctypes.c_uint32.from_buffer(found).value & _STATX_BTIME else None

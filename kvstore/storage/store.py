@@ -134,6 +134,8 @@ class Store:
 
     def write(self, changes: Sequence[Change]) -> None:
         self.check_writable()
+        if changes and len(self._keys_waiting) >= UNSYNCED_KEYS_MAX:
+            raise CallFailed(Reason.BUSY, "its disk is too far behind")
         for key, _ in changes:
             self._hot.pop(key, None)
             self._keys_waiting.add(key)
@@ -159,7 +161,7 @@ class Store:
     def check_writable(self) -> None:
         if self.problem:
             raise CallFailed(Reason.STORAGE, self.problem)
-        if len(self._waiting) >= WAITERS_MAX or len(self._keys_waiting) >= UNSYNCED_KEYS_MAX:
+        if len(self._waiting) >= WAITERS_MAX:
             raise CallFailed(Reason.BUSY, "its disk is too far behind")
 
     def room(self) -> Room:
@@ -199,12 +201,10 @@ class Store:
             self._state_unwritten = True
 
     def note(self, name: str, value: bytes) -> None:
-        """Save a value that may be lost. It causes no sync, and reaches the disk with the next one."""
-        key = STATE + name.encode()
+        """Save a value that may be lost. Its sync is no `progress`, so members can note each other's."""
         if not self.problem:
-            with suppress(DiskError):  # A failing disk shows in the next write.
-                self._disk.write([(key, value)])
-                self._state[key] = value
+            self._write_aside(STATE + name.encode(), value)
+            self._dirty = True
 
     def declare_all_lost(self, cause: str) -> None:
         """Treat every key as one that damage may have cost."""
@@ -346,19 +346,28 @@ class Store:
         if self._waiting and self._syncing is None:
             self._syncing, self._waiting, self._dirty = self._waiting, [], False
             self._sync_started, self._wipes_syncing = self._loop.time(), self._wipes
+            if self._keys_waiting or self._state_uncopied:
+                self._write_progress()
             self._keys_syncing |= self._keys_waiting
             self._keys_waiting = set()
-            self._write_progress()
             state = dict(self._state) if self._state_uncopied and not self._state_unwritten else None
             self._state_uncopied &= state is None
             self._disk.sync(self._on_synced, state)
 
     def _write_progress(self) -> None:
         """An older copy of the directory has a lower count, which is how the other members can tell."""
-        following = self._progress_syncing + 1
-        with suppress(DiskError):  # A failing disk shows in the next write.
-            self._disk.write([(_PROGRESS, following.to_bytes(8))])
-            self._state[_PROGRESS], self._progress_syncing = following.to_bytes(8), following
+        if self._write_aside(_PROGRESS, (self._progress_syncing + 1).to_bytes(8)):
+            self._progress_syncing += 1
+
+    def _write_aside(self, key: bytes, value: bytes) -> bool:
+        """Write a named value that changes too often to be worth its second copy."""
+        try:
+            self._disk.write([(key, value)])
+        except DiskError as error:
+            self._fail(error)
+            return False
+        self._state[key] = value
+        return True
 
     def _on_synced(self, error: DiskError | None) -> None:
         self._stats.on_sync(self._loop.time() - self._sync_started)

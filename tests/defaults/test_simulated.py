@@ -1,6 +1,8 @@
 """What default requests cost and promise, in stories on the simulator."""
 
 import asyncio
+import os
+import shutil
 
 import pytest
 
@@ -9,6 +11,10 @@ from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import BadRequest, LateAttempt, Problem, QuorumFailed
 from kvstore.requests.quorum import ALL, Quorum
+from kvstore.storage.directory import DataDirectory
+from kvstore.storage.disk import DiskError
+from kvstore.storage.origin import DirectoryOrigin
+from tests.simulation.disk import SYNC_S
 from tests.simulation.world import STRICT, WALL_START_S, scenario
 
 EVERY_OWNER = Quorum(ALL, strict=True)
@@ -204,3 +210,80 @@ async def test_a_past_directory_gives_out_no_offset_of_its_change_log_twice(worl
     victim.start()
     await world.until(lambda: not victim.mending)
     assert victim.node.records.changes.floor > given_out
+
+
+@scenario()
+async def test_a_machine_that_is_restored_with_its_memory_is_noticed(world):
+    victim, other, _ = await world.found(3)
+    await asyncio.sleep(1)
+    store, volume = victim.node.store, victim.disk.data.copy()
+    progress = store.progress
+    await other.put("k", b"v", quorum=EVERY_OWNER)
+    await asyncio.sleep(1)
+    victim.disk.data, victim.is_from_the_past = volume, True
+    store._hot.clear()
+    store.progress = store._progress_syncing = progress
+    await world.until(lambda: not victim.mending, timeout_s=10)
+    assert victim.values("k") == [b"v"] and victim.node.stats.rollbacks_found == 1
+
+
+@scenario(tombstone_grace_s=0, request_timeout_s=0.3)
+async def test_a_copy_with_a_cut_log_is_not_taken_for_mere_damage(world):
+    victim, other, _ = await world.found(3)
+    await asyncio.sleep(1)
+    copy = victim.disk.data.copy()
+    await other.put("k", b"v", quorum=EVERY_OWNER)
+    await asyncio.sleep(1)
+    roll_back(victim, copy, is_copy=True)
+    victim.disk.lose_files()
+    victim.start()
+    await world.until(lambda: not victim.mending, timeout_s=10)
+
+
+@scenario(seeds=4)
+async def test_a_witness_that_loses_power_remembers_and_idle_members_make_no_syncs(world):
+    victim, witness, down = await world.found(3)
+    await asyncio.sleep(2)
+    down.lose_power()
+    volume = victim.disk.data.copy()
+    await victim.put("k", b"v", quorum=STRICT)
+    await asyncio.sleep(5)
+    syncs = [node.disk._writes for node in (victim, witness)]
+    await asyncio.sleep(5)
+    assert syncs == [node.disk._writes for node in (victim, witness)]
+    witness.lose_power()
+    roll_back(victim, volume)
+    for node in (witness, down, victim):
+        node.start()
+    await world.until(lambda: not victim.mending, timeout_s=10)
+
+
+@scenario()
+async def test_a_store_with_too_many_unsynced_keys_takes_writes_again_after_a_disk_error(world, monkeypatch):
+    monkeypatch.setattr("kvstore.storage.store.UNSYNCED_KEYS_MAX", 10)
+    (node,) = await world.found(1)
+    node.disk.sync_s, node.disk.peek = 3, lambda key: 0
+    for number in range(10):
+        asyncio.ensure_future(node.put(f"k{number}", b"v")).add_done_callback(lambda it: it.exception())
+        await asyncio.sleep(0.05)
+    node.disk.full = True
+    node.node.store._fail(DiskError("Input/output error"))
+    await asyncio.sleep(5)
+    node.disk.sync_s, node.disk.full = SYNC_S, False
+    await asyncio.sleep(5)
+    assert (await node.put("k", b"v")).strict
+
+
+def test_a_directory_is_a_copy_once_it_has_been_copied_and_not_after_a_chown(tmp_path):
+    def origin(name):
+        return DirectoryOrigin(DataDirectory(tmp_path / name))
+
+    (tmp_path / "data").mkdir()
+    origin("data").claim()
+    for file in (tmp_path / "data").iterdir():
+        os.chown(file, os.getuid(), os.getgid())
+    shutil.copytree(tmp_path / "data", tmp_path / "copy")
+    (tmp_path / "data").rename(tmp_path / "moved")
+    assert (origin("moved").is_copy, origin("copy").is_copy) == (False, True)
+    origin("copy").claim()
+    assert not origin("copy").is_copy

@@ -198,6 +198,8 @@ def of_type(rng, shape, address):
             return [of_type(rng, part, address) for part in parts]
         case inspect.NamedTupleType(fields=fields) | inspect.StructType(fields=fields):
             return [of_type(rng, field.type, address) for field in fields]
+        case inspect.DictType(key_type=key, value_type=value):
+            return {of_type(rng, key, address): of_type(rng, value, address) for _ in range(rng.randrange(3))}
         case inspect.ListType(item_type=part) | inspect.VarTupleType(item_type=part):
             return [of_type(rng, part, address) for _ in range(rng.randrange(3))]
     raise NotImplementedError(shape)

@@ -210,7 +210,9 @@ class RandomRun:
         world = self.world
         members = world.members()
         if ailing := [
-            f"unmended: {m}" for m in members if m.disk.bad_block or m.mending or m.node.store.problem
+            f"unmended: {m}"
+            for m in members
+            if m.disk.bad_block or m.disk.stalled or m.mending or m.node.store.problem
         ]:
             return ailing
         if miscounted := [f"miscounted: the hash tree of {m}" for m in members if not m.has_a_true_tree()]:

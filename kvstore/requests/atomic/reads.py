@@ -164,11 +164,11 @@ class LinearizableReader(SyncedReader):
         return record.clock.highest <= watermark and self._has_paxos()
 
     def _may_be_passed_over(self, record: Record) -> bool:
-        """From level 3 on, owners that have the record accept no such proposal, unless they had it first."""
+        """From level 3 on, an owner that has an overwrite accepts no such proposal, unless that came first."""
         slot = record.slot
         if not (record.versions and self._is_overtaken(record, self._watermark)):
             return False
-        if self.mesh.membership.topology.level >= 3:
+        if self.mesh.membership.topology.level >= 3 and record.versions[-1].dot == record.clock.floor:
             return bool(slot and slot.proposal)
         return not (slot and slot.is_chosen and slot.dot == record.clock.last)
 
