@@ -164,7 +164,7 @@ class LinearizableReader(SyncedReader):
         return record.clock.highest <= watermark and self._has_paxos()
 
     def _may_be_passed_over(self, record: Record) -> bool:
-        """From level 3 on, an owner that has an overwrite accepts no such proposal, unless that came first."""
+        """From level 3 on, an owner of an overwrite accepts no such proposal, unless that came first."""
         slot = record.slot
         if not (record.versions and self._is_overtaken(record, self._watermark)):
             return False
