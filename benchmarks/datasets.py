@@ -15,8 +15,8 @@ from cluster.errors import CallFailed, Reason
 from cluster.placement.ring import position_of, token_of
 from cluster.ports import synced
 from kvstore.model.encoding import encode
+from kvstore.model.stats import Stats
 from kvstore.model.versions import Version, overwritten
-from kvstore.stats import Stats
 from kvstore.storage.damage import Damage
 from kvstore.storage.directory import claimed
 from kvstore.storage.records import Records

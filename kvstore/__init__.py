@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from kvstore.release import VERSION as __version__
+from kvstore.system.release import VERSION as __version__
 
 if TYPE_CHECKING:
     from kvstore.client import (

@@ -2,7 +2,7 @@
 
 import sys
 
-from kvstore import signals
+from kvstore.system import signals
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from kvstore.healing.anti_entropy import AntiEntropy
 from kvstore.healing.handoff import Handoff
-from kvstore.requests.reads import Reader
+from kvstore.replication.reads import Reader
 from tests.support.processes import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -7,7 +7,7 @@ from functools import partial
 from cluster.membership.gossip import PING, PING_FOR
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
-from kvstore.stats import Durations, LogLimit, Recent, Stats
+from kvstore.model.stats import Durations, LogLimit, Recent, Stats
 
 log = logging.getLogger(__name__)
 

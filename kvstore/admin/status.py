@@ -12,10 +12,10 @@ from cluster.ports import Environment
 from cluster.rpc.methods import NOTHING
 from cluster.tasks import outcomes
 from kvstore.admin.report import REPORT, Report
+from kvstore.admin.traffic import KEYS_REPORTED
 from kvstore.admin.warnings import ping_s, warnings_of
 from kvstore.model.grants import EVERYTHING, Grant, Role
 from kvstore.model.status import HotKey, MemberLatency, MemberStatus, Move, Repair, Status
-from kvstore.requests.traffic import KEYS_REPORTED
 
 
 class Observer:

@@ -10,8 +10,8 @@ from cluster.placement.ring import NodeId
 from cluster.placement.safety import shortfalls
 from cluster.placement.topology import Topology
 from kvstore.admin.report import Report
+from kvstore.model.settings import DEFAULT_ZONE
 from kvstore.model.status import MemberWarning
-from kvstore.settings import DEFAULT_ZONE
 
 SLOW_PING_S = 0.15
 SLOW_LOOP_S = 0.3

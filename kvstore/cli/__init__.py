@@ -8,8 +8,8 @@ import typer
 
 from kvstore.cli.help import HELP_FLAGS, Command, Group
 from kvstore.cli.parsing import Exit
-from kvstore.files import FileError
-from kvstore.release import VERSION
+from kvstore.system.files import FileError
+from kvstore.system.release import VERSION
 
 # Each command's module and its panel in the help.
 _COMMANDS = {

@@ -15,7 +15,7 @@ from kvstore.cli.parsing import Exit, fail, flag, flags_first
 from kvstore.client import Client, ConditionFailed, Error, Siblings, Unavailable
 from kvstore.client.clients import DEFAULT_URL
 from kvstore.client.headers import Token
-from kvstore.files import FileError, read_secrets
+from kvstore.system.files import FileError, read_secrets
 
 TIMEOUT_S = 35.0  # Longer than any node's --request-timeout, so that its own explanation arrives.
 

@@ -8,9 +8,9 @@ import typer
 
 from kvstore.cli.output import AsJson, print_json, say
 from kvstore.cli.parsing import Exit, fail
-from kvstore.files import FileError, read_text
 from kvstore.model.limits import checked_key
 from kvstore.model.problems import BadRequest
+from kvstore.system.files import FileError, read_text
 
 if TYPE_CHECKING:
     from kvstore.lab.comparison import Comparison

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kvstore.addresses import host_of, split_address
 from kvstore.cli.parsing import Exit, duration, fail, flag, flags_first, size
-from kvstore.logs import LogFormat, LogLevel, configure
 from kvstore.model.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
+from kvstore.process.logs import LogFormat, LogLevel, configure
+from kvstore.system.addresses import host_of, split_address
 
 DEFAULT_ADDRESS = "127.0.0.1:7001"
 NAME_LENGTH_MAX = 64
@@ -162,9 +162,9 @@ def node(
     log_level: Annotated[LogLevel, flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
 ) -> None:
     """Run one node."""
-    from kvstore import server
-    from kvstore.credentials import Sources
-    from kvstore.settings import Settings, SettingsError
+    from kvstore.model.settings import Settings, SettingsError
+    from kvstore.process import server
+    from kvstore.process.credentials import Sources
 
     secret, secret_file = flags_first(context, secret=secret, secret_file=secret_file)
     tokens_file, allow_anonymous = flags_first(

@@ -9,7 +9,7 @@ import time
 
 from kvstore.client.errors import Error
 from kvstore.client.steps import Pause, Reply, Request
-from kvstore.uptime import uptime_s
+from kvstore.system.uptime import uptime_s
 
 SECOND = 10**6  # Stamps are microseconds.
 WINDOW_S, PAGE_WINDOW_S, WINDOW_S_MAX = 1.0, 8.0, 300.0  # For an attempt to arrive and be stamped.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from kvstore.release import VERSION
+from kvstore.system.release import VERSION
 
 Token = str | Callable[[], str]
 CommonHeaders = Callable[[], Mapping[str, bytes]]

@@ -14,7 +14,7 @@ from kvstore.client.models import KeyPage
 from kvstore.client.operations import path_of, query_of
 from kvstore.client.results import accepted
 from kvstore.client.steps import Reply, Request, Steps
-from kvstore.uptime import uptime_s
+from kvstore.system.uptime import uptime_s
 
 TICKET_TTL_S = 2  # How long a waiter that has died holds up the others.
 RENEW_EVERY_S = 0.5

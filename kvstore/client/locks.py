@@ -16,7 +16,7 @@ from kvstore.client.operations import path_of
 from kvstore.client.results import accepted, reading_in, written_in
 from kvstore.client.routing import Patience, Router
 from kvstore.client.steps import Pause, Reply, Request, Steps
-from kvstore.uptime import uptime_s
+from kvstore.system.uptime import uptime_s
 
 PREFIX = "locks/"
 TTL_S_MIN = 2

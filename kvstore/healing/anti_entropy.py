@@ -15,7 +15,7 @@ from cluster.placement.transfers import shared_spans
 from cluster.ports import Environment
 from cluster.rpc.methods import Message, Method
 from kvstore.model.encoding import holds_a_value
-from kvstore.stats import Stats
+from kvstore.model.stats import Stats
 from kvstore.storage.damage import Damage
 
 log = logging.getLogger(__name__)

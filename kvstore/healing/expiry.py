@@ -8,8 +8,8 @@ import asyncio
 
 from cluster.membership.clock import AgreedClock
 from kvstore.model.encoding import decode, encode
+from kvstore.model.stats import Stats
 from kvstore.model.versions import released
-from kvstore.stats import Stats
 from kvstore.storage.disk import RECORDS
 from kvstore.storage.hints import Hint, Hints
 from kvstore.storage.records import Edit, Records

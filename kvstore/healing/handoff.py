@@ -9,8 +9,8 @@ from cluster.placement.ring import NodeId, cell_at
 from cluster.rpc.methods import Method
 from cluster.tasks import outcomes
 from kvstore.model.encoding import holds_a_value
-from kvstore.requests.calls import Rows
-from kvstore.stats import Stats
+from kvstore.model.stats import Stats
+from kvstore.replication.calls import Rows
 from kvstore.storage.hints import Hint, Hints
 from kvstore.storage.records import Records
 

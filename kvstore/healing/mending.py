@@ -27,9 +27,9 @@ from cluster.ports import Offload, synced
 from cluster.rpc.methods import NOTHING, Message, Method
 from cluster.tasks import outcomes
 from kvstore.model.encoding import decode, encode
+from kvstore.model.stats import Stats
 from kvstore.model.versions import EMPTY, Record, merge, without_ghosts
-from kvstore.requests.calls import READ, Positions
-from kvstore.stats import Stats
+from kvstore.replication.calls import READ, Positions
 from kvstore.storage.damage import Damage
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Records

@@ -26,13 +26,13 @@ from cluster.rpc.methods import NOTHING, Message, Method, Reply, Request
 from cluster.rpc.peers import Mark
 from cluster.tasks import together
 from kvstore.model.encoding import decode, encode, highest_stamp
+from kvstore.model.settings import Settings
+from kvstore.model.stats import Stats
 from kvstore.model.versions import RELEASED, pruned
-from kvstore.requests.calls import Position, Positions, Stamp
-from kvstore.requests.quorum import ALL, Placements, Quorum
-from kvstore.requests.tally import Tally
-from kvstore.requests.writes import Storer
-from kvstore.settings import Settings
-from kvstore.stats import Stats
+from kvstore.replication.calls import Position, Positions, Stamp
+from kvstore.replication.quorum import ALL, Placements, Quorum
+from kvstore.replication.tally import Tally
+from kvstore.replication.writes import Storer
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Edit, Records
 

@@ -14,9 +14,9 @@ from cluster.placement.ring import NodeId
 from cluster.rpc.methods import NOTHING, Message, Method
 from cluster.rpc.peers import Mark
 from cluster.tasks import outcomes
-from kvstore.requests.atomic.acceptor import Acceptor
-from kvstore.requests.calls import Stamp
-from kvstore.stats import Stats
+from kvstore.atomic.acceptor import Acceptor
+from kvstore.model.stats import Stats
+from kvstore.replication.calls import Stamp
 from kvstore.storage.records import Records
 from kvstore.storage.store import Store
 

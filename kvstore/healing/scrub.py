@@ -7,7 +7,7 @@ from cluster.errors import CallFailed
 from cluster.rpc.methods import Message, Method
 from cluster.rpc.peers import Peers
 from cluster.tasks import Tasks
-from kvstore.stats import Stats
+from kvstore.model.stats import Stats
 from kvstore.storage.store import Store
 
 SCRUB_NOW = Method("scrub_now", Message, NoneType)

@@ -12,7 +12,7 @@ import msgspec
 
 from cluster.errors import CallFailed, Reason
 from cluster.placement.ring import CELLS, Span, cell_at, joined, overlap, without
-from kvstore.stats import Stats
+from kvstore.model.stats import Stats
 from kvstore.storage.disk import RECORDS, KeyRange, Loss, end_of
 from kvstore.storage.store import Store
 

@@ -14,7 +14,7 @@ import msgspec
 
 from cluster.errors import CallFailed, Reason
 from cluster.ports import SyncCallback
-from kvstore.stats import Stats
+from kvstore.model.stats import Stats
 from kvstore.storage.disk import (
     DATA_SPACES,
     EVERY_KEY,

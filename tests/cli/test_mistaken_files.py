@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 
-from kvstore import credentials
 from kvstore.cli import export_file
-from kvstore.files import FileError
+from kvstore.process import credentials
+from kvstore.system.files import FileError
 from tests.cli.test_export import HEADER, SAMPLE_2, line, records, rows, whole
 from tests.support.processes import kvstore
 

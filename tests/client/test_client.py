@@ -53,7 +53,7 @@ def test_importing_the_client_loads_no_server_code():
     script = "import sys; from kvstore import AsyncClient, Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name for name in loaded if name.startswith("kvstore.") and not name.startswith("kvstore.client")}
-    assert ours == {"kvstore.release", "kvstore.uptime"}
+    assert ours == {"kvstore.system.release", "kvstore.system.uptime"}
     assert not {"cluster", "aiohttp", "rocksdict", "uvloop"} & set(loaded)
 
 

@@ -10,7 +10,7 @@ from kvstore.model.attempts import LIFT_US_MAX, ClientAttempt, parse
 from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import BadRequest, LateAttempt, Problem, QuorumFailed
-from kvstore.requests.quorum import ALL, Quorum
+from kvstore.replication.quorum import ALL, Quorum
 from kvstore.storage.directory import DataDirectory
 from kvstore.storage.disk import DiskError
 from kvstore.storage.origin import DirectoryOrigin

@@ -11,7 +11,7 @@ from cluster.errors import ChangeRefused
 from kvstore.model.encoding import decode
 from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings
-from kvstore.requests.quorum import ALL, MAJORITY, Quorum
+from kvstore.replication.quorum import ALL, MAJORITY, Quorum
 from tests.simulation.world import STRICT, scenario
 from tests.support.processes import ENVIRONMENT
 

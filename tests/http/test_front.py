@@ -11,14 +11,14 @@ import pytest
 
 from cluster.ports import Environment
 from cluster.rpc.links import WebSocketNetwork
-from kvstore.access import Access, Token
-from kvstore.http.front import HttpConnection
-from kvstore.http.general import GeneralHandler, GeneralServer
-from kvstore.http.metrics import Metrics
-from kvstore.http.router import Router
-from kvstore.node import Node
-from kvstore.requests.load import Load
-from kvstore.settings import Settings
+from kvstore.fronts.access import Access, Token
+from kvstore.fronts.http.aiohttp_server import GeneralHandler, GeneralServer
+from kvstore.fronts.http.connection import HttpConnection
+from kvstore.fronts.http.router import Router
+from kvstore.model.settings import Settings
+from kvstore.process.metrics import Metrics
+from kvstore.process.node import Node
+from kvstore.service.load import Load
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.world import Origin
 from tests.support.processes import request_head

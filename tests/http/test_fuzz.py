@@ -171,7 +171,7 @@ def test_damaged_framing(node):
 
 
 def peer_methods():
-    import_module("kvstore.node")
+    import_module("kvstore.process.node")
     modules = [module for name, module in sys.modules.items() if name.startswith(("cluster.", "kvstore."))]
     found = {each.name: each for module in modules for each in vars(module).values() if type(each) is Method}
     return [found[name] for name in sorted(found)]

@@ -13,7 +13,7 @@ import msgpack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvstore.http.general import SLICE_BYTES
+from kvstore.fronts.http.aiohttp_server import SLICE_BYTES
 from tests.support.api import batch, pages, problem, put_op, raw
 from tests.support.processes import Cluster, connect, request_head, wait_until
 

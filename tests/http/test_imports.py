@@ -10,7 +10,7 @@ import pytest
 from kvstore import Client
 from kvstore.model.grants import EVERYTHING, Grant, Role
 from kvstore.model.problems import BadRequest, Forbidden
-from kvstore.requests.fences import Source, epoch_above
+from kvstore.service.fences import Source, epoch_above
 from tests.cli.test_export import SAMPLE_2
 from tests.support.api import problem, read_answer
 from tests.support.processes import Cluster, connect, kvstore, peak_memory_bytes, request_head

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from kvstore.http.admin import COMMANDS
+from kvstore.fronts.http.admin import COMMANDS
 from tests.support.processes import Cluster
 
 CONFIG = """

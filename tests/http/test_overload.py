@@ -11,8 +11,8 @@ import pytest
 import trustme
 
 from kvstore.model.problems import Overloaded
-from kvstore.requests.fetch_budget import FETCH_BYTES_MAX, FetchBudget
-from kvstore.requests.load import HELD_BYTES_MAX
+from kvstore.service.fetch_budget import FETCH_BYTES_MAX, FetchBudget
+from kvstore.service.load import HELD_BYTES_MAX
 from tests.support.api import read_answer
 from tests.support.processes import (
     Cluster,

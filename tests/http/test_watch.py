@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
-from kvstore.http.answers import Answer
-from kvstore.http.shared_reads import SharedReads
+from kvstore.fronts.http.answers import Answer
+from kvstore.fronts.http.shared_reads import SharedReads
 from tests.support.api import batch, problem, put_op, until, watching
 from tests.support.processes import Cluster, connect, memory_bytes, request_head, wait_until
 

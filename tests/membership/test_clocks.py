@@ -6,7 +6,7 @@ import pytest
 
 from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import Problem, TooManySiblings
-from kvstore.requests.quorum import ALL, Quorum
+from kvstore.replication.quorum import ALL, Quorum
 from tests.simulation.clocks import YEAR_S
 from tests.simulation.world import STRICT, scenario
 

@@ -5,8 +5,8 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from kvstore.memcached import binary, text
-from kvstore.memcached.commands import Result, Status, Unread, stored_key
+from kvstore.fronts.memcached import binary, text
+from kvstore.fronts.memcached.commands import Result, Status, Unread, stored_key
 from kvstore.model.limits import checked_key
 from kvstore.model.problems import NotReady, TooLarge
 from tests.memcached import generated

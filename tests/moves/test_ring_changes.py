@@ -8,7 +8,7 @@ from cluster.errors import ChangeRefused, NoMajority
 from cluster.placement.ring import CELLS
 from kvstore.model.encoding import decode
 from kvstore.model.problems import Problem, QuorumFailed
-from kvstore.requests.quorum import ALL, Quorum
+from kvstore.replication.quorum import ALL, Quorum
 from tests.simulation.world import STRICT, scenario
 
 KEYS = [f"k{index}" for index in range(60)]

@@ -6,7 +6,7 @@ import pytest
 
 from cluster.errors import ChangeRefused
 from kvstore.model.problems import Problem
-from kvstore.requests.quorum import Quorum
+from kvstore.replication.quorum import Quorum
 from tests.moves.test_ring_changes import KEYS, check_placed, loaded, names
 from tests.simulation.world import STRICT, scenario
 

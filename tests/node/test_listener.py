@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from kvstore.listener import Connection, Listener
-from kvstore.requests.load import Load
+from kvstore.fronts.listener import Connection, Listener
+from kvstore.service.load import Load
 from tests.support.processes import free_port
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvstore.server import FINISH_S
+from kvstore.process.server import FINISH_S
 from tests.support.processes import ENVIRONMENT, free_port, kvstore
 
 ROOT = Path(__file__).parents[2]

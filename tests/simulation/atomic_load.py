@@ -6,8 +6,8 @@ from math import inf
 from kvstore.model.atomic import Condition, Effect
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import Problem
-from kvstore.requests.quorum import STRICT
-from kvstore.requests.writes import Written
+from kvstore.replication.quorum import STRICT
+from kvstore.replication.writes import Written
 from tests.simulation.retries import write_with_retries
 from tests.support.linearizability import ABSENT, PRESENT, AtomicHistory
 

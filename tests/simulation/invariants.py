@@ -7,7 +7,7 @@ from cluster.membership.witnesses import FIRST_SYNC_S, INTRODUCE
 from cluster.placement.ring import cell_at, position_of, spans_of
 from cluster.rpc.peers import SWEEP_S
 from kvstore.model.encoding import merge_encoded
-from kvstore.requests.quorum import ALL, MAJORITY
+from kvstore.replication.quorum import ALL, MAJORITY
 from tests.simulation.disk import SYNC_S
 
 NOTICE_S = 3  # By when a removed node that can reach a member has done so.

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from kvstore.model.problems import Problem
-from kvstore.requests.quorum import ALL, LINEARIZABLE, MAJORITY, Quorum
+from kvstore.replication.quorum import ALL, LINEARIZABLE, MAJORITY, Quorum
 from tests.simulation.retries import write_with_retries
 from tests.support.history import NOTHING_SEEN, History
 

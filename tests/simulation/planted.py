@@ -15,32 +15,32 @@ from cluster.placement import safety
 from cluster.placement.ring import position_of
 from cluster.rpc import peers
 from cluster.rpc.peers import Peers
+from kvstore.atomic import proposer
+from kvstore.atomic.acceptor import Acceptor
+from kvstore.atomic.proposer import Proposer
+from kvstore.atomic.reads import LinearizableReader
+from kvstore.atomic.routing import AtomicRouter
 from kvstore.healing.expiry import Expirer
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Candidate, Candidates, Purger
+from kvstore.listing import by_key
 from kvstore.model import atomic, versions
-from kvstore.requests import quorum
-from kvstore.requests.atomic import proposer
-from kvstore.requests.atomic.acceptor import Acceptor
-from kvstore.requests.atomic.proposer import Proposer
-from kvstore.requests.atomic.reads import LinearizableReader
-from kvstore.requests.atomic.routing import AtomicRouter
-from kvstore.requests.calls import Copies
-from kvstore.requests.listing import by_key
-from kvstore.requests.quorum import Placement
-from kvstore.requests.reads import Reader
-from kvstore.requests.replica import Replica
-from kvstore.requests.tally import Tally
-from kvstore.requests.watch import logs
-from kvstore.requests.watch.feed import Feed
-from kvstore.requests.watch.losses import Losses
-from kvstore.requests.watch.reads import SettledReader
-from kvstore.requests.watch.stream import Stream
-from kvstore.requests.writes import Storer, Writer
+from kvstore.replication import quorum
+from kvstore.replication.calls import Copies
+from kvstore.replication.quorum import Placement
+from kvstore.replication.reads import Reader
+from kvstore.replication.replica import Replica
+from kvstore.replication.tally import Tally
+from kvstore.replication.writes import Storer, Writer
 from kvstore.storage.damage import Damage
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Records
 from kvstore.storage.store import Store
+from kvstore.watch import logs
+from kvstore.watch.feed import Feed
+from kvstore.watch.losses import Losses
+from kvstore.watch.reads import SettledReader
+from kvstore.watch.stream import Stream
 
 
 def acknowledge_before_the_sync(patch):

@@ -4,16 +4,16 @@ from cluster.membership import clock
 from cluster.membership.agreement import Agreement
 from cluster.membership.witnesses import Continuity, History
 from cluster.moves.reconcile import Reconciler
+from kvstore.atomic import acceptor, proposer
+from kvstore.atomic.acceptor import Acceptor
+from kvstore.atomic.proposer import Proposer
+from kvstore.atomic.reads import LinearizableReader
 from kvstore.healing.handoff import Handoff
 from kvstore.healing.purge import Purger
 from kvstore.model import versions
 from kvstore.model.attempts import ClientAttempt
-from kvstore.requests import service
-from kvstore.requests.atomic import acceptor, proposer
-from kvstore.requests.atomic.acceptor import Acceptor
-from kvstore.requests.atomic.proposer import Proposer
-from kvstore.requests.atomic.reads import LinearizableReader
-from kvstore.requests.writes import Writer
+from kvstore.replication.writes import Writer
+from kvstore.service import service
 from kvstore.storage.hints import Hints
 from tests.simulation.world import Origin
 

@@ -5,7 +5,7 @@ Each takes a new key and draws its nodes and delays. The other faults go on arou
 
 import asyncio
 
-from kvstore.requests.quorum import Quorum
+from kvstore.replication.quorum import Quorum
 from tests.simulation.atomic_load import PREFIX
 from tests.simulation.atomic_races import ON_ANY_RING
 from tests.simulation.default_races import DefaultRaces

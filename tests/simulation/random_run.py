@@ -8,7 +8,7 @@ from random import Random
 
 from cluster.errors import ClusterError
 from kvstore.model.problems import Problem
-from kvstore.requests.quorum import Quorum
+from kvstore.replication.quorum import Quorum
 from tests.simulation.atomic_load import AtomicLoad
 from tests.simulation.atomic_races import ATOMIC_RACES
 from tests.simulation.clocks import Clocks

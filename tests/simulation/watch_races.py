@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from cluster.placement.ring import cell_at, position_of
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import Problem
-from kvstore.requests.quorum import LINEARIZABLE
+from kvstore.replication.quorum import LINEARIZABLE
 from tests.simulation.disk import SYNC_S
 
 WATCH_RACES = [

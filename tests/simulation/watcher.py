@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 
 from kvstore.model.grants import Grant, Role
 from kvstore.model.problems import CursorExpired, Problem
-from kvstore.requests.quorum import Quorum
+from kvstore.replication.quorum import Quorum
 
 PATIENCE_S = 12
 PREFIXES = ("atomic/touched/", "cart/", "mixed/", "plain/", "race/", "rare/", "still/")

@@ -10,13 +10,13 @@ import msgspec
 from cluster.moves.hashtree import digest_of
 from cluster.placement.ring import CELLS, cell_at, position_of
 from cluster.ports import Environment
+from kvstore.listing.pages import Listing
 from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import NotReady, Problem
-from kvstore.node import Node
-from kvstore.requests.listing.pages import Listing
-from kvstore.requests.quorum import LINEARIZABLE, SLOPPY
-from kvstore.settings import Settings
+from kvstore.model.settings import Settings
+from kvstore.process.node import Node
+from kvstore.replication.quorum import LINEARIZABLE, SLOPPY
 from kvstore.storage.disk import HINTS, RECORDS, end_of
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.network import Port, SimulatedNetwork

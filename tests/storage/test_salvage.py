@@ -10,7 +10,7 @@ import pytest
 
 from cluster.errors import CallFailed
 from cluster.ports import synced
-from kvstore.stats import Stats
+from kvstore.model.stats import Stats
 from kvstore.storage.damage import Damage
 from kvstore.storage.directory import claimed
 from kvstore.storage.disk import DiskDamaged

@@ -12,8 +12,8 @@ from cluster.moves.hashtree import SpanSums, digest_of
 from cluster.placement.ring import CELLS, cell_at, cell_start, position_of
 from cluster.ports import synced
 from kvstore.model.encoding import decode, encode
+from kvstore.model.stats import Stats
 from kvstore.model.versions import NO_DOT, Version, overwritten
-from kvstore.stats import Stats
 from kvstore.storage import engine, treelog
 from kvstore.storage.damage import Damage
 from kvstore.storage.disk import JOURNAL, end_of

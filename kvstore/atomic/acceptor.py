@@ -1,0 +1,182 @@
+"""An owner's part in atomic operations.
+
+Promises live in memory, so that a prepare needs no sync. They all lie under a ceiling that is on disk,
+and a node that starts again promises that ceiling for every key.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from cluster.errors import CallFailed, Reason
+from cluster.membership.mesh import Mesh
+from cluster.moves.records import Row
+from cluster.placement.ring import cell_at
+from cluster.ports import StateStore, synced
+from cluster.rpc.methods import Message, Method
+from kvstore.model.encoding import decode, gaps_in
+from kvstore.model.versions import passed_over
+from kvstore.replication.calls import Copies, Lookup, Position, Positions, Rows, Stamp
+from kvstore.replication.replica import Replica
+from kvstore.storage.damage import Damage
+from kvstore.storage.records import Records
+
+# A ballot is an epoch and a count in one number. New owners know nothing of the promises of former
+# ones, so every ballot of a later epoch must be higher.
+COUNT_BITS = 42
+CEILING_STEP = 1 << 20
+PROMISES_MAX = 20_000  # Twice this many are remembered. One number stands for all older ones.
+
+Ballot = Annotated[int, Meta(gt=0, le=(1 << 63) - 1)]
+
+
+class Prepare(Message):
+    ballots: list[tuple[Position, Ballot]]
+    watermark: Stamp
+
+
+class Promise(NamedTuple):
+    rival: int  # The ballot that it has promised instead, or 0.
+    record: bytes | None
+    watermark: int
+
+
+class Accept(Message):
+    ballots: list[tuple[Position, Ballot]]
+    records: list[bytes]
+
+
+class SyncedCopies(Message):
+    copies: Copies
+    watermark: int
+
+
+# In the replies, None stands for a key that the node does not vouch for.
+PREPARE = Method("prepare_keys", Prepare, list[Promise | None], same_epoch=True)
+ACCEPT = Method("accept_keys", Accept, list[int | None], same_epoch=True, durable=True)  # Each a rival, or 0.
+COMMIT = Method("commit_keys", Rows, list[int | None], same_epoch=True, durable=True)
+READ_SYNCED = Method("read_synced", Positions, SyncedCopies, same_epoch=True)
+
+
+class Acceptor:
+    def __init__(
+        self, mesh: Mesh, replica: Replica, records: Records, damage: Damage, state: StateStore
+    ) -> None:
+        self._membership = mesh.membership
+        self._replica, self._records, self._damage, self._state = replica, records, damage, state
+        self._ceiling = int.from_bytes(state.load("ceiling") or b"")
+        self._synced_ceiling = self._synced_watermark = -1
+        self._floor = self._forgotten_promises()
+        self._recent: dict[bytes, int] = {}
+        self._older: dict[bytes, int] = {}
+        self._highest = self._floor  # Of all ballots that this node has heard of.
+        serve = mesh.peers.serve
+        serve(PREPARE, self._prepare, lambda asked: self._get_ready(asked.ballots, asked.watermark))
+        serve(ACCEPT, self._accept, lambda asked: self._get_ready(asked.ballots, 0))
+        serve(COMMIT, self._commit, lambda asked: records.warm(at for at, _ in asked.rows))
+        serve(READ_SYNCED, self._read, lambda asked: records.warm(asked.positions))
+
+    def next_ballot(self) -> int:
+        """Two nodes may pick the same. Only one of them can get a majority to promise it."""
+        self._highest = max(self._highest, self._epoch_start()) + 1
+        return self._highest
+
+    def hear_of(self, ballot: int) -> None:
+        self._highest = max(self._highest, ballot)
+
+    @property
+    def ceiling(self) -> int:
+        return self._ceiling
+
+    def promise_up_to(self, ceiling: int) -> None:
+        """For every key, in place of promises that this node may have made and forgotten."""
+        self._ceiling = max(self._ceiling, ceiling)
+        self._state.save("ceiling", self._ceiling.to_bytes(9))
+        self._floor, self._recent, self._older = self._ceiling, {}, {}
+        self.hear_of(self._ceiling)
+
+    def _epoch_start(self) -> int:
+        return self._membership.topology.epoch << COUNT_BITS
+
+    def _is_current(self, ballot: int) -> bool:
+        return ballot >> COUNT_BITS == self._membership.topology.epoch
+
+    def _forgotten_promises(self) -> int:
+        return self._ceiling
+
+    def _get_ready(self, ballots: list[tuple[bytes, int]], watermark: int) -> Awaitable[None] | None:
+        highest = max((ballot for _, ballot in ballots if self._is_current(ballot)), default=0)
+        if highest <= self._synced_ceiling and watermark <= self._synced_watermark:
+            return self._records.warm(at for at, _ in ballots)
+        if highest > self._ceiling:
+            self._ceiling = highest + CEILING_STEP
+            self._state.save("ceiling", self._ceiling.to_bytes(9))
+        self._records.raise_watermark(watermark)
+        return self._sync(self._ceiling, self._records.watermark)
+
+    async def _sync(self, ceiling: int, watermark: int) -> None:
+        await synced(self._state)
+        self._synced_ceiling = max(self._synced_ceiling, ceiling)
+        self._synced_watermark = max(self._synced_watermark, watermark)
+
+    def _prepare(self, asked: Prepare) -> list[Promise | None]:
+        if asked.watermark > self._synced_watermark:
+            raise CallFailed(Reason.BUSY, "its disk is behind")
+        copies = self._replica.read(Lookup([position for position, _ in asked.ballots], False))
+        promises: list[Promise | None] = []
+        for (position, ballot), record in zip(asked.ballots, copies.records, strict=False):
+            rival = self._promise(position, ballot, again=False)
+            promises.append(Promise(rival, None if rival else record, self._records.watermark))
+        for index in copies.doubted:
+            promises[index] = None
+        return promises
+
+    def _accept(self, asked: Accept) -> list[int | None]:
+        rivals: list[int | None] = []
+        rows: list[Row] = []
+        for (position, ballot), record in zip(asked.ballots, asked.records, strict=False):
+            rivals.append(None if self._doubts(position) else self._promise(position, ballot, again=True))
+            if rivals[-1] == 0 and self._would_pass_over(position, record):
+                rivals[-1] = ballot  # The proposer prepares again, and then sees the write.
+            if rivals[-1] == 0:
+                rows.append((position, record))
+        self._records.merge(rows)
+        return rivals
+
+    def _commit(self, asked: Rows) -> list[int | None]:
+        """A result may have an old stamp, so mending could take it for a ghost. Hence it does not count."""
+        self._records.merge(asked.rows)
+        return [None if self._doubts(position) else 0 for position, _ in asked.rows]
+
+    def _would_pass_over(self, position: bytes, proposal: bytes) -> bool:
+        """A read may have returned the write that this owner has, and the proposal has not seen it."""
+        gaps = gaps_in(proposal)
+        return bool(gaps and passed_over(decode(self._records.get(position)), gaps))
+
+    def _read(self, asked: Positions) -> "SyncedCopies | asyncio.Future[SyncedCopies | CallFailed]":
+        """It waits for a sync only if one of its own keys needs that."""
+        copies = SyncedCopies(self._replica.read(Lookup(asked.positions, False)), self._records.watermark)
+        if self._records.are_synced(asked.positions):
+            return copies
+        reply: asyncio.Future[SyncedCopies | CallFailed] = asyncio.get_running_loop().create_future()
+        self._state.after_sync(lambda failure: reply.set_result(failure or copies))
+        return reply
+
+    def _doubts(self, position: bytes) -> bool:
+        return bool(self._damage.spans) and self._damage.doubts(cell_at(position))
+
+    def _promise(self, position: bytes, ballot: int, *, again: bool) -> int:
+        """Returns 0 if it is promised, and otherwise a ballot to beat."""
+        promised = self._recent.get(position) or self._older.get(position) or self._floor
+        if ballot < promised + (not again) or not self._is_current(ballot):
+            return max(promised, 1)
+        if ballot > self._synced_ceiling:
+            raise CallFailed(Reason.BUSY, "its disk is behind")
+        if len(self._recent) >= PROMISES_MAX:
+            self._floor = max(self._floor, max(self._older.values(), default=0))
+            self._older, self._recent = self._recent, {}
+        self._recent[position] = ballot
+        self.hear_of(ballot)
+        return 0

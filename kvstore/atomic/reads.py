@@ -1,0 +1,180 @@
+"""Linearizable reads, which are the default. They answer only with what a majority has synced.
+
+Where the owners agree, that takes one round. Where they differ, their merge is written back first. Paxos is
+needed only where an atomic operation could still contradict the answer, and then runs as one that changes
+nothing.
+"""
+
+from functools import partial, reduce
+
+from cluster.errors import CallFailed
+from cluster.membership.mesh import Mesh
+from cluster.placement.ring import NodeId
+from kvstore.atomic.acceptor import READ_SYNCED, SyncedCopies
+from kvstore.atomic.proposer import Atomic
+from kvstore.atomic.routing import AtomicRouter
+from kvstore.model.atomic import Change, Effect
+from kvstore.model.encoding import decode, is_lasting_overwrite, merge_encoded
+from kvstore.model.problems import Problem, time_unknown
+from kvstore.model.stats import Stats
+from kvstore.model.versions import Record
+from kvstore.replication.cadence import Following
+from kvstore.replication.calls import STORE_NEW, Positions, Rows, with_refusals
+from kvstore.replication.operations import Operation
+from kvstore.replication.quorum import LINEARIZABLE
+from kvstore.replication.reads import Copy, Read, Reader, Reading
+from kvstore.replication.rounds import OnAnswers, Step
+from kvstore.replication.tally import Tally
+
+EXPIRY_MARGIN_MS = 100  # A value this close to its deadline is read through Paxos.
+
+
+class SyncedReader(Reader):
+    """Asks only for what owners have synced."""
+
+    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
+        super().__init__(mesh, stats)
+        self._router = router
+        self._watermark = 0  # The highest that any owner has reported.
+
+    def ask(
+        self,
+        node: NodeId,
+        operations: list[Read],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[Copy],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        def on_copies(node: NodeId, reply: SyncedCopies | CallFailed) -> None:
+            if isinstance(reply, CallFailed):
+                on_answers(node, reply)
+            else:
+                self._watermark = max(self._watermark, reply.watermark)
+                on_answers(node, with_refusals(reply.copies.records, reply.copies.doubted))
+
+        positions = Positions([read.position for read in operations])
+        self.mesh.peers.call(node, READ_SYNCED, positions, on_copies, epoch, deadline)
+
+    def _fits(self, read: Read, size: int) -> bool:
+        """If not, it is refused."""
+        if read.allowance:
+            read.allowance.bytes_left -= size
+            if read.allowance.bytes_left < 0:
+                self.submit(read)
+                return False
+        return True
+
+    def _settle(self, read: Read, size: int) -> None:
+        if not self._fits(read, size):
+            return
+        operation = Atomic(read.key, LINEARIZABLE, read.deadline, Change("get"))
+        operation.on_done = partial(_pass_on, read)
+        self._router.start(operation)
+
+
+class WriteBack(Operation[int]):
+    """Its outcome is the highest watermark of the owners that synced the record."""
+
+    __slots__ = ("record",)
+
+    def __init__(self, read: Read, record: bytes) -> None:
+        Operation.__init__(self, read.key, read.quorum, read.deadline, len(record))
+        self.record = record
+
+
+class WritingBack(Step[WriteBack, int]):
+    cadence = Following
+
+    def ask(
+        self,
+        node: NodeId,
+        operations: list[WriteBack],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[int],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        def on_watermark(node: NodeId, reply: int | CallFailed) -> None:
+            on_answers(node, reply if isinstance(reply, CallFailed) else [reply] * len(operations))
+
+        rows = Rows([(operation.position, operation.record) for operation in operations])
+        self.mesh.peers.call(node, STORE_NEW, rows, on_watermark, epoch, deadline)
+
+    def decided(self, tallies: list[Tally[WriteBack, int]]) -> None:
+        for tally in tallies:
+            tally.subject.conclude(max(tally.answers.values()))
+
+
+class LinearizableReader(SyncedReader):
+    def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
+        super().__init__(mesh, stats, router)
+        self._writing_back = WritingBack(mesh, stats)
+
+    def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
+        proposals_have_gaps = self.mesh.membership.topology.level >= 3
+        for tally in tallies:
+            read = tally.subject
+            data, *others = tally.answers.values()
+            is_agreed = others.count(data) == len(others)
+            if not is_agreed:
+                data = reduce(merge_encoded, filter(None, (data, *others)))
+            record = decode(data)
+            if read.allowance and not self._fits(read, sum(len(it.value) for it in record.versions)):
+                continue
+            if data and not is_agreed:
+                self.stats.read_repairs += sum(copy != data for copy in tally.answers.values())
+                self._reconcile(read, record, data)
+            elif data and proposals_have_gaps and is_lasting_overwrite(data):  # By far the most common.
+                read.conclude(Reading(record.clock, list(record.versions), True))
+            elif self._may_be_passed_over(record):
+                self._settle(read, 0)
+            else:
+                self._answer(read, record)
+
+    def _reconcile(self, read: Read, record: Record, merged: bytes) -> None:
+        if self._is_overtaken(record, self._watermark):
+            self._settle(read, 0)
+        else:
+            write_back = WriteBack(read, merged)
+            write_back.on_done = partial(self._on_written_back, read, record)
+            self._writing_back.submit(write_back)
+
+    def _on_written_back(self, read: Read, record: Record, outcome: int | Problem) -> None:
+        if isinstance(outcome, Problem):
+            read.conclude(outcome)
+        elif self._is_overtaken(record, outcome):
+            self._settle(read, 0)
+        else:
+            self._answer(read, record)
+
+    def _answer(self, read: Read, record: Record) -> None:
+        """With a record that a majority has synced. Only Paxos can say that its last value has expired."""
+        clock = self.mesh.clock
+        now_ms = clock.now_ms()
+        if not clock.known and any(version.expires_ms for version in record.versions):
+            self.retry(read, time_unknown())
+        elif record.versions and not record.visible(now_ms + EXPIRY_MARGIN_MS) and self._has_paxos():
+            self._settle(read, 0)
+        else:
+            read.conclude(Reading(record.clock, record.visible(now_ms), True))
+
+    def _is_overtaken(self, record: Record, watermark: int) -> bool:
+        """Whether a proposal that has not seen the record could create the key above it."""
+        return record.clock.highest <= watermark and self._has_paxos()
+
+    def _may_be_passed_over(self, record: Record) -> bool:
+        """From level 3 on, an owner of an overwrite accepts no such proposal, unless that came first."""
+        slot = record.slot
+        if not (record.versions and self._is_overtaken(record, self._watermark)):
+            return False
+        if self.mesh.membership.topology.level >= 3 and record.versions[-1].dot == record.clock.floor:
+            return bool(slot and slot.proposal)
+        return not (slot and slot.is_chosen and slot.dot == record.clock.last)
+
+    def _has_paxos(self) -> bool:
+        return self.mesh.membership.topology.level >= 2
+
+
+def _pass_on(read: Read, outcome: Effect | Problem) -> None:
+    read.conclude(outcome if isinstance(outcome, Problem) else Reading(outcome.clock, outcome.versions, True))

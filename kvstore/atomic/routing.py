@@ -1,0 +1,130 @@
+"""Takes an atomic operation to the first owner of its key that responds, so that proposers rarely duel.
+
+Safety does not rest on that. But an operation that an owner may have got is never run anywhere else.
+"""
+
+import asyncio
+from functools import partial
+from types import NoneType
+
+import msgspec
+
+from cluster.errors import CallFailed, Reason
+from cluster.membership.mesh import Mesh
+from cluster.placement.ring import NodeId, key_at
+from cluster.rpc.methods import NOTHING, Message, Method
+from kvstore.atomic.proposer import Atomic, Proposer, maybe_applied
+from kvstore.model.atomic import Change, Effect
+from kvstore.model.problems import Problem, QuorumFailed
+from kvstore.replication.calls import Position
+from kvstore.replication.quorum import LINEARIZABLE
+
+PROBE_AFTER_S = 0.3
+CLOCK_MARGIN_S = 0.5  # Nodes may differ by this much in the time that they agree on.
+GRACE_S = 0.25  # Lets the owner's own account of a failure arrive.
+
+_NEVER_RAN = (Reason.BUSY, Reason.WRONG_NODE, Reason.OTHER_CLUSTER, Reason.REMOVED)
+
+
+class Forward(Message):
+    position: Position
+    change: Change
+    quorum_size: int
+    stale_at_ms: int = 0  # In the cluster's time. An owner that was frozen until then leaves it undone.
+
+
+class Ran(Message):
+    """With neither part, the owner has not taken the operation."""
+
+    effect: Effect | None = None
+    failure: tuple[str, bytes] | None = None  # The detail and the facts, in JSON, of a failed quorum.
+
+
+RUN_ATOMIC = Method("run_atomic", Forward, Ran, timeout_s=GRACE_S)
+STILL_THERE = Method("still_there", Message, NoneType, timeout_s=0.4)
+
+
+class AtomicRouter:
+    def __init__(self, mesh: Mesh, proposer: Proposer, timeout_s: float) -> None:
+        self._mesh, self._me = mesh, mesh.membership.me.id
+        self._proposer = proposer
+        self._timeout_s = timeout_s
+        self._sent: dict[NodeId, dict[Atomic, None]] = {}  # A node is here while it is being watched.
+        mesh.peers.serve_later(RUN_ATOMIC, self._on_forwarded)
+        mesh.peers.serve(STILL_THERE, lambda _: None)
+
+    def start(self, operation: Atomic) -> None:
+        owner = self._owner_for(operation)
+        if owner == self._me:
+            self._proposer.start(operation)
+            return
+        if owner not in self._sent:
+            self._sent[owner] = {}
+            self._mesh.loop.call_later(PROBE_AFTER_S, self._probe, owner)
+        self._sent[owner][operation] = None
+        clock = self._mesh.clock
+        stale_at_ms = clock.now_ms() + int(1000 * (self._timeout_s + CLOCK_MARGIN_S)) if clock.known else 0
+        forward = Forward(operation.position, operation.change, operation.quorum.size, stale_at_ms)
+        on_reply = partial(self._on_reply, operation)
+        self._mesh.peers.call(owner, RUN_ATOMIC, forward, on_reply, deadline=operation.deadline + GRACE_S)
+
+    def _owner_for(self, operation: Atomic) -> NodeId:
+        mesh, topology = self._mesh, self._mesh.membership.topology
+        for node in topology.ring.owners(operation.cell):
+            if node == self._me or (node in topology.nodes and mesh.is_responsive(node)):
+                return node
+        return self._me
+
+    def _on_reply(self, operation: Atomic, owner: NodeId, reply: Ran | CallFailed) -> None:
+        if self._sent.get(owner, {}).pop(operation, True):
+            return  # It has been given up.
+        if isinstance(reply, CallFailed) and reply.reason not in _NEVER_RAN:
+            self._give_up(operation, owner, reply)
+        elif isinstance(reply, Ran) and reply.effect:
+            operation.conclude(reply.effect)
+        elif isinstance(reply, Ran) and reply.failure:
+            operation.conclude(QuorumFailed(reply.failure[0], **msgspec.json.decode(reply.failure[1])))
+        else:
+            self._proposer.start(operation)
+
+    def _give_up(self, operation: Atomic, owner: NodeId, failure: CallFailed) -> None:
+        if operation.change.kind == "get":
+            self._proposer.start(operation)
+        else:
+            name = self._mesh.membership.topology.name_of(owner)
+            operation.conclude(maybe_applied(f"{name}, which was to run it, fell silent ({failure})"))
+
+    def _probe(self, owner: NodeId) -> None:
+        """A frozen owner is left long before the time-out, and one that is only slow is not."""
+        if self._sent[owner]:
+            self._mesh.peers.call(owner, STILL_THERE, NOTHING, self._on_probed)
+        else:
+            del self._sent[owner]
+
+    def _on_probed(self, owner: NodeId, failure: CallFailed | None) -> None:
+        if failure:
+            for operation in self._sent.pop(owner):
+                self._give_up(operation, owner, failure)
+        else:
+            self._mesh.loop.call_later(PROBE_AFTER_S, self._probe, owner)
+
+    def _on_forwarded(self, forward: Forward) -> "asyncio.Future[Ran]":
+        loop = self._mesh.loop
+        ran: asyncio.Future[Ran] = loop.create_future()
+        if self._is_stale(forward):
+            ran.set_result(Ran())
+            return ran
+        quorum = LINEARIZABLE._replace(size=forward.quorum_size)
+        operation = Atomic(key_at(forward.position), quorum, loop.time() + self._timeout_s, forward.change)
+        operation.on_done = lambda outcome: ran.set_result(_account_of(outcome))
+        self._proposer.start(operation)
+        return ran
+
+    def _is_stale(self, forward: Forward) -> bool:
+        return 0 < forward.stale_at_ms < self._mesh.clock.now_ms()
+
+
+def _account_of(outcome: Effect | Problem) -> Ran:
+    if isinstance(outcome, QuorumFailed):
+        return Ran(failure=(outcome.detail, msgspec.json.encode(outcome.facts)))
+    return Ran(outcome if isinstance(outcome, Effect) else None)

@@ -1,0 +1,1 @@
+"""The protocols that clients speak. Each turns bytes into requests to the service, and back."""

@@ -1,0 +1,94 @@
+"""Who may do what: the cluster secret, and tokens with their grants."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from time import monotonic
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvstore.model.grants import Grant, Role
+from kvstore.model.stats import LogLimit
+
+log = logging.getLogger(__name__)
+
+REFUSALS_PER_S = 20
+
+RoleName = Literal["metrics", "read", "write", "admin"]
+
+
+class TokenGrant(msgspec.Struct, forbid_unknown_fields=True):
+    role: RoleName
+    prefix: str = ""
+
+
+class Token(msgspec.Struct, forbid_unknown_fields=True):
+    value: Annotated[str, msgspec.Meta(pattern=r"^\S+$")]
+    name: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    role: RoleName | None = None
+    prefix: str | None = None
+    grants: list[TokenGrant] = []
+
+    def __post_init__(self) -> None:
+        if bool(self.grants) == bool(self.role) or (self.grants and self.prefix is not None):
+            raise ValueError("a token needs either a role, perhaps with a prefix, or grants")
+
+    def grant(self, number: int) -> Grant:
+        parts = self.grants or [TokenGrant(self.role or "metrics", self.prefix or "")]
+        name = f"the token {self.name!r}" if self.name else f"token {number} of the file"
+        return Grant([(Role[part.role.upper()], part.prefix.encode()) for part in parts], name)
+
+
+class TokensFile(msgspec.Struct, forbid_unknown_fields=True):
+    token: Annotated[list[Token], msgspec.Meta(min_length=1)]
+
+
+def _fingerprint(credential: str) -> bytes:
+    # Looking up a hash takes no longer for a near miss, so timing tells nothing about a token.
+    return hashlib.sha256(credential.encode(errors="surrogateescape")).digest()
+
+
+class Access:
+    def __init__(
+        self,
+        *,
+        on_loopback: bool,
+        hosts: Sequence[str] = (),
+        own_host: str = "",
+        allows_anonymous: bool = False,
+    ) -> None:
+        self._on_loopback = on_loopback
+        self.hosts = hosts  # If there are any, requests must name one of them.
+        self.own_host = own_host  # That of the advertised address.
+        # For one who reaches a node on loopback from elsewhere, as through a proxy, and has no credential.
+        self.outsider = Grant([(Role.WRITE if allows_anonymous else Role.NONE, b"")])
+        self._log_limit = LogLimit(REFUSALS_PER_S)
+        self.generation = 0
+        self._grants: dict[bytes, Grant] = {}
+        self.set([], [])
+
+    def set(self, secrets: Sequence[str], tokens: Sequence[Token]) -> None:
+        self.generation += 1
+        former = self._grants
+        self._grants = {
+            _fingerprint(token.value): token.grant(number) for number, token in enumerate(tokens, 1)
+        }
+        self._grants |= {_fingerprint(it): Grant([(Role.ADMIN, b"")], "the cluster secret") for it in secrets}
+        for fingerprint, held in former.items():
+            if now := self._grants.get(fingerprint):
+                held.change(now.parts, now.name)
+                self._grants[fingerprint] = held
+            else:
+                held.change([(Role.NONE, b"")], held.name)
+        self.anonymous = Grant([(Role.NONE if tokens else Role.WRITE if secrets else Role.ADMIN, b"")])
+        self.is_open_on_loopback = self._on_loopback and not tokens
+
+    def grant(self, credential: str) -> Grant | None:
+        return self._grants.get(_fingerprint(credential))
+
+    def log_refusal(self, grant: Grant | None, client: object, what: str, cause: str) -> None:
+        if self._log_limit.allows(monotonic()):
+            log.warning(
+                "refused %s to %s at %s: %s", what, grant.name if grant else "no valid token", client, cause
+            )

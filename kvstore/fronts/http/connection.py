@@ -1,0 +1,270 @@
+"""A client's connection. It serves plain, small requests for one key itself, and lends itself to aiohttp
+for every other request, since aiohttp's machinery would be more than half the cost of a GET.
+
+A request that is refused before it starts goes to aiohttp too, which refuses it again. So the two ways
+cannot differ in what they refuse.
+"""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import formatdate
+from functools import lru_cache
+from http import HTTPStatus
+from time import monotonic, time
+from typing import cast
+
+from kvstore.atomic.proposer import Atomic
+from kvstore.fronts.http import exchange, guards, kv
+from kvstore.fronts.http.access import grant_of
+from kvstore.fronts.http.aiohttp_server import SLICE_BYTES, GeneralHandler, GeneralServer
+from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
+from kvstore.fronts.http.headers import Headers
+from kvstore.fronts.http.request_head import LEAN_LINE, Head, may_become_a_head, parse_head
+from kvstore.fronts.http.router import Router
+from kvstore.fronts.listener import Connection
+from kvstore.model.atomic import Effect
+from kvstore.model.grants import Role
+from kvstore.model.problems import Problem
+from kvstore.replication.reads import Read, Reading
+from kvstore.replication.writes import Write, Written
+from kvstore.service.admission import overloaded
+
+UNREAD_BYTES_MAX = 128 << 10  # Of pipelined requests, before the node stops reading.
+BODY_PATIENCE_S = 1.0  # A small body that takes longer is left to aiohttp, with its time-out.
+IDLE_S = 75.0  # Above the minute that balancers keep an idle connection.
+TO_THE_END = 1 << 62
+
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Python lacks Linux's name for it.
+_OVERLOADED = problem_answer(overloaded())
+_METHODS = {b"GET": "GET", b"PUT": "PUT", b"DELETE": "DELETE"}
+
+
+class HttpConnection(Connection):
+    _transport: asyncio.Transport
+    _read: Read
+    _read_condition: kv.ReadCondition | None
+    _write: Write | Atomic
+
+    def __init__(
+        self, router: Router, general: GeneralServer, on_closed: Callable[[Connection], None]
+    ) -> None:
+        self._router, self._general, self._on_closed = router, general, on_closed
+        self._keys, self._admission = router.keys, router.admission
+        self._unread = b""
+        self._known_lines, self._known_head = b"", Head(None)  # Most requests repeat the last one's headers.
+        self._handler: GeneralHandler | None = None
+        self._lent_bytes = 0  # How many more belong to the request that aiohttp has.
+        self._request = b""  # The one that runs here.
+        self._method = ""
+        self._is_open = self._reading_paused = False
+        self._is_half_closed = False  # The client will send no more, and may still want its answers.
+        self._stalled_at = 0.0  # When the client stopped taking answers.
+        self.active_at = monotonic()
+
+    @property
+    def is_peer_link(self) -> bool:
+        return bool(self._handler and self._handler.is_peer_link)
+
+    def abort(self) -> None:
+        if self._is_open:
+            self._transport.abort()
+
+    def check_patience(self, now: float) -> None:
+        if self._stalled_at:
+            if now - self._stalled_at > exchange.CLIENT_PATIENCE_S:
+                self.abort()
+        elif self.is_busy and not (self._handler and self._handler.is_idle and not self._request):
+            return
+        elif self._is_half_closed and now - self.active_at > BODY_PATIENCE_S:
+            self._transport.close()
+        elif now - self.active_at > IDLE_S:
+            self.abort()
+        elif b"\r\n\r\n" in self._unread and now - self.active_at > BODY_PATIENCE_S:
+            self._serve(patient=False)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport, self._is_open = cast(asyncio.Transport, transport), True
+        # Or the kernel would take megabytes for a client that does not read, and TLS half of one.
+        self._transport.set_write_buffer_limits(SLICE_BYTES // 2)
+        with suppress(OSError):  # The client may be gone already.
+            # Unlike a small send buffer, this leaves the bytes in flight free to fill a long path.
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, SLICE_BYTES)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_open, self._unread = False, b""
+        self._on_closed(self)
+        if handler := self._handler:
+            self._handler = None
+            handler.connection_lost(exc)
+
+    def eof_received(self) -> bool:
+        """Whether to keep the connection for the answers that are due. TLS cannot send any after this."""
+        if self._transport.get_extra_info("ssl_object") is not None:
+            return False
+        self._is_half_closed = True
+        if self._handler:
+            self._handler.note_half_close()
+        self._serve()
+        return True
+
+    def pause_writing(self) -> None:
+        self._stalled_at = monotonic()
+        if self._handler:
+            self._handler.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._stalled_at = 0.0
+        if self._handler:
+            self._handler.resume_writing()
+        self._serve()
+
+    def data_received(self, data: bytes) -> None:
+        if self._lent_bytes:
+            data = self._pass_on(data)
+        self._unread += data
+        self._serve()
+        if len(self._unread) > UNREAD_BYTES_MAX and self._is_open:
+            self._reading_paused = True
+            self._transport.pause_reading()
+
+    def _serve(self, patient: bool = True) -> None:
+        patient = patient and not self._is_half_closed
+        while (unread := self._unread) and not (self.is_busy or self._stalled_at):
+            head_end = unread.find(b"\r\n\r\n") + 4
+            if head_end < 4:
+                if not may_become_a_head(unread):
+                    self._lend(TO_THE_END)
+                break
+            line = LEAN_LINE.match(unread)
+            if line is None:
+                body_bytes, headers = parse_head(unread[:head_end]).body_bytes, None
+            else:
+                if (lines := unread[line.end() : head_end]) != self._known_lines:
+                    self._known_lines, self._known_head = lines, parse_head(unread[:head_end])
+                body_bytes, headers = self._known_head
+            end = TO_THE_END if body_bytes is None else head_end + body_bytes
+            if line and headers and not self._router.load.is_stopping:
+                if len(unread) < end and patient:
+                    break
+                if len(unread) >= end and self._start(line.groups(b""), headers, unread[head_end:end]):
+                    self._request, self._unread = unread[:end] if self.is_busy else b"", unread[end:]
+                    continue
+            self._lend(end)
+        if self._reading_paused and len(self._unread) <= UNREAD_BYTES_MAX:
+            self._resume_reading()
+        if self._is_half_closed and self._is_open and not (self.is_busy or self._stalled_at):
+            self._transport.close()
+
+    def _start(self, line: tuple[bytes, ...], headers: Headers, body: bytes) -> bool:
+        """Whether the request has been taken: started, or refused for overload."""
+        router, method, tail, query = self._router, _METHODS[line[0]], line[1].decode(), line[2].decode()
+        self._method, self.active_at = method, monotonic()
+        is_get = method == "GET"
+        queue = self._admission.reads if is_get else self._admission.writes
+        try:
+            grant = grant_of(router.access, headers, Role.READ if is_get else Role.WRITE)
+            if headers.guards:
+                guards.check_guards(headers.guards, guards.OF_A_READ if is_get else guards.OF_A_WRITE)
+        except Problem:
+            return False
+        if is_get and not router.key_budget.has_room:
+            return False
+        if not queue.enter():
+            self._send(_OVERLOADED)
+            return True
+        try:
+            if is_get:
+                self._read_condition = kv.read_condition_in(headers)
+                self._read = self._keys.start_read(grant, tail, query)
+                self._read.on_done = self._end_read
+                router.key_budget.enter()
+            else:
+                self._write = self._keys.start_write(
+                    grant, tail, query, headers, body if method == "PUT" else None
+                )
+                self._write.on_done = self._end_write
+        except BaseException as error:
+            queue.running -= 1
+            if isinstance(error, Exception):
+                return False  # aiohttp meets it again, and answers and counts it.
+            raise
+        self.is_busy = True
+        router.load.requests += 1
+        return True
+
+    def _end_read(self, outcome: Reading | Problem) -> None:
+        now = monotonic()
+        self._admission.reads.leave(now - self.active_at, now)
+        self._router.load.requests -= 1
+        answer = self._keys.answer_read(self._read, outcome, self._read_condition)
+        del self._read
+        self._router.key_budget.leave(len(answer.body))
+        if len(answer.body) <= SMALL_ANSWER_BYTES:
+            self._end(answer)
+        elif self._is_open:
+            self._unread, size, self._request = self._request + self._unread, len(self._request), b""
+            self._lend(size, answer)
+
+    def _end_write(self, outcome: Written | Effect | Problem) -> None:
+        now = monotonic()
+        self._admission.writes.leave(now - self.active_at, now)
+        self._router.load.requests -= 1
+        answer = self._keys.answer_write(self._write, outcome)
+        del self._write
+        self._end(answer)
+
+    def _end(self, answer: Answer) -> None:
+        self.is_busy, self._request = False, b""
+        self._send(answer)
+        if self._unread or self._is_half_closed:
+            self._serve()
+
+    def _send(self, answer: Answer) -> None:
+        started, self.active_at = self.active_at, monotonic()
+        status = answer.status
+        self._router.count(kv.ROUTE, self._method, status, self.active_at - started)
+        if self._is_open and not self._transport.is_closing():
+            lines = "\r\n".join(map(": ".join, answer.headers.items()))
+            length = "" if status in (204, 304) else f"Content-Length: {len(answer.body)}\r\n"
+            self._transport.write(
+                f"{_opening(status, int(time()))}{length}{lines}\r\n\r\n".encode() + answer.body
+            )
+
+    def _lend(self, size: int, answer: Answer | None = None) -> None:
+        """Give aiohttp the next `size` bytes. With `answer`, it only sends that, at the client's pace."""
+        if self._handler is None:
+            self._handler = GeneralHandler(self._general, self._take_back)
+            self._handler.connection_made(self._transport)
+            if self._stalled_at:
+                self._handler.pause_writing()
+        self._handler.prepared = answer
+        self.is_busy, self._lent_bytes, self.active_at = True, size, monotonic()
+        self._resume_reading()
+        self._unread = self._pass_on(self._unread)
+        if self._is_half_closed:
+            self._handler.note_half_close()
+
+    def _pass_on(self, data: bytes) -> bytes:
+        """Returns what is left."""
+        size, self._lent_bytes = self._lent_bytes, max(0, self._lent_bytes - len(data))
+        if self._handler:
+            self._handler.data_received(data[:size])
+        return data[size:]
+
+    def _take_back(self, keep_alive: bool) -> None:
+        self.active_at = monotonic()
+        if keep_alive and not self._lent_bytes and self._is_open:
+            self.is_busy = False
+            self._serve()
+
+    def _resume_reading(self) -> None:
+        if self._reading_paused and self._is_open:
+            self._reading_paused = False
+            self._transport.resume_reading()
+
+
+@lru_cache(maxsize=16)
+def _opening(status: int, second: int) -> str:
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nDate: {formatdate(second, usegmt=True)}\r\n"

@@ -1,0 +1,169 @@
+"""One request that aiohttp serves: its body, and its part of the node's memory."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from io import BytesIO
+from time import monotonic
+from typing import Protocol, TypeVar, cast
+
+import msgspec
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+
+from kvstore.fronts.http.headers import Headers
+from kvstore.fronts.http.params import query_of
+from kvstore.model.grants import Grant
+from kvstore.model.outlines import Outline
+from kvstore.model.problems import BadRequest, SlowRequest, TooLarge
+from kvstore.service.admission import SMALL_BYTES_MAX, LargeRequests, SmallRequests, overloaded
+from kvstore.service.load import Load
+
+CLIENT_PATIENCE_S = 30.0
+FIRST_INSPECTION_BYTES = 256 << 10
+
+T = TypeVar("T")
+
+
+class HangUps(Protocol):
+    cancel_on_hang_up: "asyncio.Task[object] | None"
+    is_half_closed: bool
+
+
+@dataclass(slots=True)
+class Exchange:
+    request: web.BaseRequest
+    tail: str  # The raw path after the route's own part.
+    raw_query: str
+    headers: Headers
+    grant: Grant
+    load: Load
+    large: LargeRequests
+    held_bytes: int = 0
+    body_s: float = 0  # How long the client took to send it.
+    answer: bytes = b""  # Kept here, so that its id stays its own for as long as `load` counts it.
+    is_waiting: bool = False
+    updates: AsyncGenerator[object, None] | None = None  # Those of a watch, to be closed with the request.
+
+    def wait_for_changes(self) -> None:
+        """From here on, the request ends when its client hangs up, and its time is no latency."""
+        self.is_waiting = True
+        connection = cast(HangUps, self.request.protocol)
+        connection.cancel_on_hang_up = asyncio.current_task()
+        if self.request.transport is None or connection.is_half_closed:
+            raise asyncio.CancelledError
+
+    def query(self, allowed: Collection[str] = ()) -> dict[str, str]:
+        return query_of(self.raw_query, allowed) if self.raw_query else {}
+
+    @contextmanager
+    def admitted(self, queue: SmallRequests) -> Iterator[None]:
+        if not queue.enter():
+            raise overloaded()
+        started = monotonic()
+        try:
+            yield
+        finally:
+            queue.leave(monotonic() - started, monotonic())
+
+    def hold(self, size: int) -> None:
+        """Count bytes against the node's limit until this request ends."""
+        self.load.check_room(size, self.held_bytes)
+        self.load.held_bytes += size
+        self.held_bytes += size
+
+    def hold_answer(self, body: bytes) -> None:
+        """Count a large answer until the last request that sends these very bytes has ended."""
+        if id(body) not in self.load.senders:
+            self.load.check_room(len(body), self.held_bytes)
+            self.load.held_bytes += len(body)
+        self.load.senders[id(body)] += 1
+        self.answer = body
+
+    def _let_go_of_the_answer(self) -> None:
+        senders, body, self.answer = self.load.senders, self.answer, b""
+        senders[id(body)] -= 1
+        if not senders[id(body)]:
+            del senders[id(body)]
+            self.held_bytes += len(body)  # The last sender releases it with its own.
+
+    async def end(self) -> None:
+        if self.answer:
+            self._let_go_of_the_answer()
+        self.load.held_bytes -= self.held_bytes
+        self.load.released_bytes += self.held_bytes
+        if self.request.transport is None or self.request.transport.is_closing():
+            self.load.abandoned_bytes += self.held_bytes
+        if self.is_waiting:
+            cast(HangUps, self.request.protocol).cancel_on_hang_up = None
+        if self.updates:
+            await self.updates.aclose()
+
+    async def body(self, limit: int, what: str, inspect: Callable[[bytes], None] | None = None) -> bytes:
+        """Whatever refuses a body by its stated length does so before any of it is read.
+
+        `inspect` sees the start of a large body now and then while it arrives, and may refuse it.
+        """
+        content, stated = self.request.content, self.request.content_length or 0
+        _check_size(stated, limit, what)
+        if stated > SMALL_BYTES_MAX:
+            self.large.check_room()
+            self.load.check_room(stated, self.held_bytes)
+        try:
+            if content.is_eof():  # A small body arrives with its headers, and needs no timer.
+                body = content.read_nowait()
+            else:
+                started = monotonic()
+                async with asyncio.timeout(CLIENT_PATIENCE_S):
+                    body = await self._read_body(limit, what, inspect)
+                self.body_s = monotonic() - started
+        except TimeoutError:
+            raise SlowRequest(f"the body did not arrive within {CLIENT_PATIENCE_S:.0f} s") from None
+        except (OSError, HttpProcessingError, web.RequestPayloadError) as error:
+            raise BadRequest("the body was cut off or badly framed") from error
+        _check_size(len(body), limit, what)
+        if not self.held_bytes:
+            self.hold(len(body))
+        return body
+
+    @property
+    def speaks_msgpack(self) -> bool:
+        return "msgpack" in self.headers.content_type.lower()
+
+    async def parsed_body(self, shape: type[T], limit: int, what: str, outline: Outline | None = None) -> T:
+        """With `outline`, a list that is too long is refused before it is decoded."""
+        count = partial(outline.check, is_msgpack=self.speaks_msgpack) if outline else None
+        body = await self.body(limit, what, count)
+        if count:
+            count(body)
+        try:
+            if self.speaks_msgpack:
+                return msgspec.msgpack.decode(body, type=shape)
+            return msgspec.json.decode(body or b"{}", type=shape)
+        except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+            raise BadRequest(f"{what} is not valid: {str(error)[:300]}") from error
+
+    async def _read_body(self, limit: int, what: str, inspect: Callable[[bytes], None] | None) -> bytes:
+        request = self.request
+        expects = request.headers.get("Expect", "").lower() == "100-continue"
+        if expects and request.version == HttpVersion11 and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        inspect_at = FIRST_INSPECTION_BYTES
+        with (
+            BytesIO() as body
+        ):  # Closed, since aiohttp keeps the error of a lost connection, and so this frame.
+            async for chunk in request.content.iter_any():
+                _check_size(self.held_bytes + len(chunk), limit, what)
+                self.hold(len(chunk))
+                body.write(chunk)
+                if inspect and body.tell() >= inspect_at:
+                    inspect(body.getvalue())
+                    inspect_at = 2 * body.tell()
+            return body.getvalue()
+
+
+def _check_size(size: int, limit: int, what: str) -> None:
+    if size > limit:
+        raise TooLarge(f"{what} is over the limit of {limit} bytes; send it in smaller parts")

@@ -1,0 +1,239 @@
+"""One client's commands. Those on distinct keys run at once, to share rounds; answers keep their order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from msgspec import Struct
+
+from kvstore.fronts.memcached.backend import Backend
+from kvstore.fronts.memcached.commands import Command, Outcome, Result
+from kvstore.model.atomic import Effect
+from kvstore.model.grants import Grant, Role
+from kvstore.model.problems import Forbidden, Problem, TooLarge, Unauthorized
+from kvstore.replication.reads import Allowance, Reading
+from kvstore.replication.writes import Written
+from kvstore.service.admission import SMALL_BYTES_MAX, SmallRequests, overloaded
+
+COMMANDS_MAX = 256
+TOUCHES_MAX = 32  # Their values come into memory before any limit can see them.
+# For the reads that run behind the first. One that does not fit waits until it is the first.
+READ_BYTES = 1 << 20
+_DONE = Result()
+
+
+class _Job(Struct, gc=False):
+    command: Command
+    started: float
+    outcome: Outcome | None = None
+    is_put_off: bool = False
+
+
+class Pipeline:
+    def __init__(self, backend: Backend, client: object, on_progress: Callable[[], None]) -> None:
+        self._backend, self._client, self._on_progress = backend, client, on_progress
+        self._admission = backend.service.admission
+        self._loop = asyncio.get_running_loop()
+        self.jobs: deque[_Job] = deque()
+        self._keys: set[bytes] = set()
+        self._allowance = Allowance(READ_BYTES)
+        self._credential: str | None = None
+        self._is_due = False
+        self._held_error = b""
+        self.grant: Grant | None = None
+        self.held_bytes = 0  # Of large values, in either direction.
+
+    def check_grant(self) -> None:
+        """Tokens can be withdrawn at any time."""
+        access = self._backend.access
+        grant = None if self._credential is None else access.grant(self._credential)
+        self.grant = access.anonymous if access.anonymous.role >= Role.WRITE else grant
+
+    def offer(self, command: Command) -> bool:
+        """Whether it has been taken. If not, it must wait for earlier ones."""
+        jobs, op = self.jobs, command.op
+        if jobs:
+            if command.key in self._keys or op in ("flush", "stats") or jobs[0].command.op == "flush":
+                return False
+            if (
+                len(jobs) >= (TOUCHES_MAX if op in ("touch", "claim") else COMMANDS_MAX)
+                or self.held_bytes > READ_BYTES
+            ):
+                return False
+            if op == "get" and self._allowance.bytes_left < 0:
+                return False
+        else:
+            self._allowance.bytes_left = READ_BYTES
+        job = _Job(command, monotonic())
+        is_only_refused = command.refusal and not command.deletes_the_old_value
+        if not (command.key and self.grant) or is_only_refused or op == "auth":
+            command.key = b""  # It holds none, so it must not free one.
+            jobs.append(job)
+            self._run_without_a_key(job)
+            return True
+        if len(command.value) > SMALL_BYTES_MAX:
+            self.held_bytes += len(command.value)
+            self._backend.tasks.spawn(self._run_in_turn(job))
+        elif not self._run_small(job, self._allowance if jobs else None):
+            return False
+        jobs.append(job)
+        self._keys.add(command.key)
+        return True
+
+    def next_answer(self) -> bytes | None:
+        """None while the first command has not ended."""
+        job = self.jobs[0]
+        if job.is_put_off:
+            job.is_put_off = False
+            self._run_small(job, None)
+        if job.outcome is None:
+            return None
+        self.jobs.popleft()
+        self._keys.discard(job.command.key)
+        if self.held_bytes:
+            self.held_bytes -= _large(job.outcome)
+        answer = job.command.answer(job.outcome)
+        if not job.command.is_quiet_get:
+            return self.take_held_error() + answer if self._held_error and answer else answer
+        if isinstance(job.outcome, Problem):
+            self._held_error = self._held_error or answer
+            return b""
+        return answer
+
+    def take_held_error(self) -> bytes:
+        """The first error of a run of quiet gets, which is sent together with the answer that ends the run.
+
+        Clients stop reading at an error, and would take any value after it for their next command's answer.
+        """
+        error, self._held_error = self._held_error, b""
+        return error
+
+    def _run_small(self, job: _Job, allowance: Allowance | None) -> bool:
+        """Without an allowance it is the first, and is refused where others would wait."""
+        backend, is_get = self._backend, job.command.op == "get"
+        queue = self._admission.reads if is_get else self._admission.writes
+        if is_get and not backend.budget.enter():
+            if not allowance:
+                self._backend.tasks.spawn(self._run_in_turn(job))
+            return not allowance
+        if not queue.enter():
+            if is_get:
+                backend.budget.leave(0)
+            if not allowance:
+                self._end(job, overloaded())
+            return not allowance
+        try:
+            operation = backend.start(job.command, self.grant or backend.access.anonymous, allowance)
+        except Problem as problem:
+            queue.running -= 1
+            if is_get:
+                backend.budget.leave(0)
+            self._end(job, problem.with_traceback(None))
+        else:
+            operation.on_done = partial(self._on_done, job, queue)
+            backend.load.requests += 1
+        return True
+
+    def _on_done(self, job: _Job, queue: SmallRequests, ended: Reading | Written | Effect | Problem) -> None:
+        backend, now = self._backend, monotonic()
+        queue.leave(now - job.started, now)
+        backend.load.requests -= 1
+        outcome = backend.outcome_of(job.command, ended)
+        size = len(outcome.value) if isinstance(outcome, Result) else -1
+        if job.command.op == "get":
+            backend.budget.leave(size)
+        if 0 <= size <= SMALL_BYTES_MAX:
+            job.outcome = outcome
+            backend.statistics.count(job.command.op, outcome, now - job.started)
+        elif job.command.op == "get" and isinstance(outcome, TooLarge):
+            job.is_put_off = True
+        else:
+            self._end(job, outcome)
+        if len(self.jobs) == 1:
+            self._on_progress()
+        elif not self._is_due:  # Those that end in one tick share a write.
+            self._is_due = True
+            self._loop.call_soon(self._report_progress)
+
+    def _report_progress(self) -> None:
+        self._is_due = False
+        self._on_progress()
+
+    async def _run_in_turn(self, job: _Job) -> None:
+        """A flush, a large value, or a read while answers are large."""
+        backend, command = self._backend, job.command
+        backend.load.requests += 1
+        try:
+            outcome = await self._outcome_in_turn(command)
+        except Problem as problem:
+            outcome = problem.with_traceback(None)
+        finally:
+            backend.load.requests -= 1
+        self.held_bytes -= len(command.value)
+        command.value = b""
+        self._end(job, outcome)
+        self._on_progress()
+
+    async def _outcome_in_turn(self, command: Command) -> Outcome:
+        backend, outcome = self._backend, None
+        if command.op == "flush":
+            await backend.flush(command, self._grant())
+            return _DONE
+        if command.op != "get":
+            async with self._admission.large.turn(1, len(command.value)):
+                return backend.outcome_of(command, await backend.start(command, self._grant(), None).ended())
+        if not backend.budget.enter():
+            await backend.budget.wait()
+        try:
+            outcome = backend.outcome_of(command, await backend.start(command, self._grant(), None).ended())
+        finally:
+            backend.budget.leave(len(outcome.value) if isinstance(outcome, Result) else 0)
+        return outcome
+
+    def _run_without_a_key(self, job: _Job) -> None:
+        command = job.command
+        if command.refusal:
+            self._end(job, command.refusal)
+        elif command.op == "auth" or (command.may_log_in and not self.grant):
+            self._log_in(job)
+        elif command.op in ("say", "quit"):
+            job.outcome = _DONE
+        elif not self.grant:
+            self._end(job, Unauthorized("unauthenticated"))
+        elif command.op == "stats":
+            self._end(job, self._backend.statistics.report(command.value))
+        else:
+            self._backend.tasks.spawn(self._run_in_turn(job))
+
+    def _log_in(self, job: _Job) -> None:
+        """The password is the token. The name is ignored."""
+        separator = b"\0" if job.command.op == "auth" else b" "
+        self._credential = job.command.value.rpartition(separator)[2].decode(errors="surrogateescape")
+        self.check_grant()
+        job.command.op = "auth"
+        self._end(job, _DONE if self.grant else Unauthorized("authentication failure"))
+
+    def _grant(self) -> Grant:
+        return self.grant or self._backend.access.anonymous
+
+    def _end(self, job: _Job, outcome: Outcome) -> None:
+        backend, op = self._backend, job.command.op
+        if isinstance(outcome, Unauthorized | Forbidden):
+            backend.access.log_refusal(
+                self.grant, self._client, f"the Memcached command {op}", outcome.detail
+            )
+        elif size := _large(outcome):
+            try:
+                if op == "get":  # Not after a write, since `overloaded` promises that nothing was changed.
+                    backend.load.check_room(size, self.held_bytes)
+                self.held_bytes += size
+            except Problem as problem:
+                outcome = problem.with_traceback(None)
+        job.outcome = outcome
+        backend.statistics.count(op, outcome, monotonic() - job.started)
+
+
+def _large(outcome: Outcome) -> int:
+    return len(outcome.value) if isinstance(outcome, Result) and len(outcome.value) > SMALL_BYTES_MAX else 0

@@ -1,0 +1,95 @@
+"""What a client asks of a listing, its cursors, and the choice between the two orders."""
+
+import base64
+from typing import NamedTuple
+
+from cluster.placement.ring import key_at
+from kvstore.listing.by_key import AFTER_EVERY_KEY, Range, SortedLister
+from kvstore.listing.by_ring import RingLister
+from kvstore.model.limits import KEY_BYTES_MAX
+from kvstore.model.problems import BadRequest, NotImplementedYet
+from kvstore.replication.reads import Reading
+
+BY_RING, ASCENDING, DESCENDING = b"\x01", b"\x02", b"\x03"  # The first byte of a cursor.
+
+
+class Listing(NamedTuple):
+    prefix: str = ""
+    start: str = ""
+    end: str = ""
+    descending: bool = False
+    values: bool = False
+    is_sorted: bool = False  # If not, ring order will do until the index is whole.
+
+
+class KeyPage(NamedTuple):
+    items: list[tuple[bytes, Reading]]
+    cursor: str | None
+
+
+class Pages:
+    def __init__(self, by_key: SortedLister, by_ring: RingLister) -> None:
+        self._by_key, self._by_ring = by_key, by_ring
+
+    async def page(self, listing: Listing, prefixes: tuple[bytes, ...], cursor: str, limit: int) -> KeyPage:
+        """`prefixes` are the parts of the listing's own that the client may see."""
+        order = DESCENDING if listing.descending else ASCENDING
+        kind, place = _parsed(cursor) if cursor else (order, None)
+        if kind != order and (kind != BY_RING or listing.is_sorted):
+            raise BadRequest("the cursor is for another order; send it with the parameters of its first page")
+        # For all values, a scan of the ring reads the disk in order.
+        if kind == BY_RING or (listing.values and not (listing.is_sorted or cursor or any(prefixes))):
+            return await self._ring_page(listing, prefixes, place or b"", limit)
+        try:
+            items, edge = await self._by_key.page(
+                _ranges(listing, prefixes, place), limit, values=listing.values
+            )
+        except NotImplementedYet:
+            if listing.is_sorted or cursor:
+                raise
+            return await self._ring_page(listing, prefixes, b"", limit)
+        return KeyPage(items, None if edge is None else _text(kind + edge))
+
+    async def _ring_page(
+        self, listing: Listing, prefixes: tuple[bytes, ...], start: bytes, limit: int
+    ) -> KeyPage:
+        shared = prefixes[0] if len(prefixes) == 1 else listing.prefix.encode()
+        items, end = await self._by_ring.page(start, shared, limit, values=listing.values)
+        items = [item for item in items if item[0].startswith(prefixes)]
+        return KeyPage(items, None if end is None else _text(BY_RING + _without_foreign_key(end, prefixes)))
+
+
+def _ranges(listing: Listing, prefixes: tuple[bytes, ...], edge: bytes | None) -> list[Range]:
+    start, end = listing.start.encode(), listing.end.encode() or AFTER_EVERY_KEY
+    ranges = [
+        Range(max(start, prefix), min(end, prefix + AFTER_EVERY_KEY), listing.descending)
+        for prefix in sorted(prefixes, reverse=listing.descending)
+    ]
+    return ranges if edge is None else [keys.beyond(edge) for keys in ranges]
+
+
+def _without_foreign_key(position: bytes, prefixes: tuple[bytes, ...]) -> bytes:
+    """A scan stops at any key, also one that the caller may not see. This is the same place among its own."""
+    key = key_at(position)
+    if key.startswith(prefixes):
+        return position
+    return position.removesuffix(key) + next((it for it in prefixes if it > key), AFTER_EVERY_KEY)
+
+
+def _text(cursor: bytes) -> str:
+    return base64.urlsafe_b64encode(cursor).rstrip(b"=").decode()
+
+
+def _parsed(text: str) -> tuple[bytes, bytes]:
+    try:
+        data = base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+    except ValueError:
+        data = b""
+    kind, place = data[:1], data[1:]
+    if (
+        not {BY_RING: 8, ASCENDING: 1, DESCENDING: 1}.get(kind, len(data) + 1)
+        <= len(place)
+        <= 8 + KEY_BYTES_MAX
+    ):
+        raise BadRequest("the cursor is damaged; send the one from the last page unchanged")
+    return kind, place

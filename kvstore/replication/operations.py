@@ -1,0 +1,56 @@
+"""One request for one key, from its start to its outcome."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from cluster.placement.ring import cell_at, key_at, position_of
+from kvstore.model.problems import Problem
+from kvstore.replication.cadence import Wave
+from kvstore.replication.quorum import Quorum
+
+Result = TypeVar("Result")
+
+
+class Operation(Generic[Result]):
+    """It belongs to the node, so a client that hangs up cancels none of its work. It ends by its deadline."""
+
+    __slots__ = ("cell", "deadline", "on_done", "outcome", "position", "quorum", "size", "wave")
+
+    def __init__(self, key: bytes, quorum: Quorum, deadline: float, size: int = 0) -> None:
+        self.position = position = position_of(key)
+        self.cell = cell_at(position)
+        self.quorum = quorum
+        self.deadline = deadline
+        self.size = size  # The bytes that it sends.
+        self.wave: Wave | None = None
+        self.outcome: Result | Problem | None = None
+        self.on_done: Callable[[Result | Problem], None] | None = None  # Never runs before the next tick.
+
+    @property
+    def key(self) -> bytes:
+        return key_at(self.position)
+
+    def conclude(self, outcome: Result | Problem) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            if wave := self.wave:
+                self.wave = None
+                wave.leave()
+            if on_done := self.on_done:
+                self.on_done = None
+                on_done(outcome)
+
+    async def ended(self) -> Result | Problem:
+        if self.outcome is not None:
+            return self.outcome
+        end: asyncio.Future[Result | Problem] = asyncio.get_running_loop().create_future()
+        self.on_done = lambda outcome: None if end.done() else end.set_result(outcome)
+        return await end
+
+    async def result(self) -> Result:
+        """Raises its problem, if it has one."""
+        outcome = await self.ended()
+        if isinstance(outcome, Problem):
+            raise type(outcome)(outcome.detail, **outcome.facts)  # A copy, since operations may share one.
+        return outcome

@@ -1,0 +1,133 @@
+"""Reads that need not be linearizable, such as sloppy ones, and the repair of stale owners."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from operator import attrgetter
+
+from msgspec import Struct
+
+from cluster.errors import CallFailed
+from cluster.moves.records import Row
+from cluster.placement.ring import NodeId
+from cluster.rpc.peers import ignore_reply
+from kvstore.model.encoding import decode, merge_encoded
+from kvstore.model.problems import Problem, TooLarge, time_unknown
+from kvstore.model.versions import Clock, Dot, Version
+from kvstore.replication import calls
+from kvstore.replication.calls import Copies, Lookup, Rows, with_refusals
+from kvstore.replication.operations import Operation
+from kvstore.replication.quorum import STRICT
+from kvstore.replication.rounds import OnAnswers, Step
+from kvstore.replication.tally import Tally
+
+_DOT_OF = attrgetter("dot")
+
+Copy = bytes | None
+
+
+class Reading(Struct, gc=False):
+    clock: Clock
+    versions: list[Version]  # Empty means that the key is absent.
+    strict: bool
+
+    @property
+    def dots(self) -> Iterable[Dot]:
+        return map(_DOT_OF, self.versions)
+
+
+@dataclass(slots=True)
+class Allowance:
+    """How many more bytes a set of reads may bring into memory."""
+
+    bytes_left: int
+
+
+class Read(Operation[Reading]):
+    __slots__ = ("allowance",)
+
+    allowance: Allowance | None
+
+
+class Reader(Step[Read, Copy]):
+    def submit(self, operation: Read) -> None:
+        if operation.allowance and operation.allowance.bytes_left < 0:
+            operation.conclude(TooLarge("the batch's values pass its size limit; read this key in another"))
+        else:
+            Step.submit(self, operation)
+
+    async def read_some(
+        self, keys: list[bytes], deadline: float, bytes_max: int
+    ) -> dict[bytes, Reading | Problem]:
+        """Strict reads of as many of the keys as fit. The first is always among them."""
+        allowance = Allowance(bytes_max)
+        reads = [Read(key, STRICT, deadline) for key in keys]
+        for read in reads:
+            read.allowance = None if read is reads[0] else allowance
+            self.submit(read)
+        outcomes = {read.key: await read.ended() for read in reads}
+        return {key: outcome for key, outcome in outcomes.items() if not isinstance(outcome, TooLarge)}
+
+    def ask(
+        self,
+        node: NodeId,
+        operations: list[Read],
+        in_place_of: tuple[NodeId, ...],
+        on_answers: OnAnswers[Copy],
+        epoch: int,
+        deadline: float,
+    ) -> None:
+        def on_copies(node: NodeId, copies: Copies | CallFailed) -> None:
+            on_answers(
+                node,
+                copies if isinstance(copies, CallFailed) else with_refusals(copies.records, copies.doubted),
+            )
+
+        lookup = Lookup([read.position for read in operations], bool(in_place_of))
+        self.mesh.peers.call(node, calls.READ_EACH, lookup, on_copies, epoch, deadline)
+
+    def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
+        clock = self.mesh.clock
+        now_ms, time_known = clock.now_ms(), clock.known
+        repairs: dict[NodeId, list[Row]] = defaultdict(list)
+        for tally in tallies:
+            read = tally.subject
+            data, *others = tally.answers.values()
+            if others.count(data) != len(others):
+                data = _merged(tally, repairs)
+            record = decode(data)
+            versions = record.visible(now_ms)
+            if read.allowance:
+                for version in versions:
+                    read.allowance.bytes_left -= len(version.value)
+                if read.allowance.bytes_left < 0:
+                    self.submit(read)
+                    continue
+            if not time_known and any(version.expires_ms for version in record.versions):
+                self.retry(read, time_unknown())
+            elif not tally.stand_ins or self._stand_ins_suffice(versions):
+                read.conclude(Reading(record.clock, versions, not tally.stand_ins))
+            else:
+                read.quorum = read.quorum._replace(strict=True)
+                self.submit(read)
+        if repairs:
+            self._repair(repairs, tallies[0].needs.placement.topology.epoch)
+
+    def _stand_ins_suffice(self, versions: list[Version]) -> bool:
+        """A stand-in's "absent" says nothing, so only the owners can show that a key is absent."""
+        return bool(versions)
+
+    def _repair(self, repairs: dict[NodeId, list[Row]], epoch: int) -> None:
+        for owner, rows in repairs.items():
+            self.stats.read_repairs += len(rows)
+            self.mesh.peers.call(owner, calls.STORE, Rows(rows), ignore_reply, epoch)
+
+
+def _merged(tally: Tally[Read, Copy], repairs: dict[NodeId, list[Row]]) -> bytes:
+    """The merge of copies that differ. The owners that lack some of it are added to `repairs`."""
+    record = reduce(merge_encoded, filter(None, tally.answers.values()))
+    for node, copy in tally.answers.items():
+        if copy != record and node not in tally.stand_ins:
+            repairs[node].append((tally.subject.position, record))
+    return record

@@ -1,0 +1,169 @@
+"""What a node does for a coordinator, as an owner of a key or as a stand-in for one."""
+
+from collections.abc import Sequence
+from random import Random
+
+from cluster.errors import CallFailed, Reason
+from cluster.membership.mesh import Mesh
+from kvstore.model import versions
+from kvstore.model.encoding import decode, encode, highest_stamp
+from kvstore.model.limits import SIBLING_BYTES_FACTOR, SIBLINGS_MAX
+from kvstore.model.stats import Stats
+from kvstore.model.versions import NO_DOT, Record, Version
+from kvstore.replication import calls
+from kvstore.replication.calls import Copies, Lookup, Mint, Minted, Rows, Stamps
+from kvstore.storage.damage import refusal
+from kvstore.storage.hints import Hints
+from kvstore.storage.records import Edit, Records
+
+REPLY_BYTES = 4 << 20  # A reply stops after the record that passes this; the caller asks again.
+ATTEMPTS_REMEMBERED = 4096
+
+
+class Replica:
+    def __init__(
+        self, mesh: Mesh, records: Records, hints: Hints, value_bytes_max: int, stats: Stats, rng: Random
+    ) -> None:
+        self._membership, self._clock = mesh.membership, mesh.clock
+        self._records = records
+        self._hints = hints
+        self._sibling_bytes_max = SIBLING_BYTES_FACTOR * value_bytes_max
+        self._stats = stats
+        self._rng = rng
+        self._actor, self._actor_era = 0, (-1, -1)
+        self._attempts: dict[int, None] = {}
+        serve = mesh.peers.serve
+        serve(calls.READ_EACH, self.read, lambda lookup: records.warm(lookup.positions))
+        serve(calls.STAMP_EACH, self._stamps, lambda lookup: records.warm(lookup.positions))
+        serve(calls.STORE, self._store, lambda stored: records.warm(at for at, _ in stored.rows))
+        serve(calls.STORE_NEW, self._store_new, lambda stored: records.warm(at for at, _ in stored.rows))
+        serve(calls.STORE_HINTS, lambda hinted: hints.add(hinted.rows, hinted.owners))
+        serve(calls.MINT, self.mint)
+        serve(calls.READ, lambda asked: self._read_all(Lookup(asked.positions, False)))
+        serve(calls.READ_HINTS, lambda asked: self._read_all(Lookup(asked.positions, True)))
+        serve(calls.STAMP, lambda asked: self._highest_of_all(Lookup(asked.positions, False)))
+        serve(calls.STAMP_HINTS, lambda asked: self._highest_of_all(Lookup(asked.positions, True)))
+
+    def mint(self, mint: Mint) -> list[Minted | None]:
+        """Give dots to the first updates, as many as fit one reply. None means too many siblings.
+
+        There is no sync: if this node loses the dot, it also takes a new actor id.
+        """
+        self._check_first_time(mint.attempt)
+        get = self._records.get if mint.as_owner else self._hints.get
+        least = max(mint.above, self._records.watermark, int(self._clock.now_s() * 1e6))
+        latest: dict[bytes, bytes] = {}
+        edits: list[Edit] = []
+        results: list[Minted | None] = []
+        size = 0
+        for position, seen, version, cancelled in mint.updates:
+            old = latest.get(position) or get(position)
+            held = decode(old)
+            if self._over_limit(held.versions):
+                # Expired siblings would otherwise pile up in a key that is never still enough for a purge.
+                held = held._replace(versions=tuple(held.visible(self._clock.passed_ms())))
+            if version.dot == NO_DOT:
+                actor = self._own_actor() if mint.as_owner else self._rng.getrandbits(63)
+                dot = (max(least, held.clock.highest, seen.highest) + 1, actor)
+                version = Version(dot, version.attempt or mint.attempt, *version[2:])
+                record = versions.updated(held, seen, version, cancelled)
+            else:
+                record = versions.merge(held, versions.updated(versions.EMPTY, seen, version, cancelled))
+            if self._too_many_siblings(held, record):
+                results.append(None)
+                continue
+            new = latest[position] = encode(record)
+            edits.append((position, old, new))
+            if not mint.as_owner:
+                # Old versions must not travel from hint to hint, where a purge could miss them.
+                new = encode(versions.updated(versions.EMPTY, seen, version, cancelled))
+            results.append(Minted(version.dot, new))
+            size += len(new)
+            if size >= REPLY_BYTES:
+                break
+        if mint.as_owner:
+            self._records.apply(edits)
+        return results
+
+    def _own_actor(self) -> int:
+        """A clock entry vouches for all its actor's earlier dots, so it ends when any may be forgotten.
+
+        That is after a lapse of the disk, and in a new epoch, in which this node may drop an arc.
+        """
+        era = (self._records.lapses, self._membership.topology.epoch)
+        if self._actor_era != era:
+            self._actor, self._actor_era = self._rng.getrandbits(63), era
+        return self._actor
+
+    def _check_first_time(self, attempt: int) -> None:
+        if attempt in self._attempts:
+            raise CallFailed(Reason.BAD_CALL, "a repeated attempt")
+        if len(self._attempts) >= ATTEMPTS_REMEMBERED:
+            self._attempts = dict.fromkeys(list(self._attempts)[ATTEMPTS_REMEMBERED // 2 :])
+        self._attempts[attempt] = None
+
+    def _too_many_siblings(self, before: Record, after: Record) -> bool:
+        now_ms = self._clock.now_ms() if self._clock.known else 0
+        live = after.visible(now_ms)
+        return len(live) > max(1, len(before.visible(now_ms))) and self._over_limit(live)
+
+    def _over_limit(self, siblings: Sequence[Version]) -> bool:
+        return len(siblings) > SIBLINGS_MAX or sum(len(v.value) for v in siblings) > self._sibling_bytes_max
+
+    def read(self, lookup: Lookup) -> Copies:
+        get = self._hints.get if lookup.as_stand_in else self._records.get
+        records: list[bytes | None] = []
+        doubted: list[int] = []
+        size = 0
+        for position in lookup.positions:
+            try:
+                record = get(position)
+            except CallFailed as failure:
+                if failure.reason != Reason.DAMAGED:
+                    raise
+                record = None
+                doubted.append(len(records))
+            records.append(record)
+            if record:
+                size += len(record)
+                if size >= REPLY_BYTES:
+                    break
+        self._stats.replica_operations += len(records)
+        return Copies(records, doubted)
+
+    def _stamps(self, lookup: Lookup) -> Stamps:
+        """Never below a purged stamp, so that a tombstone which another owner still holds buries nothing."""
+        get = self._hints.get if lookup.as_stand_in else self._records.get
+        watermark = self._records.watermark
+        highest: list[int] = []
+        doubted: list[int] = []
+        for position in lookup.positions:
+            try:
+                record = get(position)
+            except CallFailed as failure:
+                if failure.reason != Reason.DAMAGED:
+                    raise
+                record = None
+                doubted.append(len(highest))
+            highest.append(max(watermark, highest_stamp(record)) if record else watermark)
+        return Stamps(highest, doubted)
+
+    def _read_all(self, lookup: Lookup) -> list[bytes | None]:
+        copies = self.read(lookup)
+        if copies.doubted:
+            raise refusal()
+        return copies.records
+
+    def _highest_of_all(self, lookup: Lookup) -> int:
+        stamps = self._stamps(lookup)
+        if stamps.doubted:
+            raise refusal()
+        return max(stamps.highest, default=0)
+
+    def _store(self, stored: Rows) -> None:
+        self._stats.replica_operations += len(stored.rows)
+        self._records.merge(stored.rows)
+
+    def _store_new(self, stored: Rows) -> int:
+        self._store(stored)
+        return self._records.watermark

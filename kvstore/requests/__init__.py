@@ -1,1 +1,0 @@
-"""Serves clients' requests, whatever their transport. `service.py` is the way in."""

@@ -1,0 +1,1 @@
+"""What the node, the client and the commands all need of the machine. It imports nothing else of ours."""
