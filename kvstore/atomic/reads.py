@@ -18,7 +18,7 @@ from kvstore.model.encoding import decode, is_lasting_overwrite, merge_encoded
 from kvstore.model.problems import Problem, time_unknown
 from kvstore.model.stats import Stats
 from kvstore.model.versions import Record
-from kvstore.replication.cadence import Following
+from kvstore.replication.cadence import LaterRoundCadence
 from kvstore.replication.calls import STORE_NEW, Positions, Rows, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import LINEARIZABLE
@@ -84,7 +84,7 @@ class WriteBack(Operation[int]):
 
 
 class WritingBack(Step[WriteBack, int]):
-    cadence = Following
+    cadence = LaterRoundCadence
 
     def ask(
         self,

@@ -9,7 +9,7 @@ from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from kvstore.atomic.acceptor import ACCEPT, COMMIT, PREPARE, Accept, Prepare, Promise
 from kvstore.model.stats import Stats
-from kvstore.replication.cadence import Following
+from kvstore.replication.cadence import LaterRoundCadence
 from kvstore.replication.calls import Rows
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import LINEARIZABLE
@@ -61,7 +61,7 @@ class Preparing(Step[Attempt, Promise]):
 
 
 class Accepting(Step[Attempt, int]):
-    cadence = Following
+    cadence = LaterRoundCadence
 
     def __init__(self, mesh: Mesh, stats: Stats, on_rival: Callable[[int], None]) -> None:
         super().__init__(mesh, stats)
@@ -92,7 +92,7 @@ class Committing(Step[Attempt, int]):
     """An owner that misses a commit gets it by anti-entropy, or with the key's next one."""
 
     asks_every_owner = True
-    cadence = Following
+    cadence = LaterRoundCadence
 
     def ask(
         self,

@@ -36,7 +36,7 @@ class Wave:
             self.on_ended(self)
 
 
-class Rider(Protocol):
+class WaveMember(Protocol):
     """What a cadence needs of an operation."""
 
     wave: Wave | None
@@ -50,7 +50,7 @@ class Cadence(ABC):
         self._is_due = False
 
     @abstractmethod
-    def add(self, operation: Rider) -> None:
+    def add(self, operation: WaveMember) -> None:
         """One more waits for the next round."""
 
     def _begin_soon(self) -> None:
@@ -70,7 +70,7 @@ class Cadence(ABC):
         self._start()
 
 
-class Leading(Cadence):
+class FirstRoundCadence(Cadence):
     """For an operation's first round. It forms the waves."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, start: Callable[[], None]) -> None:
@@ -80,7 +80,7 @@ class Leading(Cadence):
         self._enough = 0.0  # With this many gathered, the next wave starts.
         self._hold_until = 0.0
 
-    def add(self, operation: Rider) -> None:
+    def add(self, operation: WaveMember) -> None:
         if operation.wave:
             operation.wave.leave()
         wave = operation.wave = self._next
@@ -111,10 +111,10 @@ class Leading(Cadence):
         super()._begin()
 
 
-class Following(Cadence):
+class LaterRoundCadence(Cadence):
     """For a later round. It keeps a wave together, though the round before ends peer by peer."""
 
-    def add(self, operation: Rider) -> None:
+    def add(self, operation: WaveMember) -> None:
         if wave := operation.wave:
             wave.followed += 1
         if not (wave and wave.holds_others and wave.followed < wave.left):

@@ -20,7 +20,7 @@ from cluster.placement.ring import NodeId
 from cluster.rpc.peers import ANYONE
 from kvstore.model.problems import NotReady, Problem
 from kvstore.model.stats import Stats
-from kvstore.replication.cadence import Cadence, Leading, Wave
+from kvstore.replication.cadence import Cadence, FirstRoundCadence, Wave
 from kvstore.replication.quorum import Needs, Placements, Quorum
 from kvstore.replication.tally import Answer, Tally
 
@@ -54,12 +54,12 @@ class Step(ABC, Generic[Op, Answer]):
     """One kind of round: what is asked, and what follows from the answers."""
 
     asks_every_owner = False
-    cadence: type[Cadence] = Leading
+    cadence: type[Cadence] = FirstRoundCadence
 
     def __init__(self, mesh: Mesh, stats: Stats) -> None:
         self.mesh = mesh
         self.stats = stats
-        self.calm_choices: dict[Needs, tuple[NodeId, ...]] = {}  # Whom to ask while all owners respond.
+        self.usual_choices: dict[Needs, tuple[NodeId, ...]] = {}  # Whom to ask while all owners respond.
         self._queue: list[Op] = []
         self._cadence = self.cadence(mesh.loop, self._start_round)
         self._placements = Placements(mesh.membership.topology, mesh.membership.me.id)
@@ -111,7 +111,7 @@ class Step(ABC, Generic[Op, Answer]):
                 operation.conclude(self.refusal(obstacle))
             return
         if self._placements.topology is not membership.topology:
-            self._placements, self.calm_choices = Placements(membership.topology, membership.me.id), {}
+            self._placements, self.usual_choices = Placements(membership.topology, membership.me.id), {}
         Round(self, self._placements).start(operations)
 
 
@@ -166,13 +166,13 @@ class Round(Generic[Op, Answer]):
             if node not in responsive and self._mesh.is_responsive(node):
                 responsive.add(node)
         is_calm = responsive.issuperset(needs.placement.owners)
-        if is_calm and (known := self._step.calm_choices.get(needs)):
+        if is_calm and (known := self._step.usual_choices.get(needs)):
             return known
         sample: Tally[None, Answer] = Tally(None, cell, needs)
         sample.choose(self._mesh, self._first_owners(needs))
         choice = () if sample.stand_ins else sample.asked
         if is_calm:
-            self._step.calm_choices[needs] = choice
+            self._step.usual_choices[needs] = choice
         return choice
 
     def _first_owners(self, needs: Needs) -> Sequence[NodeId]:

@@ -22,7 +22,7 @@ from kvstore.model.problems import LateAttempt, NotReady, Problem, QuorumFailed,
 from kvstore.model.stats import Stats
 from kvstore.model.versions import CONFIRMED, Clock, Dot, Record, Version, tag_of
 from kvstore.replication import calls
-from kvstore.replication.cadence import Following
+from kvstore.replication.cadence import LaterRoundCadence
 from kvstore.replication.calls import Lookup, Mint, Minted, Rows, RowsFor, Stamps, Update, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import Quorum
@@ -83,7 +83,7 @@ class Storer(Step[Write, None]):
     """The second round. Owners that miss a write get it later, as a hint."""
 
     asks_every_owner = True
-    cadence = Following
+    cadence = LaterRoundCadence
 
     def __init__(self, mesh: Mesh, hints: Hints, stats: Stats) -> None:
         super().__init__(mesh, stats)

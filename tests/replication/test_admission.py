@@ -57,7 +57,7 @@ async def test_large_requests_take_turns_and_the_rest_is_refused_before_its_work
 @scenario()
 async def test_operations_wait_for_a_wave_but_not_for_a_lone_or_stalled_one(world):
     starts = []
-    leading = cadence.Leading(world.loop, lambda: starts.append(world.now))
+    leading = cadence.FirstRoundCadence(world.loop, lambda: starts.append(world.now))
 
     async def wait_of(count, ends_after_s):
         operations, began, rounds = [SimpleNamespace(wave=None) for _ in range(count)], world.now, len(starts)
