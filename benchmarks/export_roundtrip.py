@@ -16,7 +16,7 @@ import typer
 
 from benchmarks.machine import scratch
 from kvstore import NO_CONTEXT, Client
-from kvstore.cli import export_file
+from kvstore.cli.backup import export_file
 from tests.support.processes import ENVIRONMENT, Cluster
 
 GROUP = 1000

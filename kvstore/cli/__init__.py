@@ -17,11 +17,14 @@ _COMMANDS = {
     "node": ("node", "Run"),
     **dict.fromkeys(("get", "put", "delete"), ("keys", "Data")),
     **dict.fromkeys(("list", "watch"), ("prefixes", "Data")),
-    **dict.fromkeys(("increment", "touch", "lock"), ("atomic", "Data")),
-    "export": ("backup", "Data"),
-    "import": ("restore", "Data"),
-    **dict.fromkeys(("status", "locate", "wait", "repair"), ("health", "Cluster")),
-    **dict.fromkeys(("leave", "remove", "reweight", "abort", "throttle"), ("changes", "Ring changes")),
+    **dict.fromkeys(("increment", "touch"), ("atomic", "Data")),
+    "lock": ("lock.command", "Data"),
+    "export": ("backup.export_command", "Data"),
+    "import": ("backup.import_command", "Data"),
+    **dict.fromkeys(("status", "locate", "wait", "repair"), ("admin.health", "Cluster")),
+    **dict.fromkeys(
+        ("leave", "remove", "reweight", "abort", "throttle"), ("admin.ring_changes", "Ring changes")
+    ),
 }
 
 
@@ -55,10 +58,11 @@ def _app(asked_for: str) -> typer.Typer:
 
 
 def _ring_app() -> typer.Typer:
-    from kvstore.cli import changes, lab
+    from kvstore.cli import lab
+    from kvstore.cli.admin import ring_changes
 
     ring = typer.Typer(cls=Group, help="Study placement, changing nothing.")
-    ring.command(cls=Command)(changes.plan)
+    ring.command(cls=Command)(ring_changes.plan)
     ring.command(cls=Command)(lab.compare)
     return ring
 

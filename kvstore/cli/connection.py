@@ -1,6 +1,7 @@
 """The connection flags that client commands share, and the exit status for each of the client's errors."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from kvstore.cli.parsing import Exit, fail, flag, flags_first
 from kvstore.client import Client, ConditionFailed, Error, Siblings, Unavailable
 from kvstore.client.clients import DEFAULT_URL
 from kvstore.client.headers import Token
+from kvstore.model.grants import Grant, Role
+from kvstore.model.problems import Forbidden
 from kvstore.system.files import FileError, read_secrets
 
 TIMEOUT_S = 35.0  # Longer than any node's --request-timeout, so that its own explanation arrives.
@@ -24,6 +27,8 @@ _EXITS = {Unavailable: Exit.UNAVAILABLE, ConditionFailed: Exit.CONDITION, Siblin
 
 @dataclass(frozen=True)
 class Connection:
+    """The nodes and credentials that the connection flags name. It makes clients for them."""
+
     urls: Sequence[str]
     token: Token | None = field(repr=False)
     tls_ca: Path | None
@@ -31,7 +36,7 @@ class Connection:
     def client(
         self, url: str | None = None, *, timeout_s: float = TIMEOUT_S, retry_for_s: float = 0
     ) -> Client:
-        """Only a command that retries runs long enough to gain from learning the ring."""
+        """Makes a client. Only one that retries runs long enough to gain from learning the ring."""
         try:
             return Client(
                 url or self.urls,
@@ -47,12 +52,21 @@ class Connection:
             fail(str(error), Exit.USAGE)
 
     def member_status(self) -> dict[str, Any]:
-        """Before a command that waits out outages, so that a wrong URL or token fails at once."""
+        """Fetches the status without retries, so that a wrong URL or token fails before a long command."""
         with self.client() as client:
             status = client.status()
         if status["node"] not in [member["name"] for member in status["members"]]:
             raise Unavailable(f"{status['node']} is not ready: {status['problem']}", "not_ready")
         return status
+
+
+def granted_prefixes(client: Client, role: Role, prefix: str) -> list[str]:
+    """Returns the parts of `prefix` in which the client's token has `role`, and fails if there is none."""
+    grant = Grant((Role[it["role"].upper()], it["prefix"].encode()) for it in client.grants())
+    try:
+        return [part.decode() for part in grant.narrowed(role, os.fsencode(prefix))]
+    except (Forbidden, UnicodeError) as error:
+        fail(printable(str(error)))
 
 
 _flag = partial(flag, panel="Connection")

@@ -7,12 +7,16 @@ HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
 
 
 class Command(TyperCommand):
+    """A command whose help shows switches without a type."""
+
     def get_help(self, ctx: typer.Context) -> str:  # type: ignore[override]  # Its base class is private.
         _hide_types_of_switches(self, ctx)
         return super().get_help(ctx)
 
 
 class Group(TyperGroup):
+    """A group of commands whose help shows switches without a type."""
+
     def get_help(self, ctx: typer.Context) -> str:  # type: ignore[override]  # Its base class is private.
         _hide_types_of_switches(self, ctx)
         return super().get_help(ctx)

@@ -7,14 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from kvstore.cli.connection import Connection, connected
-from kvstore.cli.output import AsJson, Meter, print_json, printable, report, say
-from kvstore.cli.parsing import Exit, duration, fail
+from kvstore.cli.connection import Connection, connected, granted_prefixes
+from kvstore.cli.output import AsJson, ProgressBar, print_json, printable, report, say
+from kvstore.cli.parsing import Exit, duration, fail, whole_seconds
 from kvstore.client import Client, Siblings
 from kvstore.client.models import QuorumSize
-from kvstore.model.grants import Grant, Role
+from kvstore.model.grants import Role
 from kvstore.model.limits import VALUE_BYTES_MAX
-from kvstore.model.problems import Forbidden
 
 
 def _quorum(text: str) -> QuorumSize:
@@ -24,13 +23,6 @@ def _quorum(text: str) -> QuorumSize:
     if not text.isdecimal():
         raise typer.BadParameter(f"{text!r} is not a number, one, majority or all")
     return int(text)
-
-
-def whole_seconds(text: str) -> int:
-    seconds = duration(text)
-    if seconds < 1 or not seconds.is_integer():
-        raise typer.BadParameter(f"{text!r} is not a positive whole number of seconds, such as 30s or 24h")
-    return int(seconds)
 
 
 def _ttl(text: str) -> int | str:
@@ -65,7 +57,7 @@ Strict = Annotated[
 
 
 def given(**options: str | None) -> dict[str, Any]:
-    """The options that are on the command line. The client refuses None for a guard."""
+    """Returns the options that were on the command line, since the client refuses None for a guard."""
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -205,15 +197,11 @@ def _delete_prefix(connection: Connection, prefix: str, *, yes: bool, dry_run: b
 
 
 def _count_deletable(client: Client, prefix: str) -> int:
-    """A token may be able to list more keys than it can delete."""
-    grant = Grant((Role[it["role"].upper()], it["prefix"].encode()) for it in client.grants())
-    try:
-        parts = grant.narrowed(Role.WRITE, os.fsencode(prefix))
-    except Forbidden as error:
-        fail(printable(error.detail))
+    """Counts the keys that the token may delete, which can be fewer than it may list."""
+    parts = granted_prefixes(client, Role.WRITE, prefix)
     count = 0
-    with Meter("counting") as meter:
-        for count, _ in enumerate(chain.from_iterable(client.keys(os.fsdecode(part)) for part in parts), 1):
+    with ProgressBar("counting") as progress:
+        for count, _ in enumerate(chain.from_iterable(map(client.keys, parts)), 1):
             if count % 1000 == 0:
-                meter.show(None, f"{count:,} keys")
+                progress.show(None, f"{count:,} keys")
     return count

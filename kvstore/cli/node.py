@@ -234,7 +234,7 @@ def node(
 
 
 def _warn_of_unknown_variables(context: typer.Context) -> None:
-    """Not an error, since Kubernetes makes such names up for a service called kvstore."""
+    """An unknown KVSTORE_ variable is no error, since Kubernetes makes some up for a service of that name."""
     known = {getattr(parameter, "envvar", None) for parameter in context.command.params} | _CLIENT_VARIABLES
     if unknown := sorted(name for name in os.environ if name.startswith("KVSTORE_") and name not in known):
         logging.getLogger(__name__).warning("ignoring %s, which no flag stands for", ", ".join(unknown))

@@ -15,7 +15,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With control characters escaped, so that they cannot drive a terminal."""
+    """Escapes the control characters in `text`, so that they cannot drive a terminal."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
@@ -50,8 +50,8 @@ def time_text(seconds: float) -> str:
     return str(humanfriendly.format_timespan(round(seconds), max_units=2))
 
 
-class Meter:
-    """A progress bar on a terminal; elsewhere, a line every few seconds."""
+class ProgressBar:
+    """Shows progress as a bar on a terminal, and elsewhere as a line every few seconds."""
 
     def __init__(self, title: str) -> None:
         from rich.console import Console

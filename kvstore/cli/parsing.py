@@ -14,6 +14,8 @@ _SIZE = re.compile(
 
 
 class Exit(IntEnum):
+    """The exit statuses of a command that fails."""
+
     FAILED = 1
     USAGE = 2
     ABSENT = 3
@@ -34,7 +36,7 @@ def flag(name: str, help_text: str, panel: str, **settings: Any) -> Any:
 
 
 def size(text: str) -> int:
-    """humanfriendly goes by a unit's first letter, so it would take monkeys and megabits for megabytes."""
+    """Parses a size. humanfriendly goes by a unit's first letter, so it would take megabits for megabytes."""
     if _BITS.search(str(text)):
         raise typer.BadParameter(f"{text!r} is in bits; give bytes, an eighth of that, such as 12MB")
     amount = str(text).strip().removesuffix("/s")
@@ -56,8 +58,15 @@ def duration(text: str) -> float:
         raise typer.BadParameter(f"{text!r} is not a duration such as 500ms, 30s or 24h") from None
 
 
+def whole_seconds(text: str) -> int:
+    seconds = duration(text)
+    if seconds < 1 or not seconds.is_integer():
+        raise typer.BadParameter(f"{text!r} is not a positive whole number of seconds, such as 30s or 24h")
+    return int(seconds)
+
+
 def flags_first(context: typer.Context, **alternatives: Any) -> list[Any]:
-    """Their values, but without those from the environment if one of them is on the command line."""
+    """Returns the options' values. If one is on the command line, those from the environment become None."""
     sources = {name: getattr(context.get_parameter_source(name), "name", "") for name in alternatives}
     has_flag = "COMMANDLINE" in sources.values()
     return [None if has_flag and sources[name] == "ENVIRONMENT" else it for name, it in alternatives.items()]

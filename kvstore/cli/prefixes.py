@@ -18,6 +18,8 @@ Prefix = Annotated[str, typer.Argument(help="Only keys that start with this.")]
 
 
 class Order(StrEnum):
+    """The directions in which `list` can sort keys."""
+
     ASC = "asc"
     DESC = "desc"
 
@@ -79,7 +81,7 @@ def _item(key: str, reading: Reading) -> dict[str, object]:
 
 
 def _json_list(name: str, items: Iterator[object]) -> Iterator[bytes]:
-    """In pieces, since the items may not fit in memory."""
+    """Encodes `{name: items}` in pieces, since the items may not fit in memory."""
     yield b'{"%b":[' % name.encode()
     for index, item in enumerate(items):
         yield (b"," if index else b"") + msgspec.json.encode(item)

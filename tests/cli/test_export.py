@@ -11,7 +11,7 @@ from random import Random
 import pytest
 
 from kvstore import NO_CONTEXT, Client
-from kvstore.cli import csv_file, export_file
+from kvstore.cli.backup import csv_file, export_file
 from tests.support.processes import ENVIRONMENT, KVSTORE, Cluster, kvstore, wait_until
 
 SAMPLE = Path(__file__).parents[1] / "data" / "export-v1.jsonl"  # Never change it: users have such files.

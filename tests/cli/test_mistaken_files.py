@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from kvstore.cli import export_file
+from kvstore.cli.backup import export_file
 from kvstore.process import credentials
 from kvstore.system.files import FileError
 from tests.cli.test_export import HEADER, SAMPLE_2, line, records, rows, whole

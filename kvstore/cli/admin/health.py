@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from kvstore.cli.admin.polling import ANSWER_TIMEOUT_S, move_text, polls, status_from, statuses
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.output import AsJson, Meter, print_json, print_table, report, say, size_text, time_text
+from kvstore.cli.output import AsJson, ProgressBar, print_json, print_table, report, say, size_text, time_text
 from kvstore.cli.parsing import duration
-from kvstore.cli.polling import ANSWER_TIMEOUT_S, move_text, polls, status_from, statuses
 from kvstore.client import Unavailable
 from kvstore.model.status import MemberStatus, Status
 
@@ -148,10 +148,9 @@ def repair(
     """Have all members compare their data now and fetch what they lack, and wait for that."""
     with connection.client() as client:
         before = status_from(client)
-        wanted = {"scrub": scrub, "accept_loss": accept_loss}
-        client.admin("repair", **{name: True for name, given in wanted.items() if given})
+        client.admin("repair", scrub=scrub, accept_loss=accept_loss)
     most = 1
-    with Meter("repairing") as meter:
+    with ProgressBar("repairing") as progress:
         for now in statuses(connection, before, timeout):
             left = sum(member.repair.peers_left for member in now.members)
             left += sum(member.repair.scrubbing or _is_mending(member) for member in now.members)
@@ -159,7 +158,7 @@ def repair(
             if not left and all(member.health != "suspect" for member in now.members):
                 break
             most = max(most, left)
-            meter.show(1 - left / most, f"{left} step(s) left")
+            progress.show(1 - left / most, f"{left} step(s) left")
         else:
             raise Unavailable(f"gave up waiting after {time_text(timeout)}; the repair goes on")
     earlier = {member.name: member.repair.records_fetched for member in before.members}

@@ -20,7 +20,7 @@ _libc = ctypes.CDLL(None)
 
 
 class Descendants:
-    """Those that are started from now on.
+    """Tracks the processes that descend from this one and start after this object is made.
 
     On Linux this process adopts their orphans, so not even a daemon gets away. Elsewhere an orphan is known
     only if a scan saw it while its parent lived.

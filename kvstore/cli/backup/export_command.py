@@ -1,6 +1,5 @@
 """`export`."""
 
-import ast
 import os
 import signal
 import sys
@@ -13,13 +12,12 @@ from typing import IO, Annotated, Literal, get_args
 import typer
 from xopen import xopen
 
-from kvstore.cli import export_file
-from kvstore.cli.connection import Connection, connected
-from kvstore.cli.output import AsJson, Meter, printable, report
+from kvstore.cli.backup import export_file
+from kvstore.cli.connection import Connection, connected, granted_prefixes
+from kvstore.cli.output import AsJson, ProgressBar, printable, report
 from kvstore.cli.parsing import Exit, duration, fail
-from kvstore.client import AccessDenied, Client, Record, Rejected
-from kvstore.model.grants import Grant, Role
-from kvstore.model.problems import Forbidden
+from kvstore.client import Client, Record
+from kvstore.model.grants import Role
 
 Compression = Literal["gz", "zst", "xz", "bz2"]
 
@@ -40,12 +38,6 @@ def export(
         str, typer.Argument(help="The file, or - for standard output. .gz, .zst, .xz and .bz2 compress.")
     ],
     prefix: Annotated[str, typer.Option(help="Only keys that start with this.")] = "",
-    format_version: Annotated[
-        int,
-        typer.Option(
-            help="1 has no checksum, and release 0.1.0 reads it.", min=1, max=export_file.FORMAT_VERSION
-        ),
-    ] = export_file.FORMAT_VERSION,
     retry_for: RetryFor = "60s",  # type: ignore[assignment]  # Defaults pass through their parser too.
     as_json: AsJson = False,
 ) -> None:
@@ -54,7 +46,9 @@ def export(
     for misleading in set(Path(file.lower()).suffixes).intersection(MISLEADING_SUFFIXES):
         fail(f"an export is no {misleading} file; name it .jsonl, or to compress it .jsonl.gz", Exit.USAGE)
     with connection.client() as client:
-        status, covered = connection.member_status(), _covered(client, prefix)
+        status = connection.member_status()
+        # A token with prefixes gets only its own keys, and such a backup must not pass for a whole one.
+        covered = granted_prefixes(client, Role.READ, prefix)
     members = status["members"]
     expected = sum(m["keys"] for m in members) / sum(m["share"] for m in members) if covered == [""] else 0
     scope: dict[str, object] = {"prefix": covered[0] if len(covered) == 1 else None, "prefixes": covered}
@@ -64,41 +58,19 @@ def export(
             connection.client(retry_for_s=retry_for) as client,
             _destination(file) as out,
             _compressing(out, COMPRESSIONS.get(suffix)) as lines,
-            Meter("exporting") as meter,
+            ProgressBar("exporting") as progress,
         ):
-            records = _fetched(client, prefix, meter, expected)
+            records = _fetched(client, prefix, progress, expected)
             notes = {"cluster_id": status["cluster_id"], "epoch": status["epoch"], **scope}
-            count = export_file.write(lines, records, notes, format_version)
+            count = export_file.write(lines, records, notes)
     except OSError as error:
         fail(printable(f"cannot write {file}: {error.strerror}"))
-    text = f"exported {count:,} key(s)" + f" that start with {' or '.join(map(repr, covered))}" * (
-        covered != [""]
-    )
-    text += "; the token may read no others" * (covered != [prefix])
+    text = f"exported {count:,} key(s)"
+    if covered != [""]:
+        text += f" that start with {' or '.join(map(repr, covered))}"
+    if covered != [prefix]:
+        text += "; the token may read no others"
     report({"exported": count, **(scope if covered != [""] else {})}, text, as_json, err=file == PIPE)
-
-
-def _covered(client: Client, prefix: str) -> list[str]:
-    """A token with prefixes gets only its own keys, and such a backup must not pass for a whole one."""
-    try:
-        parts = [(Role[it["role"].upper()], it["prefix"].encode()) for it in client.grants()]
-    except Rejected as error:
-        if error.code != "no_route":
-            raise
-        parts = [(Role.READ, _prefix_at_the_first_release(client).encode())]
-    try:
-        return [part.decode() for part in Grant(parts).narrowed(Role.READ, os.fsencode(prefix))]
-    except (Forbidden, UnicodeError) as error:
-        fail(printable(str(error)))
-
-
-def _prefix_at_the_first_release(client: Client) -> str:
-    """It names a token's prefix only when it refuses another, and no key starts with this one."""
-    try:
-        client.keys_page("\x7f", limit=1)
-    except AccessDenied as error:
-        return str(ast.literal_eval(str(error).partition("start with ")[2]))
-    return ""
 
 
 @contextmanager
@@ -114,13 +86,13 @@ def _compressing(out: IO[bytes], compression: Compression | None) -> Iterator[IO
         out.flush()
 
 
-def _fetched(client: Client, prefix: str, meter: Meter, expected: float) -> Iterator[Record]:
+def _fetched(client: Client, prefix: str, progress: ProgressBar, expected: float) -> Iterator[Record]:
     cursor, count = None, 0
     while True:
         page = client.export_page(prefix, cursor=cursor)
         yield from page.records
         count += len(page.records)
-        meter.show(min(1, count / expected) if expected else None, f"{count:,} keys")
+        progress.show(min(1, count / expected) if expected else None, f"{count:,} keys")
         if not (cursor := page.cursor):
             return
 

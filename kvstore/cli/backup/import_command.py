@@ -17,11 +17,11 @@ import msgspec
 import typer
 from xopen import xopen
 
-from kvstore.cli import csv_file, export_file
-from kvstore.cli.backup import PIPE, RetryFor
+from kvstore.cli.backup import csv_file, export_file
+from kvstore.cli.backup.export_command import PIPE, RetryFor
+from kvstore.cli.backup.export_file import BadLine, Header, Line, Unreadable
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.export_file import BadLine, Header, Line, Unreadable
-from kvstore.cli.output import AsJson, Meter, printable, report, say
+from kvstore.cli.output import AsJson, ProgressBar, printable, report, say
 from kvstore.cli.parsing import Exit, fail
 from kvstore.client import Client, Error, Rejected
 from kvstore.client.batches import BYTES_MAX, OPERATIONS_MAX
@@ -39,6 +39,8 @@ NO_ROOM = "set TMPDIR to a writable folder with room"
 
 
 class Format(StrEnum):
+    """The kinds of file that `import` reads."""
+
     EXPORT = "export"
     CSV = "csv"
 
@@ -69,8 +71,8 @@ def import_(
     try:
         with ExitStack() as stack:
             stored, was_pipe = _rereadable(stack, file)
-            _check_format(stored, name)
-            source = _Source(stored, name, encoding if is_csv else None, prefix, skip_bad)
+            _refuse_other_formats(stored, name)
+            source = _InputFile(stored, name, encoding if is_csv else None, prefix, skip_bad)
             if source.header and (covered := source.header.prefixes) and covered != [""]:
                 say(f"{name} has only keys that start with {' or '.join(map(repr, covered))}", err=True)
             if dry_run:
@@ -78,18 +80,16 @@ def import_(
                 source.check_all_was_read()
                 return
             connection.member_status()
-            # A damaged file must change nothing. But the first release saves what it can from a pipe.
-            total = (
-                0
-                if skip_bad or (was_pipe and source.header and source.header.version == 1)
-                else source.count()
-            )
-            with connection.client(retry_for_s=retry_for) as client, Meter("importing") as meter:
+            # A damaged file must change nothing, so it is checked first. Version 1 from a pipe is the
+            # documented exception: it is imported up to its first fault.
+            is_streamed = was_pipe and source.header and source.header.version == 1
+            total = 0 if skip_bad or is_streamed else source.count()
+            with connection.client(retry_for_s=retry_for) as client, ProgressBar("importing") as progress:
                 if source.header:
                     _raise_fences(client, source.header)
                 for batch in _batches(source.lines()):
                     counts.update(_store(client, batch, overwrite, source))
-                    meter.show(counts.total() / total if total else None, f"{counts.total():,} keys")
+                    progress.show(counts.total() / total if total else None, f"{counts.total():,} keys")
     except OSError as error:
         fail(printable(f"cannot read {name}: {error.strerror}"), Exit.USAGE)
     except sqlite3.Error as error:
@@ -102,7 +102,9 @@ def import_(
 
 
 @dataclass
-class _Source:
+class _InputFile:
+    """The file to import. It is read once to check it and once to load it, and counts what is left out."""
+
     stored: IO[bytes]
     name: str
     csv_encoding: str | None
@@ -136,10 +138,10 @@ class _Source:
 
     def count(self) -> int:
         count = 0
-        with Meter("checking") as meter:
+        with ProgressBar("checking") as progress:
             for batch in _batches(self.lines()):
                 count += len(batch)
-                meter.show(None, f"{count:,} keys")
+                progress.show(None, f"{count:,} keys")
         self.is_checked = True
         return count
 
@@ -168,7 +170,7 @@ class _Source:
         say(f"{self.name}, {bad}", err=True)
 
     def _opened(self) -> IO[bytes]:
-        """By its content, since the first release compressed nothing, whatever the name."""
+        """Decompresses by content and not by name, since an old export named `.gz` is plain text."""
         self.stored.seek(0)
         return xopen(open(self.stored.fileno(), "rb", closefd=False), "rb", threads=0)
 
@@ -190,7 +192,7 @@ class _Source:
 
 
 def _rereadable(stack: ExitStack, file: str) -> tuple[IO[bytes], bool]:
-    """And whether it was a pipe, which is copied to a temporary file."""
+    """Returns the input as a seekable file, and whether it was a pipe that had to be copied for that."""
     source = sys.stdin.buffer if file == PIPE else stack.enter_context(open(file, "rb", buffering=0))  # noqa: SIM115 (the stack closes it)
     if file != PIPE and source.seekable():
         return source, False
@@ -203,7 +205,7 @@ def _rereadable(stack: ExitStack, file: str) -> tuple[IO[bytes], bool]:
     return copy, True
 
 
-def _check_format(stored: IO[bytes], name: str) -> None:
+def _refuse_other_formats(stored: IO[bytes], name: str) -> None:
     stored.seek(0)
     start = stored.read(max(map(len, OTHER_FORMATS)))
     for magic, what in OTHER_FORMATS.items():
@@ -215,20 +217,21 @@ def _raise_fences(client: Client, header: Header) -> None:
     try:
         client.import_page([], source=Source(header.cluster_id or "", header.epoch))
     except Rejected as error:
-        if "unknown field `source`" not in str(error):
+        # A node of release 0.2.0 refuses the field `source`. It can be told by its exports, which lack it.
+        if error.code != "bad_request" or client.export_page(limit=1).source:
             raise
         say(
             "this node's release cannot raise the fences of locks; import again once it is upgraded", err=True
         )
 
 
-def _report_check(source: _Source, total: int, as_json: bool) -> None:
+def _report_check(source: _InputFile, total: int, as_json: bool) -> None:
     verdict = "the file has" if source.bad or source.csv_encoding else "the export is whole, with"
     report({"keys": total} | source.left_out, f"{verdict} {total:,} key(s){source.left_out_text}", as_json)
 
 
 def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    """The lines before a fault still come."""
+    """Groups lines into batches that a node accepts. A fault is raised after the lines before it."""
     batch: list[Line] = []
     size = 0
     fault = None
@@ -247,7 +250,7 @@ def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
         raise fault
 
 
-def _store(client: Client, batch: list[Line], overwrite: bool, source: _Source) -> dict[str, int]:
+def _store(client: Client, batch: list[Line], overwrite: bool, source: _InputFile) -> dict[str, int]:
     while batch:
         try:
             return msgspec.structs.asdict(

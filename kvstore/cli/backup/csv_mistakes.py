@@ -35,7 +35,7 @@ class Totals:
         self._numbers = 0
 
     def is_total(self, key: str, value: str) -> bool:
-        """A label such as `Total` with a figure is one. In lower case it must also be the sum."""
+        """Whether the row is a label such as `Total` with a figure. In lower case, it must be the sum."""
         number = Decimal(value.replace(",", ".")) if _NUMBER.fullmatch(value) else None
         if self._has_rows and _TOTAL.fullmatch(key.rstrip(": ")):
             is_sum = self._numbers > 1 and number in (self._sum, self._subtotal)

@@ -31,22 +31,26 @@ _OUTLINE = Outline(siblings=IMPORTED_SIBLINGS_MAX)
 
 
 class BadLine(Exception):
+    """A line of an export or a table cannot be imported."""
+
     def __init__(self, number: int, cause: str) -> None:
         super().__init__(f"line {number}: {cause}")
 
 
 class Unreadable(BadLine):
-    """What should follow is missing, or cannot be read."""
+    """The file is cut off or damaged from this line on, so later keys may be missing."""
 
 
 class Line(NamedTuple):
+    """A key that was read from a file, with its line number and its rough size in a request."""
+
     number: int
     size: int
     record: Record
 
 
 class Header(msgspec.Struct):
-    """Its other fields are notes for people."""
+    """The first line of an export. Any further fields in it are notes for people."""
 
     format: str
     version: int
@@ -55,44 +59,45 @@ class Header(msgspec.Struct):
     epoch: int = 0
 
 
-class _End(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class _End(msgspec.Struct, forbid_unknown_fields=True):
+    """The last line of an export, which shows whether the file is whole."""
+
     count: int
     sha256: str | None = None
 
 
-class _Kind(msgspec.Struct):
+class _AnyLine(msgspec.Struct):
+    """Any line after the header. Only the last one has a count."""
+
     count: msgspec.Raw = _ABSENT
 
 
-def write(
-    file: IO[bytes], records: Iterable[Record], notes: dict[str, object], version: int = FORMAT_VERSION
-) -> int:
+def write(file: IO[bytes], records: Iterable[Record], notes: dict[str, object]) -> int:
+    """Writes a whole export, and returns the number of its keys."""
     checksum, count = hashlib.sha256(), 0
 
     def write_line(content: object) -> None:
         checksum.update(line := msgspec.json.encode(content) + b"\n")
         file.write(line)
 
-    write_line({"format": FORMAT, "version": version, **notes, "started_at": datetime.now(UTC)})
+    write_line({"format": FORMAT, "version": FORMAT_VERSION, **notes, "started_at": datetime.now(UTC)})
     for record in records:
         write_line(record)
         count += 1
-    write_line(_End(count, checksum.hexdigest() if version > 1 else None))
+    write_line(_End(count, checksum.hexdigest()))
     return count
 
 
 def header_of(file: IO[bytes]) -> Header:
-    """Reads the first line."""
+    """Reads an export's header from the first line of `file`."""
     return _header_in(file.readline(HEADER_BYTES_MAX))
 
 
 def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
-    """A fault of the whole file comes last. One that leaves nothing to read is raised."""
+    """Yields each key or bad line, then any fault of the whole file. A bad header is raised."""
     header = file.readline(HEADER_BYTES_MAX)
-    version, checksum = (
-        _header_in(header).version,
-        hashlib.sha256(_plain(header.removeprefix(codecs.BOM_UTF8))),
-    )
+    version = _header_in(header).version
+    checksum = hashlib.sha256(_with_unix_ending(header.removeprefix(codecs.BOM_UTF8)))
     lines = enumerate(_bounded_lines(file), 2)
     number, count = 1, 0
     for number, line in lines:
@@ -103,13 +108,13 @@ def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
         if line.isspace():
             continue
         try:
-            if _parsed(number, line, _Kind).count:
+            if _parsed(number, line, _AnyLine).count:
                 break
             yield Line(number, len(line), checked(number, _parsed(number, line, Record)))
         except BadLine as bad:
             yield bad
         count += 1
-        checksum.update(_plain(line))
+        checksum.update(_with_unix_ending(line))
     else:
         yield Unreadable(number, "the export is cut off here: its closing count is missing")
         return
@@ -159,8 +164,8 @@ def checked(number: int, record: Record) -> Record:
     return record
 
 
-def _plain(line: bytes) -> bytes:
-    """The checksum outlives a change of line endings."""
+def _with_unix_ending(line: bytes) -> bytes:
+    """Lines are hashed in this form, so that the checksum outlives a change of line endings."""
     return line[:-2] + b"\n" if line.endswith(b"\r\n") else line
 
 

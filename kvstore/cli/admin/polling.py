@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from kvstore.cli.connection import Connection
-from kvstore.cli.output import Meter, size_text, time_text
+from kvstore.cli.output import ProgressBar, size_text, time_text
 from kvstore.client import Client, Error, Unavailable
 from kvstore.model.status import Move, Status
 
@@ -32,7 +32,7 @@ def polls(timeout_s: float) -> Iterator[float]:
 
 
 def statuses(connection: Connection, first: Status, timeout_s: float) -> Iterator[Status]:
-    """From any member, because the node that was asked first may stop, or be the one that leaves."""
+    """Polls the status from any member, since the first one may stop, or be the one that leaves."""
     scheme = connection.urls[0].partition(":")[0]
     advertised = [f"{scheme}://{member.address}" for member in first.members]
     urls = list(dict.fromkeys([*connection.urls, *advertised]))
@@ -69,9 +69,9 @@ def move_text(move: Move) -> str:
     return f"{done} of {total} at {rate}/s, {left}"
 
 
-def show_move(meter: Meter, status: Status) -> None:
+def show_move(progress: ProgressBar, status: Status) -> None:
     if move := status.move:
         fraction = min(1, move.bytes_done / move.bytes_total) if move.bytes_total else None
-        meter.show(fraction, move_text(move), move.last_error)
+        progress.show(fraction, move_text(move), move.last_error)
     else:
-        meter.show(None, "waiting for the cluster to settle", next(iter(status.warnings), None))
+        progress.show(None, "waiting for the cluster to settle", next(iter(status.warnings), None))

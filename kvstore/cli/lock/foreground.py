@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
-from kvstore.cli.descendants import Descendants
-from kvstore.cli.lock_supervisor import CHECK_S, Supervisor
+from kvstore.cli.lock.descendants import Descendants
+from kvstore.cli.lock.supervisor import CHECK_S, Supervisor
 from kvstore.cli.parsing import Exit, fail
 from kvstore.client import Lease
 

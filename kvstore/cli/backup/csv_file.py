@@ -1,4 +1,4 @@
-"""A table with the columns `key`, `value` and perhaps `ttl`, as a spreadsheet saves it."""
+"""Reads a table with the columns `key`, `value` and perhaps `ttl`, as a spreadsheet saves it."""
 
 import csv
 import io
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import IO
 
-from kvstore.cli.csv_mistakes import Totals, mistake_in
-from kvstore.cli.csv_rows import Rows
-from kvstore.cli.export_file import HEADER_BYTES_MAX, BadLine, Line, Unreadable, checked
+from kvstore.cli.backup.csv_mistakes import Totals, mistake_in
+from kvstore.cli.backup.csv_rows import Rows
+from kvstore.cli.backup.export_file import HEADER_BYTES_MAX, BadLine, Line, Unreadable, checked
 from kvstore.client import Record, Sibling
 from kvstore.model.limits import TTL_MAX_S
 
@@ -61,7 +61,7 @@ def _heading(text: IO[str], number: int) -> str:
 
 
 def _is_filler(line: str) -> bool:
-    """An empty row, or Excel's note of the delimiter."""
+    """Whether the line is an empty row, or Excel's note of the delimiter."""
     return not line.strip(f'{DELIMITERS} "\n') or line.strip('"').startswith("sep=")
 
 

@@ -9,11 +9,12 @@ import msgspec
 import typer
 
 from cluster.placement.plan import Plan
+from kvstore.cli.admin.health import Timeout
+from kvstore.cli.admin.polling import show_move, status_from, statuses
 from kvstore.cli.connection import Connection, connected
-from kvstore.cli.health import Timeout
 from kvstore.cli.output import (
     AsJson,
-    Meter,
+    ProgressBar,
     print_json,
     print_table,
     printable,
@@ -23,7 +24,6 @@ from kvstore.cli.output import (
     time_text,
 )
 from kvstore.cli.parsing import Exit, fail, size
-from kvstore.cli.polling import show_move, status_from, statuses
 from kvstore.client import Client, Unavailable
 from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.status import Status
@@ -39,7 +39,9 @@ Force = Annotated[
 
 
 @dataclass(frozen=True)
-class _Manner:
+class _ChangeFlags:
+    """The flags that `leave`, `remove` and `reweight` share: whether to ask, act and wait."""
+
     yes: bool
     dry_run: bool
     no_wait: bool
@@ -64,8 +66,8 @@ def leave(
         member = status.member(name)
         return member is not None and member.state == "normal"
 
-    manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
-    _change(connection, "leave", {"name": name, "force": force}, f"drain {name}", undone, manner)
+    flags = _ChangeFlags(yes, dry_run, no_wait, timeout, as_json)
+    _change(connection, "leave", {"name": name, "force": force}, f"drain {name}", undone, flags)
 
 
 @connected
@@ -80,9 +82,9 @@ def remove(
     as_json: AsJson = False,
 ) -> None:
     """Drop dead nodes, and restore their copies from the others. This cannot be undone."""
-    manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
+    flags = _ChangeFlags(yes, dry_run, no_wait, timeout, as_json)
     title = f"remove {', '.join(names)}"
-    _change(connection, "remove", {"names": names, "force": force}, title, lambda _: False, manner)
+    _change(connection, "remove", {"names": names, "force": force}, title, lambda _: False, flags)
 
 
 @connected
@@ -104,9 +106,9 @@ def reweight(
         member = status.member(name)
         return member is None or member.weight != weight
 
-    manner = _Manner(yes, dry_run, no_wait, timeout, as_json)
+    flags = _ChangeFlags(yes, dry_run, no_wait, timeout, as_json)
     title = f"reweight {name} to {weight:g}"
-    _change(connection, "reweight", {"name": name, "weight": weight}, title, undone, manner)
+    _change(connection, "reweight", {"name": name, "weight": weight}, title, undone, flags)
 
 
 @connected
@@ -168,26 +170,26 @@ def _change(
     arguments: dict[str, str | float | list[str]],
     title: str,
     undone: Callable[[Status], bool],
-    manner: _Manner,
+    flags: _ChangeFlags,
 ) -> None:
     with connection.client() as client:
         planned = _plan_of(client, command, **arguments, dry_run=True)
-        if manner.dry_run and manner.as_json:
+        if flags.dry_run and flags.as_json:
             print_json(planned)
             return
-        _print_plan(planned, err=manner.as_json, show_risk=command == "remove")
-        if manner.dry_run:
+        _print_plan(planned, err=flags.as_json, show_risk=command == "remove")
+        if flags.dry_run:
             return
         if planned.needs_force and not arguments.get("force"):
             fail(printable(f"{' and '.join(planned.warnings)}; add a node first, or pass --force"))
-        if not manner.yes:
+        if not flags.yes:
             _confirm(title)
         before = status_from(client)
         agreed = client.admin(command, **arguments)
-    if not manner.no_wait:
+    if not flags.no_wait:
         subject = str(arguments.get("name", ""))
-        _follow(connection, before, agreed["epoch"], title, subject, undone, manner.timeout_s)
-    report(agreed, f"{'agreed' if manner.no_wait else 'done'}: {title}", manner.as_json)
+        _follow(connection, before, agreed["epoch"], title, subject, undone, flags.timeout_s)
+    report(agreed, f"{'agreed' if flags.no_wait else 'done'}: {title}", flags.as_json)
 
 
 def _confirm(title: str) -> None:
@@ -204,11 +206,11 @@ def _follow(
     before: Status,
     epoch: int,
     title: str,
-    subject: str | None,
+    subject: str,
     undone: Callable[[Status], bool],
     timeout_s: float,
 ) -> None:
-    with Meter(title) as meter:
+    with ProgressBar(title) as progress:
         for status in statuses(connection, before, timeout_s):
             if status.epoch < epoch:
                 continue
@@ -219,7 +221,7 @@ def _follow(
             asked_node_left = status.node == subject and not status.member(status.node)
             if status.settled or asked_node_left:
                 return
-            show_move(meter, status)
+            show_move(progress, status)
     raise Unavailable(f"gave up waiting after {time_text(timeout_s)}; the change goes on, as `status` shows")
 
 

@@ -6,15 +6,19 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO
 
-from kvstore.cli.export_file import HEADER_BYTES_MAX, VALUE_TOO_LARGE
+from kvstore.cli.backup.export_file import HEADER_BYTES_MAX, VALUE_TOO_LARGE
 from kvstore.model.limits import VALUE_BYTES_MAX
 
 ROW_LENGTH_MAX = 2 * VALUE_BYTES_MAX + HEADER_BYTES_MAX  # A value's quotes are doubled.
 CELLS_MAX = 16_384  # As many as a spreadsheet has.
 
 
+class _RowOverLimit(csv.Error):
+    """A row is too long, or has too many cells."""
+
+
 class Rows:
-    """Iterating raises `csv.Error`."""
+    """Iterates over a table's rows, and raises `csv.Error` for one that is malformed or too large."""
 
     def __init__(self, first: str, rest: IO[str], delimiter: str) -> None:
         csv.field_size_limit(VALUE_BYTES_MAX)
@@ -38,17 +42,19 @@ class Rows:
         try:
             return next(self._reader)
         except csv.Error as error:
-            cause = VALUE_TOO_LARGE if "field limit" in str(error) else error
+            # The reader has one error for all faults, but only a row this long can pass its field limit.
+            is_too_large = self._length > VALUE_BYTES_MAX and not isinstance(error, _RowOverLimit)
+            cause = VALUE_TOO_LARGE if is_too_large else error
             raise csv.Error(f"{cause}; look for a stray quote") from None
 
     def _counted(self, line: str) -> str:
         is_in_quotes = self._length > 0  # Only there does a row go on past the end of a line.
         self._length += len(line)
         if self._length > ROW_LENGTH_MAX:
-            raise csv.Error(f"the row is too long for one key, or {VALUE_TOO_LARGE}")
+            raise _RowOverLimit(f"the row is too long for one key, or {VALUE_TOO_LARGE}")
         text, at = '"' * is_in_quotes + line, 0
         while cell := self._cell.match(text, at):
             at, self._cells = cell.end(), self._cells + 1
             if self._cells >= CELLS_MAX:
-                raise csv.Error(f"the row is over the limit of {CELLS_MAX:,} cells")
+                raise _RowOverLimit(f"the row is over the limit of {CELLS_MAX:,} cells")
         return line

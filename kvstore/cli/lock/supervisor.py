@@ -17,14 +17,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from queue import Empty, Queue
 
-from kvstore.cli.descendants import Descendants, die_with_parent
+from kvstore.cli.lock.descendants import Descendants, die_with_parent
 from kvstore.cli.parsing import Exit, fail
 from kvstore.client import Lease
 
 CHECK_S = 0.02
 GRACE_S_MIN, GRACE_S_MAX = 0.1, 2.0  # From SIGTERM to SIGKILL. The least fits in after a lost lease.
 RENEWAL_S = 2.0  # What a renewal needs to get past a silent node. The grace takes none of it.
-LINGER_S = 5.0  # How long the front waits for descendants that outlive an interrupted command.
+LINGER_S = 5.0  # How long the caller waits for descendants that outlive an interrupted command.
 SIGNALS_MAX = 64
 
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
@@ -35,15 +35,17 @@ class _Interrupted(BaseException):
 
 
 class Supervisor:
-    def __init__(self, command: list[str], front: socket.socket, received: set[int]) -> None:
+    """Takes the lock, runs the command, passes signals on to it, and ends it if the lock is lost."""
+
+    def __init__(self, command: list[str], foreground: socket.socket, received: set[int]) -> None:
         """`received` gains the signals that this process gets."""
-        self._command, self._front, self._received = command, front, received
+        self._command, self._foreground, self._received = command, foreground, received
         self._descendants, self._group = Descendants(), os.getpgrp()
         self._inherited = list(filter(_is_inherited, map(int, os.listdir("/dev/fd"))))
-        # Each with whether the whole process group got it. SIGKILL stands for the front's death.
+        # Signals, each with whether the whole group got it. SIGKILL means that the foreground process died.
         self._signals: Queue[tuple[int, bool]] = Queue(SIGNALS_MAX)
         self._is_waiting = True
-        self._has_front = True
+        self._has_foreground = True
         self._linger_s = 0.0
 
     def run(self, held: Callable[[], AbstractContextManager[Lease]]) -> int:
@@ -67,7 +69,7 @@ class Supervisor:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
         with suppress(ConnectionError):
-            while message := self._front.recv(2, socket.MSG_WAITALL):
+            while message := self._foreground.recv(2, socket.MSG_WAITALL):
                 note(message[0], bool(message[1]))
         note(signal.SIGKILL, False)
 
@@ -89,9 +91,10 @@ class Supervisor:
                     status, ended_at = code if code >= 0 else 128 - code, min(ended_at, time.monotonic())
                     if not is_running:
                         return status
-                    # A signal that ended the command may still be on its way from the front.
-                    if self._has_front and time.monotonic() >= ended_at + max(self._linger_s, 10 * CHECK_S):
-                        self._dismiss_front(status)
+                    # A signal that ended the command may still be on its way from the foreground process.
+                    dismiss_at = ended_at + max(self._linger_s, 10 * CHECK_S)
+                    if self._has_foreground and time.monotonic() >= dismiss_at:
+                        self._dismiss_foreground(status)
                 if lease.remaining_s <= grace_s:
                     self._terminate(lease, grace_s)
                     fail("the lock was lost, so the command was ended", Exit.CONDITION)
@@ -120,8 +123,8 @@ class Supervisor:
 
     def _pass_on(self, number: int, reached_group: bool, lease: Lease) -> None:
         if number == signal.SIGKILL:
-            if self._has_front:
-                self._has_front = False
+            if self._has_foreground:
+                self._has_foreground = False
                 self._terminate(lease, GRACE_S_MAX)
         elif number in _ENDING:
             self._linger_s = math.inf
@@ -148,15 +151,15 @@ class Supervisor:
             time.sleep(CHECK_S)
         self._descendants.kill()
 
-    def _dismiss_front(self, status: int) -> None:
+    def _dismiss_foreground(self, status: int) -> None:
         """Lets the caller go on, while what the command has left in the background keeps the lock."""
-        self._has_front = False
+        self._has_foreground = False
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in self._inherited:  # The caller may be reading a pipe to its end.
             os.dup2(nothing, descriptor)
         os.close(nothing)
         with suppress(ConnectionError):
-            self._front.sendall(bytes([status]))
+            self._foreground.sendall(bytes([status]))
 
 
 def _is_inherited(descriptor: int) -> bool:

@@ -1,0 +1,1 @@
+"""The commands that show, repair and change a running cluster."""

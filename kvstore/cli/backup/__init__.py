@@ -1,0 +1,1 @@
+"""`export` and `import`, and the files that they write and read."""

@@ -1,0 +1,1 @@
+"""`kvstore lock`, which runs a command while it holds a lock."""
