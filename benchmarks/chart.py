@@ -8,7 +8,7 @@ from benchmarks.report import Results, number
 OURS, THEIRS = "#1f6fb5", "#a9b1ba"
 PANELS = [
     ("PUT", "rate", "Synced PUTs a second (more is better)"),
-    ("GET", "rate", "Quorum GETs a second (more is better)"),
+    ("GET", "rate", "GETs a second (more is better)"),
     ("PUT", "p99_ms", "PUT p99 in ms (less is better)"),
     ("GET", "p99_ms", "GET p99 in ms (less is better)"),
 ]

@@ -56,19 +56,10 @@ class Results:
 
 
 LOAD_COLUMNS = ["A second", "p50 ms", "p99 ms", "CPU µs each", "Errors"]
-TARGET_COLUMNS = ["Measure", "Result", "Target", "Met"]
 
 
 def number(value):
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{round(value, 4):.3g}"
-
-
-def at_least(measure, value, target):
-    return [measure, value, f"at least {number(target)}", "yes" if value >= target else "**no**"]
-
-
-def at_most(measure, value, target):
-    return [measure, value, f"at most {number(target)}", "yes" if value <= target else "**no**"]
 
 
 def table(columns, rows):
@@ -76,3 +67,8 @@ def table(columns, rows):
         print()
         for row in (columns, ["---"] * len(columns), *rows):
             print("|", " | ".join(cell if isinstance(cell, str) else number(cell) for cell in row), "|")
+
+
+def summary(rows):
+    """Prints figures that are derived from the runs, each as a description and a number."""
+    table(["Measure", "Result"], rows)

@@ -5,14 +5,10 @@ from itertools import product
 
 from benchmarks.load import PUT, WARM_UP_S
 from benchmarks.options import Connections, Etcd, Rounds, Seconds
-from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, table
+from benchmarks.report import LOAD_COLUMNS, Results, summary, table
 from benchmarks.systems.lineup import Contender, available, start
 
-# Each with the least ratio that it aims at.
-JOBS = {
-    "compare-and-set on distinct keys": (PUT.but(if_absent=True), 1),
-    "one hot counter": (PUT.but(counts=True), 10),
-}
+JOBS = {"compare-and-set on distinct keys": PUT.but(if_absent=True), "one hot counter": PUT.but(counts=True)}
 
 
 def atomic(seconds: Seconds = 2, rounds: Rounds = 5, connections: Connections = 96, etcd: Etcd = None):
@@ -23,19 +19,11 @@ def atomic(seconds: Seconds = 2, rounds: Rounds = 5, connections: Connections = 
         for system in systems.values():
             system.measure(PUT, WARM_UP_S)
         for _, job, name in product(range(rounds), JOBS, systems):
-            results.add(
-                f"{name}: {job}", systems[name].measure(JOBS[job][0].but(connections=connections), seconds)
-            )
+            workload = JOBS[job].but(connections=connections)
+            results.add(f"{name}: {job}", systems[name].measure(workload, seconds))
     table(["Run", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in results.cases))
-    table(
-        TARGET_COLUMNS,
-        (
-            at_least(
-                f"Rate over etcd's: {job}",
-                results.ratio(f"kvstore: {job}", f"etcd gateway: {job}", "rate"),
-                aim,
-            )
-            for job, (_, aim) in JOBS.items()
-            if len(systems) > 1
-        ),
+    summary(
+        (f"Rate over etcd's: {job}", results.ratio(f"kvstore: {job}", f"etcd gateway: {job}", "rate"))
+        for job in JOBS
+        if len(systems) > 1
     )

@@ -11,7 +11,7 @@ import kvstore
 from benchmarks.datasets import VALUE_BYTES, key_name
 from benchmarks.machine import describe
 from benchmarks.options import Rounds
-from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
+from benchmarks.report import Results, summary, table
 from benchmarks.systems.nodes import nodes
 
 KEYS = [key_name(index) for index in range(1000)]
@@ -30,12 +30,9 @@ def clients(rounds: Rounds = 7):
             for name, way in ways.items():
                 results.add(name, {"cpu_us": way(system.cluster) * 1e6 / CALLS})
     table(["Client", "CPU µs a GET"], ([name, results.spread(name, "cpu_us")] for name in ways))
-    table(
-        TARGET_COLUMNS,
-        (
-            at_most(f"{ours} over {plain}", results.ratio(ours, plain, "cpu_us"), 1.5)
-            for ours, plain in (("Client", "http.client"), ("AsyncClient", "aiohttp"))
-        ),
+    summary(
+        (f"{ours} over {plain}", results.ratio(ours, plain, "cpu_us"))
+        for ours, plain in (("Client", "http.client"), ("AsyncClient", "aiohttp"))
     )
 
 

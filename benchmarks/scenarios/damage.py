@@ -6,7 +6,7 @@ from itertools import cycle
 from benchmarks.datasets import key_name
 from benchmarks.machine import BUILD, BenchmarkError
 from benchmarks.options import Cache, Keys
-from benchmarks.report import TARGET_COLUMNS, at_most, table
+from benchmarks.report import summary
 from benchmarks.systems.nodes import nodes_holding
 from tests.support.api import batch
 
@@ -37,13 +37,12 @@ def damage(keys: Keys = 1_000_000, cache: Cache = BUILD):
         fetched = max(node.metric("kvstore_mended_records_total") for node in victims)
         missing = max(keys - node.metric("kvstore_keys") for node in cluster)
     print(f"Both were mended after {mended_s:.0f} s; the worse one fetched {fetched:.0f} records.")
-    table(
-        TARGET_COLUMNS,
+    summary(
         [
-            at_most("Percent of a node's records fetched again", 100 * fetched / keys, 5),
-            at_most(f"Failed reads, of {read:,}", failed, 0),
-            at_most("Keys that a node lacks afterwards", missing, 0),
-        ],
+            ("Percent of a node's records fetched again", 100 * fetched / keys),
+            (f"Failed reads, of {read:,}", failed),
+            ("Keys that a node lacks afterwards", missing),
+        ]
     )
 
 

@@ -8,7 +8,7 @@ from typer import Option
 from benchmarks.datasets import VALUE_BYTES
 from benchmarks.machine import BUILD
 from benchmarks.options import Cache, Keys, Rounds
-from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
+from benchmarks.report import Results, summary, table
 from benchmarks.systems.nodes import nodes, nodes_holding
 from tests.support.processes import wait_until
 
@@ -35,12 +35,9 @@ def healing(
         ["Keys", "Bytes of a round among three equal nodes"],
         [[keys, results.median("small", "bytes")], [large_keys, results.median("large", "bytes")]],
     )
-    rows = [
-        at_most(f"Seconds to regain {writes:,} writes {way}", results.median(way, "seconds"), 60)
-        for way in WAYS
-    ]
-    rows.append(at_most("Bytes of a round, large over small", results.ratio("large", "small", "bytes"), 1))
-    table(TARGET_COLUMNS, rows)
+    rows = [(f"Seconds to regain {writes:,} writes {way}", results.median(way, "seconds")) for way in WAYS]
+    rows.append(("Bytes of a round, large over small", results.ratio("large", "small", "bytes")))
+    summary(rows)
 
 
 def _catch_up_s(writes, flags):

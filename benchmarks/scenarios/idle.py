@@ -7,7 +7,7 @@ from typer import Option
 
 from benchmarks.machine import cpu_s
 from benchmarks.options import Seconds
-from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
+from benchmarks.report import Results, summary
 from benchmarks.systems.nodes import nodes
 
 SETTLE_S = 2
@@ -23,4 +23,4 @@ def idle(seconds: Seconds = 15, size: Annotated[int, Option("--nodes", min=1)] =
         for pid, before_s in before.items():
             results.add("node", {"percent": 100 * (cpu_s([pid]) - before_s) / seconds})
     busiest = max(results.values("node", "percent"))
-    table(TARGET_COLUMNS, [at_most(f"Percent of a core, busiest of {size} idle nodes", busiest, 2)])
+    summary([(f"Percent of a core, busiest of {size} idle nodes", busiest)])

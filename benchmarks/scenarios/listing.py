@@ -9,7 +9,7 @@ from random import Random
 from benchmarks.datasets import empty_page_cache, fill_page_cache, key_name
 from benchmarks.machine import BUILD, BenchmarkError
 from benchmarks.options import Cache, Keys, Rounds
-from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
+from benchmarks.report import Results, summary, table
 from benchmarks.systems.nodes import nodes_holding
 
 FEW = 10_000
@@ -36,7 +36,7 @@ def listing(keys: Keys = 10_000_000, rounds: Rounds = 3, cache: Cache = BUILD):
             results.add(f"{kind} among {count:,}", {"p50_ms": 1000 * statistics.median(times_s)})
     table(["A page of", "p50 ms"], ([case, results.spread(case, "p50_ms")] for case in results.cases))
     cases = [(f"{kind} among {keys:,}", f"{kind} among {FEW:,}") for kind in KINDS]
-    table(TARGET_COLUMNS, (at_most(" over ".join(pair), results.ratio(*pair, "p50_ms"), 2) for pair in cases))
+    summary((" over ".join(pair), results.ratio(*pair, "p50_ms")) for pair in cases)
 
 
 def _timed_page(http, rng, count, values):

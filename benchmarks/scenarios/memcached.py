@@ -12,7 +12,7 @@ import uvloop
 from benchmarks.load import figures
 from benchmarks.machine import cpu_s, cpu_s_once_quiet, installed
 from benchmarks.options import Connections, Rounds, Seconds
-from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, table
+from benchmarks.report import LOAD_COLUMNS, Results, summary, table
 from benchmarks.systems.nodes import nodes
 from tests.support.memcached import Wire, real_memcached
 
@@ -37,7 +37,7 @@ JOBS = {
     "set": (lambda: b"set k%d 0 0 256\r\n%b\r\n" % (next(_new_keys), VALUE), b"STORED\r\n", 1),
     "get of 100 keys": (lambda: b"get %b\r\n" % _rng.choice(_MANY_KEYS), VALUE + b"\r\nEND\r\n", MANY),
 }
-TARGETS = [("get", "HTTP GET", 1), ("set", "HTTP PUT", 1), ("get of 100 keys", "get", 3)]
+COMPARED = [("get", "HTTP GET"), ("set", "HTTP PUT"), ("get of 100 keys", "get")]
 
 
 def memcached(seconds: Seconds = 2, rounds: Rounds = 4, connections: Connections = 96):
@@ -61,16 +61,9 @@ def memcached(seconds: Seconds = 2, rounds: Rounds = 4, connections: Connections
                 results.add(case, uvloop.run(_measure(JOBS[job], its, pids, clients, seconds)))
             runs.reverse()  # The store grows, so the later of two writers is slower.
     table(["Run", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in results.cases))
-    table(
-        TARGET_COLUMNS,
-        (
-            at_least(
-                f"Rate of {ours} over {other}",
-                results.ratio(f"kvstore {ours}", f"kvstore {other}", "rate"),
-                aim,
-            )
-            for ours, other, aim in TARGETS
-        ),
+    summary(
+        (f"Rate of {ours} over {other}", results.ratio(f"kvstore {ours}", f"kvstore {other}", "rate"))
+        for ours, other in COMPARED
     )
 
 

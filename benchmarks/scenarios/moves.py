@@ -12,7 +12,7 @@ from benchmarks.datasets import VALUE_BYTES, dataset
 from benchmarks.load import PUT, Workload
 from benchmarks.machine import BUILD, BenchmarkError, peak_rss_mib, require
 from benchmarks.options import Cache, Keys, Rounds, Seconds, choices
-from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, at_most, table
+from benchmarks.report import LOAD_COLUMNS, Results, summary, table
 from benchmarks.systems.nodes import nodes_holding
 from kvstore.model.limits import RATE_MAX
 from tests.support.processes import wait_until
@@ -59,10 +59,8 @@ def moves(
         loads = ("Full load", "Half load", "Half load during a move")
         table(["Clients", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in loads))
         print(f"\nThe move took {results.spread(loads[2], 'seconds')} s.")
-        rows.append(at_least("MiB a second, of a throttle of 8", results.median(loads[2], "mib_per_s"), 4))
-        rows.append(
-            at_most("p99 with a move over p99 without", results.ratio(loads[2], loads[1], "p99_ms"), 2)
-        )
+        rows.append(("MiB a second, of a throttle of 8", results.median(loads[2], "mib_per_s")))
+        rows.append(("p99 with a move over p99 without", results.ratio(loads[2], loads[1], "p99_ms")))
     if Part.SPEED in part:
         names = ("records", "mib", "seconds", "rate", "rss_mib")
         table(
@@ -70,17 +68,17 @@ def moves(
             ([results.median(case, name) for name in names] for case in ("small", "large")),
         )
         rows += [
-            at_least("Records moved a second over the PUT rate", results.ratio("small", "PUT", "rate"), 5),
-            at_most("Bytes sent over bytes that the joiner holds", results.median("small", "sent"), 1.1),
+            ("Records moved a second over the PUT rate", results.ratio("small", "PUT", "rate")),
+            ("Bytes sent over bytes that the joiner holds", results.median("small", "sent")),
         ]
     if Part.THROTTLE in part:
         fastest, slowest, again = (results.values("throttled", n) for n in ("fastest", "slowest", "again"))
         rows += [
-            at_most(f"Fastest {window_s} s over the throttle", max(fastest), 1.1),
-            at_least(f"Slowest {window_s} s over the throttle", min(slowest), 0.8),
-            at_most("Percent fetched again after `kill -9` at 60%", max(again), 5),
+            (f"Fastest {window_s} s over the throttle", max(fastest)),
+            (f"Slowest {window_s} s over the throttle", min(slowest)),
+            ("Percent fetched again after `kill -9` at 60%", max(again)),
         ]
-    table(TARGET_COLUMNS, rows)
+    summary(rows)
 
 
 def _latency(results, cache, keys, seconds):

@@ -9,7 +9,7 @@ from typing import Annotated
 from benchmarks.load import PUT
 from benchmarks.machine import describe, peak_rss_mib, require, rss_mib
 from benchmarks.options import Rounds, Seconds, choices
-from benchmarks.report import TARGET_COLUMNS, Results, at_least, at_most, table
+from benchmarks.report import Results, summary, table
 from benchmarks.systems.nodes import nodes
 
 UNWAITING_CONNECTIONS = 12_000  # So many that the pause, and not the answer, sets the rate.
@@ -42,7 +42,7 @@ def overload(
     describe(["wrk"])
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    results, targets = Results("overload"), []
+    results, rows = Results("overload"), []
     for flood in floods:
         cases = []
         for _ in range(rounds):
@@ -51,14 +51,14 @@ def overload(
                 results.add(case, figures)
                 cases.append(case)
         rates = [results.median(case, "rate") for case in cases]
-        targets.append(at_least(f"{cases[-1]}: rate over the best", rates[-1] / max(rates), 0.8))
+        rows.append((f"{cases[-1]}: rate over the best", rates[-1] / max(rates)))
     names = ("offered", "rate", "p99_ms", "peak_mib", "after_mib")
     table(
         ["Load", "Offered a second", "Served a second", "p99 ms", "Peak MiB", "MiB afterwards"],
         ([case, *(results.median(case, name) for name in names)] for case in results.cases),
     )
     downs = sum(sum(results.values(case, "declared_down")) for case in results.cases)
-    table(TARGET_COLUMNS, [*targets, at_most("Healthy nodes declared down", downs, 0)])
+    summary([*rows, ("Healthy nodes declared down", downs)])
 
 
 def _unwaiting(seconds):

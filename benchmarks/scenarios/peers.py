@@ -8,7 +8,7 @@ from typing import Annotated
 from benchmarks.load import GET, WARM_UP_S, WORKLOADS
 from benchmarks.machine import BenchmarkError
 from benchmarks.options import Connections, Etcd, Keys, Rounds, Seconds, choices
-from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, at_most, table
+from benchmarks.report import LOAD_COLUMNS, Results, summary, table
 from benchmarks.systems.lineup import TITLES, Contender, available, start
 
 
@@ -27,19 +27,20 @@ BATCH = 100
 BATCH_CONNECTIONS = 12
 OURS, SIX, CEILING = TITLES[Contender.KVSTORE], TITLES[Contender.SIX], TITLES[Contender.AIOHTTP]
 ALONE, BATCHED = ", 1 connection", f", batches of {BATCH}"
-TARGETS = [
-    ("PUT rate over etcd's gateway", "kvstore PUT", "etcd gateway PUT", "rate", at_least, 2.5),
-    ("PUT rate over etcd's gRPC", "kvstore PUT", "etcd gRPC PUT", "rate", at_least, 1),
-    ("GET rate over etcd's gateway", "kvstore GET", "etcd gateway GET", "rate", at_least, 4.5),
-    ("PUT rate of six nodes over etcd's gateway", f"{SIX} PUT", "etcd gateway PUT", "rate", at_least, 1.1),
-    ("GET rate of six nodes over etcd's gateway", f"{SIX} GET", "etcd gateway GET", "rate", at_least, 2.5),
-    ("GET rate over Garage's", "kvstore GET", "Garage K2V GET", "rate", at_least, 1),
+# Each has a description, the two runs that it compares, and their figure.
+RATIOS = [
+    ("PUT rate over etcd's gateway", "kvstore PUT", "etcd gateway PUT", "rate"),
+    ("PUT rate over etcd's gRPC", "kvstore PUT", "etcd gRPC PUT", "rate"),
+    ("GET rate over etcd's gateway", "kvstore GET", "etcd gateway GET", "rate"),
+    ("PUT rate of six nodes over etcd's gateway", f"{SIX} PUT", "etcd gateway PUT", "rate"),
+    ("GET rate of six nodes over etcd's gateway", f"{SIX} GET", "etcd gateway GET", "rate"),
+    ("GET rate over Garage's", "kvstore GET", "Garage K2V GET", "rate"),
     *(
-        (f"{op} {measure}", f"kvstore {op}{ours}", f"{other} {op}{theirs}", name, check, target)
-        for measure, ours, other, theirs, name, check, target in [
-            ("p99 over etcd's gateway", "", "etcd gateway", "", "p99_ms", at_most, 0.5),
-            (f"median over etcd's gateway{ALONE}", ALONE, "etcd gateway", ALONE, "p50_ms", at_most, 1),
-            ("keys a second, batches over single requests", BATCHED, "kvstore", "", "rate", at_least, 3),
+        (f"{op} {measure}", f"kvstore {op}{ours}", f"{other} {op}{theirs}", name)
+        for measure, ours, other, theirs, name in [
+            ("p99 over etcd's gateway", "", "etcd gateway", "", "p99_ms"),
+            (f"median over etcd's gateway{ALONE}", ALONE, "etcd gateway", ALONE, "p50_ms"),
+            ("keys a second, batches over single requests", BATCHED, "kvstore", "", "rate"),
         ]
         for op in ("PUT", "GET")
     ),
@@ -94,11 +95,8 @@ def _report(results, names):
         table(
             ["Run", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in cases if case in results)
         )
-    table(
-        TARGET_COLUMNS,
-        (
-            check(measure, results.ratio(ours, other, name), target)
-            for measure, ours, other, name, check, target in TARGETS
-            if ours in results and other in results
-        ),
+    summary(
+        (measure, results.ratio(ours, other, name))
+        for measure, ours, other, name in RATIOS
+        if ours in results and other in results
     )

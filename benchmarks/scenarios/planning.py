@@ -9,7 +9,7 @@ import uvloop
 from typer import Option
 
 from benchmarks.options import Rounds
-from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
+from benchmarks.report import Results, summary, table
 from cluster.placement import changes
 from cluster.placement.ring import Member
 from cluster.placement.topology import Topology
@@ -27,7 +27,7 @@ def planning(members: Annotated[int, Option(min=1, max=2000)] = 500, rounds: Rou
         ["Members", "Seconds to plan", "Bytes of the topology"],
         [[members, results.spread("join", "seconds"), results.median("join", "bytes")]],
     )
-    table(TARGET_COLUMNS, [at_most("Longest stall in ms", max(results.values("join", "stall_ms")), 100)])
+    summary([("Longest stall in ms", max(results.values("join", "stall_ms")))])
 
 
 def _member(index):

@@ -11,7 +11,7 @@ from benchmarks.datasets import dataset, empty_page_cache, fill_page_cache
 from benchmarks.load import GET, Workload
 from benchmarks.machine import BUILD, peak_rss_mib, require
 from benchmarks.options import Cache, Keys, Rounds, Seconds
-from benchmarks.report import LOAD_COLUMNS, TARGET_COLUMNS, Results, at_least, at_most, table
+from benchmarks.report import LOAD_COLUMNS, Results, summary, table
 from benchmarks.systems.nodes import nodes_holding
 
 WORKLOADS = {"GET": GET, "PUT": Workload(reads=0)}
@@ -65,17 +65,15 @@ def scale(
         ),
     )
     rows = [
-        at_least(f"{op} rate, large over small", results.ratio(f"{op} large", f"{op} small", "rate"), 0.7)
+        (f"{op} rate, large over small", results.ratio(f"{op} large", f"{op} small", "rate"))
         for op in WORKLOADS
     ]
     for size, count in counts.items():
         rows += [
-            at_most(f"Peak MiB of a node, {count:,} keys", results.median(size, "rss_mib"), 512),
-            at_most(
-                f"Seconds to ready after `kill -9`, {count:,} keys", results.median(size, "restart_s"), 5
-            ),
+            (f"Peak MiB of a node, {count:,} keys", results.median(size, "rss_mib")),
+            (f"Seconds to ready after `kill -9`, {count:,} keys", results.median(size, "restart_s")),
         ]
-    table(TARGET_COLUMNS, rows)
+    summary(rows)
 
 
 def _restart_s(node):

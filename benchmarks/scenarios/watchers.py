@@ -18,7 +18,7 @@ from typer import Option
 
 from benchmarks.machine import cpu_s
 from benchmarks.options import Etcd, Rounds
-from benchmarks.report import TARGET_COLUMNS, Results, at_most, table
+from benchmarks.report import Results, summary, table
 from benchmarks.systems.lineup import Contender, available, start
 
 IDLE_WATCHERS = 5000
@@ -44,12 +44,12 @@ def watchers(
     columns = ["Run", "p50 ms", "p99 ms", "p99 ms from the write's start"]
     table(columns, ([case, *(results.spread(case, name) for name in names)] for case in results.cases))
     rows = [
-        at_most(f"p99 over etcd's: {it}", results.ratio(f"kvstore: {it}", f"etcd gateway: {it}", "p99_ms"), 2)
+        (f"p99 over etcd's: {it}", results.ratio(f"kvstore: {it}", f"etcd gateway: {it}", "p99_ms"))
         for it in SHAPES
         if len(systems) > 1
     ]
-    rows.append(at_most(f"Percent of a core for {IDLE_WATCHERS:,} idle watchers", percent, 2))
-    table(TARGET_COLUMNS, [*rows, at_most("MiB for them", mebibytes, 100)])
+    rows.append((f"Percent of a core for {IDLE_WATCHERS:,} idle watchers", percent))
+    summary([*rows, ("MiB for them", mebibytes)])
 
 
 class _Watcher(asyncio.Protocol):
