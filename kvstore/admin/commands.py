@@ -21,6 +21,8 @@ from kvstore.healing.scrub import SCRUB_NOW
 
 
 class Admin:
+    """Checks an operator's command, works out its plan, and has the cluster agree on it."""
+
     def __init__(
         self,
         mesh: Mesh,

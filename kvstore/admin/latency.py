@@ -19,6 +19,8 @@ PING_SHARE = 0.6  # A member that is slow two times in five is a slow one.
 
 
 class Latency:
+    """Times this node's peer calls, syncs and event loop, and logs what a slow request waited for."""
+
     def __init__(self, mesh: Mesh, stats: Stats) -> None:
         self._mesh, self._stats, self._now = mesh, stats, mesh.loop.time
         self.peer_seconds: dict[NodeId, Durations] = defaultdict(Durations)

@@ -15,6 +15,8 @@ INTERVAL_S_EACH = 0.2  # For each member, since every node asks all of them.
 
 
 class Lookout:
+    """Keeps the cluster's current warnings for the metrics, and logs each when it appears or clears."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._logged: set[str] = set()

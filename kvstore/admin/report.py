@@ -13,7 +13,7 @@ REPORT = Method("report", Message, bytes, timeout_s=0.5)  # A `Report`.
 
 
 class Report(msgspec.Struct, kw_only=True):
-    """What a node says of itself. Encoded by field name, so fields can be added."""
+    """What a member tells the others about itself. It is encoded by field name, so fields can be added."""
 
     version: str = ""
     epoch: int = 0

@@ -19,6 +19,8 @@ from kvstore.model.status import HotKey, MemberLatency, MemberStatus, Move, Repa
 
 
 class Observer:
+    """Asks every member for its report, and puts the cluster's status together from them."""
+
     def __init__(
         self, mesh: Mesh, env: Environment, own_report: Callable[[], Report], rate: Callable[[], int]
     ) -> None:
@@ -30,7 +32,7 @@ class Observer:
         mesh.peers.serve(REPORT, lambda _: msgspec.msgpack.encode(own_report()))
 
     async def reports(self) -> dict[NodeId, Report]:
-        """From the members that answer now."""
+        """Returns the reports of the members that answer now."""
         nodes = [n for n in self._mesh.membership.topology.nodes if self._mesh.gossip.health(n) != "down"]
         answers = await outcomes(*(self._mesh.peers.ask(node, REPORT, NOTHING) for node in nodes))
         fresh = {
@@ -46,16 +48,13 @@ class Observer:
         """About how much one copy of all the data takes."""
         reports, shares = await self.reports(), await self.shares(self._mesh.membership.topology)
         share = sum(shares.get(node, 0) for node in reports)
-        return (
-            int(sum(r.stored_bytes for node, r in reports.items() if node in shares) / share) if share else 0
-        )
+        stored_bytes = sum(report.stored_bytes for node, report in reports.items() if node in shares)
+        return int(stored_bytes / share) if share else 0
 
     async def shares(self, topology: Topology) -> dict[NodeId, float]:
         if self._shares[0] is not topology:
-            self._shares = (
-                topology,
-                await self._env.offload(topology.ring.shares) if topology.members else {},
-            )
+            shares = await self._env.offload(topology.ring.shares) if topology.members else {}
+            self._shares = (topology, shares)
         return self._shares[1]
 
     async def status(self, grant: Grant = EVERYTHING) -> Status:
@@ -162,13 +161,13 @@ def _move(topology: Topology, fresh: dict[NodeId, Report], last: dict[NodeId, Re
     running = [part for part in parts if part.bytes_done < part.bytes_total]
     errors = [part.last_error for part in parts if part.last_error]
     errors += [f"{m.name} does not answer" for m in topology.target if m.id not in fresh]
-    known = all(part.bytes_per_s for part in running)
+    eta_s = None
+    if all(part.bytes_per_s for part in running):
+        eta_s = round(max([0, *((p.bytes_total - p.bytes_done) / p.bytes_per_s for p in running)]), 1)
     return Move(
         bytes_done=sum(part.bytes_done for part in parts),
         bytes_total=sum(part.bytes_total for part in parts),
         bytes_per_s=round(sum(part.bytes_per_s for part in running)),
-        eta_s=round(max([0, *((p.bytes_total - p.bytes_done) / p.bytes_per_s for p in running)]), 1)
-        if known
-        else None,
+        eta_s=eta_s,
         last_error=errors[0] if errors else None,
     )

@@ -11,7 +11,10 @@ WINDOW_S = 3.0
 
 
 class Traffic:
-    """Counts with the Misra-Gries sketch, which never overstates a key and keeps any that is truly hot."""
+    """Measures this node's request rates, and finds its hottest keys in a sample of the requests.
+
+    It counts with the Misra-Gries sketch, which never overstates a key and keeps any that is truly hot.
+    """
 
     def __init__(self, stats: Stats, rng: Random, now: float) -> None:
         self._stats = stats
@@ -35,11 +38,10 @@ class Traffic:
     def end_window(self, now: float) -> None:
         started, operations, replica_operations = self._window
         self._window = (now, self._stats.operations, self._stats.replica_operations)
-        self.requests_per_s = (self._stats.operations - operations) / (now - started)
-        self.replica_operations_per_s = (self._stats.replica_operations - replica_operations) / (
-            now - started
-        )
+        seconds = now - started
+        self.requests_per_s = (self._stats.operations - operations) / seconds
+        self.replica_operations_per_s = (self._stats.replica_operations - replica_operations) / seconds
         hottest = sorted(self._counts.items(), key=lambda item: -item[1])[:KEYS_REPORTED]
         # A key that was sampled once may be there by chance.
-        self.hot_keys = [(key, count * SAMPLE_EVERY / (now - started)) for key, count in hottest if count > 1]
+        self.hot_keys = [(key, count * SAMPLE_EVERY / seconds) for key, count in hottest if count > 1]
         self._counts = {}

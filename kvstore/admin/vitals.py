@@ -14,12 +14,12 @@ FREE_BYTES_MIN = 256 << 20
 CLOCK_ERROR_S_MAX = 1.0
 CERTIFICATE_NOTICE_S = 14 * 24 * 3600
 SECRET_LENGTH_MIN = 16
-PATIENCE_S = 15.0  # For what is normal just after a start.
+CLOCK_GRACE_S = 15.0  # Just after a start, it is normal that a node does not know the time.
 
 
 @dataclass(kw_only=True)
 class Vitals:
-    """Each `share` is that of its limit."""
+    """What a node measures about itself to decide its warnings. A `share` is the used part of a limit."""
 
     uptime_s: float = 0
     clock_error_s: float = 0
@@ -43,98 +43,65 @@ class Vitals:
 
 def concerns_of(vitals: Vitals) -> Iterator[Concern]:
     yield from _clock(vitals)
-    yield from _room(vitals)
+    yield from _disk(vitals)
+    yield from _limits(vitals)
     yield from _access(vitals)
     if vitals.holds_level:
-        yield (
-            "level_held",
-            "holds the cluster's level, so new features wait; once the upgrade has proved itself, restart it "
-            "without --hold-level",
-        )
+        remedy = "once the upgrade has proved itself, restart it without --hold-level"
+        yield "level_held", f"holds the cluster's level, so new features wait; {remedy}"
     if vitals.move_error:
-        yield (
-            "move_failing",
-            f"has failed to copy a part of the move ({vitals.move_error}), and tries on; bring its sources "
-            f"back, or run "
-            f"`kvstore abort`",
-        )
+        cause = f"has failed to copy a part of the move ({vitals.move_error}), and tries on"
+        yield "move_failing", f"{cause}; bring its sources back, or run `kvstore abort`"
 
 
 def _clock(vitals: Vitals) -> Iterator[Concern]:
     if abs(vitals.clock_error_s) > CLOCK_ERROR_S_MAX:
         side = "ahead of" if vitals.clock_error_s > 0 else "behind"
-        yield (
-            "clock_apart",
-            f"has a clock that is {format_timespan(abs(vitals.clock_error_s), max_units=2)} {side} the "
-            f"others'; correct it, as with NTP, before a second one goes wrong",
-        )
-    if not vitals.clock_known and vitals.uptime_s > PATIENCE_S:
-        yield (
-            "time_unknown",
-            "cannot set or judge deadlines, since too few clocks agree; correct the clocks, or start the "
-            "members that are down",
-        )
+        apart = format_timespan(abs(vitals.clock_error_s), max_units=2)
+        remedy = "correct it, as with NTP, before a second one goes wrong"
+        yield "clock_apart", f"has a clock that is {apart} {side} the others'; {remedy}"
+    if not vitals.clock_known and vitals.uptime_s > CLOCK_GRACE_S:
+        remedy = "correct the clocks, or start the members that are down"
+        yield "time_unknown", f"cannot set or judge deadlines, since too few clocks agree; {remedy}"
 
 
-def _room(vitals: Vitals) -> Iterator[Concern]:
+def _disk(vitals: Vitals) -> Iterator[Concern]:
     if vitals.disk_problem:
         yield "disk_failing", f"says that {vitals.disk_problem}"
     elif vitals.disk_is_full:
         yield "disk_full", f"says that {NO_ROOM}"
     elif vitals.disk_free_bytes < max(FREE_BYTES_MIN, vitals.disk_used_bytes, 2 * vitals.disk_reserve_bytes):
         free = format_size(vitals.disk_free_bytes, binary=True)
-        yield (
-            "disk_low",
-            f"has only {free} of free disk space, and compaction or a salvage needs as much as its data; add "
-            f"space or nodes",
-        )
-    for code, share, what, remedy in (
-        (
-            "hints_filling",
-            vitals.hints_share,
-            "space for hints",
-            "bring the absent member back, or raise --max-hints",
-        ),
-        (
-            "connections_high",
-            vitals.connections_share,
-            "connections",
-            "add nodes, pool the clients, or raise its limit of open files",
-        ),
-        ("watchers_high", vitals.watchers_share, "room for watchers", "spread them over more nodes"),
-        (
-            "change_log_full",
-            vitals.change_log_share,
-            "change log",
-            "watches will resume for less than --change-retention, so lower that or add nodes",
-        ),
-    ):
-        if share >= NEARLY_FULL:
-            yield code, f"has used {share:.0%} of its {what}; {remedy}"
+        cause = f"has only {free} of free disk space, and compaction or a salvage needs as much as its data"
+        yield "disk_low", f"{cause}; add space or nodes"
+
+
+def _limits(vitals: Vitals) -> Iterator[Concern]:
+    if (share := vitals.hints_share) >= NEARLY_FULL:
+        remedy = "bring the absent member back, or raise --max-hints"
+        yield "hints_filling", f"has used {share:.0%} of its space for hints; {remedy}"
+    if (share := vitals.connections_share) >= NEARLY_FULL:
+        remedy = "add nodes, pool the clients, or raise its limit of open files"
+        yield "connections_high", f"has used {share:.0%} of its connections; {remedy}"
+    if (share := vitals.watchers_share) >= NEARLY_FULL:
+        yield "watchers_high", f"has used {share:.0%} of its room for watchers; spread them over more nodes"
+    if (share := vitals.change_log_share) >= NEARLY_FULL:
+        remedy = "watches will resume for less than --change-retention, so lower that or add nodes"
+        yield "change_log_full", f"has used {share:.0%} of its change log; {remedy}"
 
 
 def _access(vitals: Vitals) -> Iterator[Concern]:
     for flag, left_s in vitals.certificates_left_s.items():
         if left_s < CERTIFICATE_NOTICE_S:
             when = f"expires in {format_timespan(left_s, max_units=1)}" if left_s > 0 else "has expired"
-            yield (
-                "certificate_expiring",
-                f"has a certificate in {flag} that {when}; replace the file, and send it SIGHUP",
-            )
+            remedy = "replace the file, and send it SIGHUP"
+            yield "certificate_expiring", f"has a certificate in {flag} that {when}; {remedy}"
     if vitals.shortest_secret < SECRET_LENGTH_MIN:
-        yield (
-            "secret_short",
-            f"has a secret of under {SECRET_LENGTH_MIN} characters; rotate it to one from `openssl rand -hex "
-            f"32`",
-        )
+        remedy = "rotate it to one from `openssl rand -hex 32`"
+        yield "secret_short", f"has a secret of under {SECRET_LENGTH_MIN} characters; {remedy}"
     if vitals.allows_open_peers:
-        yield (
-            "open_peers",
-            "links to nodes that have no secret; once all have it, restart it without --allow-open-peers",
-        )
+        remedy = "once all have it, restart it without --allow-open-peers"
+        yield "open_peers", f"links to nodes that have no secret; {remedy}"
     if vitals.reload_error:
-        yield (
-            "reload_failed",
-            f"still uses its former credentials ({vitals.reload_error}); correct the file, and send it "
-            f"SIGHUP again",
-        )
+        remedy = "correct the file, and send it SIGHUP again"
+        yield "reload_failed", f"still uses its former credentials ({vitals.reload_error}); {remedy}"

@@ -41,7 +41,7 @@ def warnings_of(
 
 
 def ping_s(node: NodeId, reports: Mapping[NodeId, Report]) -> float | None:
-    """By the others' median, since a member that is slow itself finds everybody slow."""
+    """Returns the median of the others' pings of `node`, since a slow member finds everybody slow."""
     seen = [report.pings_s[node] for report in reports.values() if node in report.pings_s]
     return median_low(seen) if seen else None
 
@@ -49,17 +49,11 @@ def ping_s(node: NodeId, reports: Mapping[NodeId, Report]) -> float | None:
 def _absences(reports: Mapping[NodeId, Report], down: Mapping[NodeId, str]) -> _Found:
     for node, address in down.items():
         if cause := next(filter(None, (report.refusals.get(address) for report in reports.values())), None):
-            yield (
-                node,
-                "link_refused",
-                f"cannot be linked to ({cause}); give all members the same secret, tokens and authority",
-            )
+            remedy = "give all members the same secret, tokens and authority"
+            yield node, "link_refused", f"cannot be linked to ({cause}); {remedy}"
         else:
-            yield (
-                node,
-                "member_down",
-                "is down, so its keys have a copy less and nothing is purged; start, replace or remove it",
-            )
+            cause = "is down, so its keys have a copy less and nothing is purged"
+            yield node, "member_down", f"{cause}; start, replace or remove it"
 
 
 def _slowness(reports: Mapping[NodeId, Report]) -> _Found:
@@ -67,26 +61,15 @@ def _slowness(reports: Mapping[NodeId, Report]) -> _Found:
     pings_s = {node: ping_s(node, reports) or 0 for node in reports}
     for node, report in reports.items():
         if _stands_out(node, lags_s, SLOW_LOOP_S):
-            yield (
-                node,
-                "slow_member",
-                f"is slow: its process stalls for {1000 * lags_s[node]:.0f} ms at a time; give it a core of "
-                f"its own, and look for swapping or throttling",
-            )
+            cause = f"is slow: its process stalls for {1000 * lags_s[node]:.0f} ms at a time"
+            remedy = "give it a core of its own, and look for swapping or throttling"
+            yield node, "slow_member", f"{cause}; {remedy}"
         elif _stands_out(node, pings_s, SLOW_PING_S):
-            yield (
-                node,
-                "slow_member",
-                f"is slow: it takes {1000 * pings_s[node]:.0f} ms to answer the others; check its network "
-                f"and its CPU",
-            )
-        if (report.sync_s or 0) > SLOW_SYNC_S:
-            yield (
-                node,
-                "slow_disk",
-                f"takes {1000 * (report.sync_s or 0):.0f} ms for a sync; check its disk, and what else uses "
-                f"it",
-            )
+            cause = f"is slow: it takes {1000 * pings_s[node]:.0f} ms to answer the others"
+            yield node, "slow_member", f"{cause}; check its network and its CPU"
+        if report.sync_s and report.sync_s > SLOW_SYNC_S:
+            cause = f"takes {1000 * report.sync_s:.0f} ms for a sync"
+            yield node, "slow_disk", f"{cause}; check its disk, and what else uses it"
 
 
 def _stands_out(node: NodeId, seconds: Mapping[NodeId, float], least_s: float) -> bool:
@@ -105,7 +88,7 @@ def _own_reports(reports: Mapping[NodeId, Report]) -> _Found:
 
 
 def _differences(topology: Topology, reports: Mapping[NodeId, Report]) -> _Found:
-    """The members that differ from most. In a tie, those with the earlier names count as most."""
+    """Finds the members whose settings differ from the majority's. A tie goes to the earlier names."""
     nodes = sorted(reports, key=topology.name_of)
     settings = {node: {"version": reports[node].version, **reports[node].settings} for node in nodes}
     for name in dict.fromkeys(name for its in settings.values() for name in its):
@@ -113,12 +96,8 @@ def _differences(topology: Topology, reports: Mapping[NodeId, Report]) -> _Found
         if name == "tokens" and any(values.values()):
             for node in [node for node, value in values.items() if not value]:
                 del values[node]
-                yield (
-                    node,
-                    "tokens_missing",
-                    "has no tokens though other members do, so it lets anyone at all data; restart it with "
-                    "their --tokens-file",
-                )
+                cause = "has no tokens though other members do, so it lets anyone at all data"
+                yield node, "tokens_missing", f"{cause}; restart it with their --tokens-file"
         usual = Counter(values.values()).most_common(1)[0][0]
         like = topology.name_of(next(node for node, value in values.items() if value == usual))
         for node, value in values.items():
@@ -127,17 +106,11 @@ def _differences(topology: Topology, reports: Mapping[NodeId, Report]) -> _Found
             if name == "version":
                 yield node, "versions_differ", f"runs {value}, and {like} {usual}; finish the upgrade"
             elif name in ("tokens", "secrets"):
-                yield (
-                    node,
-                    "settings_differ",
-                    f"has other {name} than {like}; give all members the same file, and send them SIGHUP",
-                )
+                remedy = "give all members the same file, and send them SIGHUP"
+                yield node, "settings_differ", f"has other {name} than {like}; {remedy}"
             else:
-                yield (
-                    node,
-                    "settings_differ",
-                    f"has {name} {value}, and {like} {usual}; restart with the same on all members",
-                )
+                remedy = "restart with the same on all members"
+                yield node, "settings_differ", f"has {name} {value}, and {like} {usual}; {remedy}"
 
 
 def _layout(topology: Topology) -> _Found:
@@ -151,20 +124,11 @@ def _layout(topology: Topology) -> _Found:
             zone.casefold() == member.zone.casefold() and zones[zone] >= zones[member.zone] for zone in others
         )
         if others and (member.zone == DEFAULT_ZONE or is_misspelt):
-            yield (
-                member.id,
-                "stray_zone",
-                f"forms the zone {member.zone!r} beside {', '.join(others)}; drain it with `kvstore leave`, "
-                f"and join it again, empty, with the right --zone",
-            )
+            cause = f"forms the zone {member.zone!r} beside {', '.join(others)}"
+            remedy = "drain it with `kvstore leave`, and join it again, empty, with the right --zone"
+            yield member.id, "stray_zone", f"{cause}; {remedy}"
     for node in topology.postponed:
         costs = shortfalls(topology, changes.leave(topology, node)) if len(topology.wanted) > 1 else []
-        yield (
-            node,
-            "leave_waits",
-            (
-                f"cannot leave yet, and waits for a new member of zone {topology.nodes[node].zone}, "
-                f"since otherwise {' and '.join(costs) or 'no member would be left'}; add one, or run "
-                f"`kvstore abort`"
-            ),
-        )
+        cause = f"cannot leave yet, and waits for a new member of zone {topology.nodes[node].zone}"
+        reason = f"since otherwise {' and '.join(costs) or 'no member would be left'}"
+        yield node, "leave_waits", f"{cause}, {reason}; add one, or run `kvstore abort`"

@@ -1,22 +1,21 @@
-"""The answer of `/v1/status`, as nodes give it and the command line reads it.
-
-Fields with a default are those that an earlier release lacks.
-"""
+"""The answer of `/v1/status`, as nodes give it and the command line reads it."""
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 
 class Repair(Struct, kw_only=True):
+    """How far a member has got in comparing its data with the other owners'."""
+
     peers_left: int
     records_fetched: int
     catching_up: bool
-    scrubbing: bool = False
+    scrubbing: bool
 
 
 class DamageStatus(Struct, kw_only=True):
-    """A member's latest damage."""
+    """The latest damage to a member's data, and how far it has been mended."""
 
     cause: str
     mending: bool
@@ -27,44 +26,50 @@ class DamageStatus(Struct, kw_only=True):
 
 
 class MemberWarning(Struct, frozen=True):
+    """Something about one member that the operator should put right."""
+
     code: str
     member: str
     detail: str  # It names the member, the cause and the remedy.
 
 
 class MemberLatency(Struct, kw_only=True):
-    """What is usual lately. Null where there are too few samples."""
+    """A member's usual delays of late. Each is null if there are too few samples."""
 
-    ping_ms: float | None = None  # As the other members see it.
-    sync_ms: float | None = None
-    loop_lag_ms: float | None = None
-    peers_ms: dict[str, float] = {}  # Its own pings of the others.
+    ping_ms: float | None  # As the other members see it.
+    sync_ms: float | None
+    loop_lag_ms: float | None
+    peers_ms: dict[str, float]  # Its own pings of the others.
 
 
 class MemberStatus(Struct, kw_only=True):
+    """One member's place in the ring, its health and its load."""
+
     name: str
     zone: str
     address: str | None
     version: str | None
-    level: int | None = None  # The highest that it lets the cluster rise to.
+    level: int | None  # The highest that it lets the cluster rise to.
     weight: float
     state: Literal["joining", "normal", "leaving"]
     health: Literal["up", "suspect", "down"]
     share: float
-    current: bool = True  # If not, the member did not answer, and its counts are the last known or 0.
+    current: bool  # If not, the member did not answer, and its counts are the last known or 0.
     keys: int
     bytes: int
     hints: int
     requests_per_s: int
     replica_operations_per_s: int
     repair: Repair
-    damage: DamageStatus | None = None
-    latency: MemberLatency = field(default_factory=MemberLatency)
-    share_indexed: float = 0  # Of its keys. Sorted listings need 1 on a majority of the owners.
+    damage: DamageStatus | None
+    latency: MemberLatency
+    share_indexed: float  # Of its keys. Sorted listings need 1 on a majority of the owners.
     problem: str | None
 
 
 class Move(Struct, kw_only=True):
+    """The progress of the running ring change, summed over the members that receive data."""
+
     bytes_done: int
     bytes_total: int
     bytes_per_s: int
@@ -73,24 +78,28 @@ class Move(Struct, kw_only=True):
 
 
 class HotKey(Struct, kw_only=True):
+    """One of the most requested keys, with its estimated rate."""
+
     key: str
     requests_per_s: int
 
 
 class Status(Struct, kw_only=True):
+    """The state of the whole cluster, as the member named in `node` sees it."""
+
     cluster_id: str | None
     node: str
     ready: bool
     problem: str | None
     epoch: int
-    level: int = 1
+    level: int
     replicas: int
     settled: bool
     move: Move | None
     last_abort: str | None
     rebalance_rate: int
     warnings: list[str]
-    warning_details: list[MemberWarning] = []
+    warning_details: list[MemberWarning]
     members: list[MemberStatus]
     hot_keys: list[HotKey]
 
