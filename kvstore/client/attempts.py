@@ -21,7 +21,7 @@ NUMBER_MAX = 99
 
 
 class ClusterClock:
-    """The cluster's time, as the last answer that had it says. Until then it is this machine's."""
+    """Estimates the cluster's time from the last answer that gave it, and until then from this machine."""
 
     def __init__(self) -> None:
         self._offset_s = time.time() - uptime_s()
@@ -40,27 +40,25 @@ class ClusterClock:
             self._offset_s = int(text) / SECOND - uptime_s()
         self._stale_at = uptime_s() + CLOCK_MAX_AGE_S
 
-    def doubt(self) -> None:
+    def mark_stale(self) -> None:
         self._stale_at = 0.0
 
 
 class Attempts:
-    """Those of one call."""
+    """Numbers the attempts of one call, and sets the range of stamps that each may get."""
 
     def __init__(self) -> None:
         self.in_doubt = 0  # How many have failed and may have taken effect, or may still.
         self._until = self._after = self._least = 0
-        self._patience = 1
+        self._window_factor = 1
         self._call = ""
 
-    def following(self, request: Request, clock: ClusterClock) -> Request:
-        """The request as its next attempt."""
-        window_s = (PAGE_WINDOW_S if request.is_slow else WINDOW_S) + len(
-            request.body or b""
-        ) / SLOW_BYTES_PER_S
-        ends = (
-            max(clock.now(), self._least, self._after) + min(window_s * self._patience, WINDOW_S_MAX) * SECOND
-        )
+    def prepare_next(self, request: Request, clock: ClusterClock) -> Request:
+        """Returns the request with the `KV-Attempt` header of its next attempt."""
+        sending_s = len(request.body or b"") / SLOW_BYTES_PER_S
+        window_s = (PAGE_WINDOW_S if request.is_slow else WINDOW_S) + sending_s
+        starts = max(clock.now(), self._least, self._after)
+        ends = starts + min(window_s * self._window_factor, WINDOW_S_MAX) * SECOND
         self._until = (int(ends) // LIMIT_STEP + 1) * LIMIT_STEP
         text = f"until={self._until}, after={self._after}" if self._after else f"until={self._until}"
         if request.method == "POST" or "KV-Context" in request.headers:
@@ -69,21 +67,21 @@ class Attempts:
         return request._replace(headers={**request.headers, "KV-Attempt": text})
 
     def note_doubt(self) -> None:
-        """The last attempt may have taken effect, or may still."""
+        """Records that the last attempt may have taken effect, or may still."""
         self._after = self._until
         self.in_doubt += 1
 
     def note_refusal(self, late: Error) -> None:
-        """The last attempt took too long, or the key's stamps are ahead of the clock."""
+        """Records a `late_attempt`: it took too long, or the key's stamps are ahead of the clock."""
         self._least = max(self._least, late.facts.get("stamp", 0))
-        self._patience *= 2
+        self._window_factor *= 2
 
     @property
     def are_used_up(self) -> bool:
         return self.in_doubt > NUMBER_MAX
 
-    def outwait(self, request: Request, clock: ClusterClock) -> Pause | None:
-        """Until the earlier attempts' time is over. A page's may touch other keys than the last one did.
+    def pause_until_earlier_ones_expire(self, request: Request, clock: ClusterClock) -> Pause | None:
+        """An earlier attempt of a page may touch other keys than the last did, so the call waits it out.
 
         A later write that is sloppy, and so goes by the clock, then also lies above the last attempt.
         """

@@ -26,6 +26,8 @@ _inherited: list[aiohttp.ClientSession] = []  # A forked child must not close th
 
 
 class AsyncTransport:
+    """Sends one request to one node with aiohttp, and raises `Unavailable` if no answer comes."""
+
     def __init__(self, headers: CommonHeaders, tls: ssl.SSLContext | None) -> None:
         self._headers = headers
         self._tls = tls
@@ -46,7 +48,7 @@ class AsyncTransport:
             raise no_answer(url, error) from error
 
     async def close(self) -> None:
-        self._leave_the_parents()
+        self._drop_sessions_after_fork()
         for waits in (False, True):
             if session := self._sessions.pop((asyncio.get_running_loop(), waits), None):
                 await session.close()
@@ -75,8 +77,8 @@ class AsyncTransport:
             return Reply(url, answer.status, answer.headers, await answer.read())
 
     def _session(self, waits: bool) -> aiohttp.ClientSession:
-        """Watches have their own, or they would take all connections from other calls."""
-        self._leave_the_parents()
+        """Requests that wait, such as watches, have their own session, or they would take all connections."""
+        self._drop_sessions_after_fork()
         name = asyncio.get_running_loop(), waits
         if name not in self._sessions:
             for ended in [other for other in list(self._sessions) if other[0].is_closed()]:
@@ -90,7 +92,7 @@ class AsyncTransport:
             )
         return self._sessions[name]
 
-    def _leave_the_parents(self) -> None:
+    def _drop_sessions_after_fork(self) -> None:
         if self._process != os.getpid():
             _inherited.extend(self._sessions.values())
             self._sessions, self._process = {}, os.getpid()

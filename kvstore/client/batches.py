@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from kvstore.client.errors import Error, Unavailable, error_of
-from kvstore.client.routing import Patience, Router, may_take_effect
+from kvstore.client.routing import RetryBudget, Router, may_take_effect
 from kvstore.client.steps import Request, Steps
 
 OPERATIONS_MAX = 1000
@@ -17,13 +17,15 @@ Result = dict[str, Any]
 
 
 class _Answer(msgspec.Struct):
+    """The body of the answer to `/v1/batch`."""
+
     results: list[Result]
 
 
 def run(
     router: Router, target: str, ops: Sequence[Op], retry_for_s: float
 ) -> Steps[dict[str, Result | Error]]:
-    """Each operation must have a key of its own."""
+    """Sends the operations, which must have distinct keys, and returns each key's result or error."""
     outcomes: dict[str, Result | Error] = {}
     outage: Unavailable | None = None
     writes = any(op["op"] != "get" for op in ops)
@@ -32,7 +34,7 @@ def run(
         outcomes.update(dict.fromkeys(batch, outage or Unavailable("not sent")))
         if not outage:
             try:
-                yield from _settle(router, target, batch, Patience(retry_for_s), outcomes, writes)
+                yield from _settle(router, target, batch, RetryBudget(retry_for_s), outcomes, writes)
             except Unavailable as error:
                 outage = error
                 outcomes.update(dict.fromkeys(batch, error))
@@ -45,7 +47,7 @@ def _settle(
     router: Router,
     target: str,
     batch: dict[str, msgspec.Raw],
-    patience: Patience,
+    budget: RetryBudget,
     outcomes: dict[str, Result | Error],
     writes: bool,
 ) -> Steps[None]:
@@ -53,35 +55,35 @@ def _settle(
     while batch:
         body = msgspec.msgpack.encode({"ops": list(batch.values())})
         request = Request("POST", target, {"Content-Type": "application/msgpack"}, body, writes=writes)
-        reply = yield from router.send(request, patience)
+        reply = yield from router.send(request, budget)
         if error := reply.error():
             raise error
         sent = list(batch)
         for key, result in zip(sent, reply.parsed(_Answer).results, strict=True):
             # Only a result that tells a key's state has a context.
             outcome = outcomes[key] = result if "context" in result else error_of(result)
-            if not (isinstance(outcome, Unavailable) or _crowded_out(batch[key], result)):
+            if not (isinstance(outcome, Unavailable) or _did_not_fit_answer(batch[key], result)):
                 del batch[key]
         if writes:
-            _note_failures(patience, [it for key in batch if isinstance(it := outcomes[key], Unavailable)])
-        if len(batch) == len(sent) or patience.attempts.are_used_up:
-            if patience.spent:
+            _note_failures(budget, [it for key in batch if isinstance(it := outcomes[key], Unavailable)])
+        if len(batch) == len(sent) or budget.attempts.are_used_up:
+            if budget.spent:
                 return
             is_overloaded = any(
                 isinstance(it := outcomes[key], Error) and it.code == "overloaded" for key in batch
             )
-            yield patience.pause_for(1) if is_overloaded else patience.pause()
+            yield budget.pause_for(1) if is_overloaded else budget.pause()
 
 
-def _note_failures(patience: Patience, failures: list[Unavailable]) -> None:
+def _note_failures(budget: RetryBudget, failures: list[Unavailable]) -> None:
     if any(map(may_take_effect, failures)):
-        patience.attempts.note_doubt()
+        budget.attempts.note_doubt()
     if late := [failure for failure in failures if failure.code == "late_attempt"]:
-        patience.attempts.note_refusal(max(late, key=lambda failure: failure.facts["stamp"]))
+        budget.attempts.note_refusal(max(late, key=lambda failure: failure.facts["stamp"]))
 
 
-def _crowded_out(op: msgspec.Raw, result: Result) -> bool:
-    """A node stops reading values once its answer is full."""
+def _did_not_fit_answer(op: msgspec.Raw, result: Result) -> bool:
+    """Whether a get was left out because the node's answer was full, so that it can be sent again."""
     return bool(result["status"] == 413 and msgspec.msgpack.decode(op)["op"] == "get")
 
 

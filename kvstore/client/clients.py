@@ -29,7 +29,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Base:
+class _ClientBase:
+    """The settings and the constructor that `Client` and `AsyncClient` share."""
+
     def __init__(
         self,
         urls: str | Sequence[str] = DEFAULT_URL,
@@ -70,6 +72,8 @@ class _Base:
 
 
 class _Paging:
+    """Keeps the cursor of a listing, and how much of its limit is left."""
+
     def __init__(self, limit: int | None) -> None:
         self._left = limit
         self.cursor: str | None = None
@@ -120,7 +124,7 @@ def _awaitable(
     return method
 
 
-class Client(_Base):
+class Client(_ClientBase):
     """A connection to a cluster, which threads and forks may share. Close it, or use a `with` block."""
 
     get = _blocking(Operations.get)
@@ -209,8 +213,8 @@ class Client(_Base):
                 outcome = error
 
 
-class AsyncClient(_Base):
-    """As `Client`, for asyncio. Tasks may share one. Close it, or use it in an `async with` block."""
+class AsyncClient(_ClientBase):
+    """A client with the methods of `Client`, for asyncio. Tasks may share it. Use it in `async with`."""
 
     get = _awaitable(Operations.get)
     read = _awaitable(Operations.read)

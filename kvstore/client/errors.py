@@ -7,7 +7,7 @@ from kvstore.client.models import Reading
 
 
 class Error(Exception):
-    """`code` is the node's stable name for the failure, and `facts` holds the rest of its answer."""
+    """A call failed. `code` is the node's stable name for the cause, and `facts` the rest of its answer."""
 
     def __init__(self, detail: str, code: str = "", facts: Mapping[str, Any] | None = None) -> None:
         super().__init__(detail)
@@ -15,7 +15,7 @@ class Error(Exception):
         self.facts = dict(facts or {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that it can leave a worker process, whatever a subclass's constructor takes."""
+        """Lets any subclass be pickled, whatever its constructor takes, so that it can leave a worker."""
         return _rebuilt, (type(self), *self.args), self.__dict__
 
 
@@ -76,7 +76,7 @@ class BatchError(Error):
 
 
 def error_of(problem: Mapping[str, Any]) -> Error:
-    """From a node's description of a problem, in an answer of its own or in a batch."""
+    """Makes the exception for a problem that a node describes, in an answer of its own or in a batch."""
     status, code = problem["status"], problem["code"]
     kind: type[Error] = Rejected
     if status in (401, 403):

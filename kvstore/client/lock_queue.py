@@ -25,6 +25,8 @@ _TICKET = re.compile(r"[0-9]{12}-[0-9a-f]{16}")
 
 
 class LockQueue:
+    """Keeps one waiter's ticket in the queue for a lock, and finds the tickets ahead of it."""
+
     def __init__(self, lock_key: str, send: Callable[[Request, str], Steps[Reply]]) -> None:
         self._prefix = f"{lock_key}#waiting/"  # A token that covers the lock's key covers these too.
         self._send = send

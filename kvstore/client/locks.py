@@ -14,7 +14,7 @@ from kvstore.client.errors import AccessDenied, ConditionFailed, Error, OutcomeU
 from kvstore.client.lock_queue import LockQueue
 from kvstore.client.operations import path_of
 from kvstore.client.results import accepted, reading_in, written_in
-from kvstore.client.routing import Patience, Router
+from kvstore.client.routing import RetryBudget, Router
 from kvstore.client.steps import Pause, Reply, Request, Steps
 from kvstore.system.uptime import uptime_s
 
@@ -33,7 +33,7 @@ _NOT_HELD = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_
 
 
 class Lease:
-    """`token` rises with every grant of the lock. Pass it to whatever the lock guards."""
+    """A held lock. `token` rises with every grant of the lock, so pass it to whatever the lock guards."""
 
     def __init__(self, token: int, valid_until: float) -> None:
         self.token = token
@@ -44,7 +44,7 @@ class Lease:
 
     @property
     def lost(self) -> bool:
-        """It turns true before anyone else can be granted the lock, and then stays so."""
+        """Whether the lock is gone. It turns true before another can be granted the lock, and stays so."""
         return not self.remaining_s
 
     @property
@@ -133,7 +133,7 @@ class Lock:
             self._lease._end()
 
     def renew(self, lease: Lease) -> Steps[None]:
-        """It may be repeated, since it only ever moves the deadline of this very grant."""
+        """Extends the lease. That is safe to repeat, since it moves the deadline of this grant alone."""
         asked_at = uptime_s()
         with suppress(Error):  # An outage or a refused token may pass before the lease runs out.
             if (yield from self._touch()):
@@ -146,12 +146,12 @@ class Lock:
         self.give_up()
         with suppress(Error):
             yield from self._give_back()
-            patience = Patience(LATE_GRANT_S)
+            budget = RetryBudget(LATE_GRANT_S)
             while self._unanswered:
                 yield from self._is_free()
-                if patience.spent:
+                if budget.spent:
                     break
-                yield patience.pause()
+                yield budget.pause()
         yield from self._queue.leave()
 
     def _take(self) -> Steps[Lease | None]:
@@ -205,7 +205,7 @@ class Lock:
             self._etag = None
 
     def _is_free(self) -> Steps[bool]:
-        """A grant whose answer was lost or came too late is given back, since its token is of no use."""
+        """Whether nobody holds the lock. A grant to this caller whose answer was lost is given back first."""
         reading = reading_in((yield from self._send("GET", "/v1/kv/", "?quorum=linearizable", {})))
         if reading.etag and reading.siblings[0].value == self._holder:
             yield from self._delete(reading.etag)
@@ -235,8 +235,10 @@ class Lock:
             writes=method == "PUT",
             timeout_s=self._timeout_s,
         )
-        return self._router.send(request, Patience(min(self._valid_s / 4, RETRY_S_MAX)), self._key.encode())
+        return self._router.send(
+            request, RetryBudget(min(self._valid_s / 4, RETRY_S_MAX)), self._key.encode()
+        )
 
     def _send_once(self, request: Request, key: str) -> Steps[Reply]:
-        """For the queue, which is not worth waiting for."""
-        return self._router.send(request._replace(timeout_s=TIMEOUT_S_MIN), Patience(0), key.encode())
+        """Sends a request of the waiters' queue without retries, since the lock works without the queue."""
+        return self._router.send(request._replace(timeout_s=TIMEOUT_S_MIN), RetryBudget(0), key.encode())

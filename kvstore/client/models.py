@@ -23,7 +23,7 @@ class Quorums(TypedDict, total=False):
 
 
 class KeyRange(TypedDict, total=False):
-    """From `start` up to, but not including, `end`, whatever the order."""
+    """The bounds and order of a listing. It covers `start` up to but not including `end`, in either order."""
 
     start: str | None
     end: str | None
@@ -31,6 +31,8 @@ class KeyRange(TypedDict, total=False):
 
 
 class _Stored(msgspec.Struct, frozen=True):
+    """A value with its content type, encoding and deadline."""
+
     value: bytes
     content_type: str | None = None
     content_encoding: str | None = None
@@ -68,6 +70,8 @@ class Reading(msgspec.Struct, frozen=True):
 
 
 class Written(msgspec.Struct, frozen=True):
+    """The answer to a write. Pass its `context` or `etag` to a later write that builds on it."""
+
     context: str
     strict: bool
     etag: str | None = None
@@ -82,16 +86,22 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class KeyPage(msgspec.Struct, frozen=True):
+    """One page of a listing of keys. The last page has no cursor."""
+
     keys: list[str]
     cursor: str | None
 
 
 class ItemPage(msgspec.Struct, frozen=True):
+    """One page of a listing of keys with their values. The last page has no cursor."""
+
     items: list[tuple[str, Reading]]
     cursor: str | None
 
 
 class DeletedPage(msgspec.Struct, frozen=True):
+    """How many keys one request of `delete_prefix` deleted, and where the next one goes on."""
+
     deleted: int
     cursor: str | None
 
@@ -119,12 +129,16 @@ class Source(msgspec.Struct, frozen=True):
 
 
 class RecordPage(msgspec.Struct, frozen=True):
+    """One page of an export. The last page has no cursor, and a node of release 0.2.0 gives no source."""
+
     records: list[Record]
     cursor: str | None
     source: Source | None = None
 
 
 class ImportCounts(msgspec.Struct, frozen=True):
+    """How many records an import stored, left alone because their keys exist, or found expired."""
+
     imported: int
     skipped: int
     expired: int

@@ -29,7 +29,7 @@ from kvstore.client.models import (
     Written,
 )
 from kvstore.client.results import accepted, entry_of, reading_in, reading_of, written_in, written_of
-from kvstore.client.routing import Patience, Router
+from kvstore.client.routing import RetryBudget, Router
 from kvstore.client.steps import Request, Steps
 
 KEY_BYTES_MAX = 1024  # Repeats kvstore.model.limits, which would load the server's errors.
@@ -44,6 +44,8 @@ _LEFT_OUT: Any = msgspec.UNSET
 
 
 class Operations:
+    """The calls of both clients. Each yields the requests to send, and returns the call's result."""
+
     def __init__(self, router: Router, retry_for_s: float, quorums: Quorums) -> None:
         self._router = router
         self._retry_for_s = retry_for_s
@@ -64,7 +66,7 @@ class Operations:
         """All of the key's values, however many, with the context that replaces them."""
         query = self._query(quorums, quorum="linearizable") if linearizable else self._query(quorums)
         request = Request("GET", path_of("/v1/kv/", key, query))
-        return reading_in((yield from self._router.send(request, self._patience(), key.encode())))
+        return reading_in((yield from self._router.send(request, self._new_budget(), key.encode())))
 
     def put(
         self,
@@ -88,18 +90,16 @@ class Operations:
         headers = _headers(context, content_type, content_encoding) | conditions
         target = path_of("/v1/kv/", key, self._query(quorums, ttl=_seconds(ttl)))
         request = Request("PUT", target, headers, _bytes(value), is_atomic=bool(conditions) or ttl == "keep")
-        return self._write(key, request, self._patience())
+        return self._write(key, request, self._new_budget())
 
     def delete(
         self, key: str, *, context: str = _LEFT_OUT, if_match: str = _LEFT_OUT, **quorums: Unpack[Quorums]
     ) -> Steps[Written]:
         """Delete the key, or with `context` only what that had seen. An absent key is no error."""
-        target, headers = (
-            path_of("/v1/kv/", key, self._query(quorums)),
-            _headers(context) | _conditions(if_match),
-        )
+        target = path_of("/v1/kv/", key, self._query(quorums))
+        headers = _headers(context) | _conditions(if_match)
         request = Request("DELETE", target, headers, is_atomic=if_match is not _LEFT_OUT)
-        return self._write(key, request, self._patience())
+        return self._write(key, request, self._new_budget())
 
     def increment(
         self,
@@ -115,25 +115,21 @@ class Operations:
 
         An absent key counts as 0, and only then does `ttl` apply.
         """
-        target = path_of(
-            "/v1/increment/", key, self._query(quorums, by=by, min=min, max=max, ttl=_seconds(ttl))
-        )
-        reply = yield from self._router.send(
-            Request("POST", target, is_atomic=True, writes=True), self._patience(), key.encode()
-        )
+        query = self._query(quorums, by=by, min=min, max=max, ttl=_seconds(ttl))
+        request = Request("POST", path_of("/v1/increment/", key, query), is_atomic=True, writes=True)
+        reply = yield from self._router.send(request, self._new_budget(), key.encode())
         if reply.status == HTTPStatus.CONFLICT:
-            entry_of(key, reading_in(reply))
+            entry_of(key, reading_in(reply))  # Raises `Siblings`.
         return accepted(reply).parsed(int)
 
     def touch(
         self, key: str, ttl: Ttl | None, *, if_match: str = _LEFT_OUT, **quorums: Unpack[Quorums]
     ) -> Steps[Entry | None]:
         """Set the key's deadline, or with None remove it, and return its value. An absent key stays so."""
-        target = path_of(
-            "/v1/touch/", key, self._query(quorums, ttl="none" if ttl is None else _seconds(ttl))
-        )
+        query = self._query(quorums, ttl="none" if ttl is None else _seconds(ttl))
+        target = path_of("/v1/touch/", key, query)
         request = Request("POST", target, _conditions(if_match), is_atomic=True, writes=True)
-        reading = reading_in((yield from self._router.send(request, self._patience(), key.encode())))
+        reading = reading_in((yield from self._router.send(request, self._new_budget(), key.encode())))
         if len(reading.siblings) > 1:
             raise Siblings(key, reading)
         return entry_of(key, reading)
@@ -156,7 +152,7 @@ class Operations:
 
         The content type and encoding stay. So does the deadline, unless `ttl` sets one or is None.
         """
-        patience, atomic = self._patience(), merge is None if atomic is None else atomic
+        budget, atomic = self._new_budget(), merge is None if atomic is None else atomic
         while True:
             reading = yield from self.read(key, linearizable=atomic, **quorums)
             if atomic and len(reading.siblings) > 1:
@@ -176,13 +172,15 @@ class Operations:
                 headers["KV-Expires"] = deadline.isoformat()
                 seconds = max(1, math.floor((deadline - datetime.now(UTC)).total_seconds()))
             target = path_of("/v1/kv/", key, self._query(quorums, ttl=seconds))
-            its_own = self._patience()
+            write_budget = self._new_budget()
             try:
-                yield from self._write(key, Request("PUT", target, headers, value, is_atomic=atomic), its_own)
+                yield from self._write(
+                    key, Request("PUT", target, headers, value, is_atomic=atomic), write_budget
+                )
             except (TooManySiblings, ConditionFailed):
-                if its_own.attempts.in_doubt or patience.spent:
+                if write_budget.attempts.in_doubt or budget.spent:
                     raise
-                yield patience.pause()
+                yield budget.pause()
             else:
                 return value
 
@@ -277,7 +275,7 @@ class Operations:
             wait_s = max(0, min(POLL_S, deadline - monotonic()))
             target = path_of("/v1/kv/", key, self._query({}, wait=f"{wait_s:.3f}"))
             request = Request("GET", target, headers, timeout_s=wait_s + POLL_MARGIN_S, waits=True)
-            reply = yield from self._router.send(request, self._patience(), key.encode())
+            reply = yield from self._router.send(request, self._new_budget(), key.encode())
             if reply.status != HTTPStatus.NOT_MODIFIED and ((reading := reading_in(reply)).siblings or etag):
                 return entry_of(key, reading)
             if monotonic() >= deadline:
@@ -319,17 +317,17 @@ class Operations:
     def admin(self, command: str, /, **arguments: object) -> Steps[dict[str, Any]]:
         """Run `/v1/admin/{command}`. It is not sent again once a node may have acted on it."""
         request = _post(f"/v1/admin/{quote(command, safe='')}", arguments)
-        reply = yield from self._router.send(request, self._patience(), repeatable=False)
+        reply = yield from self._router.send(request, self._new_budget(), repeatable=False)
         return accepted(reply).parsed(dict[str, Any])
 
-    def _write(self, key: str, request: Request, patience: Patience) -> Steps[Written]:
-        reply = yield from self._router.send(request._replace(writes=True), patience, key.encode())
+    def _write(self, key: str, request: Request, budget: RetryBudget) -> Steps[Written]:
+        reply = yield from self._router.send(request._replace(writes=True), budget, key.encode())
         if reply.status == HTTPStatus.CONFLICT and (error := reply.error()) and error.code == "siblings":
             raise Siblings(key, reading_in(reply))
         return written_in(reply)
 
     def _fetch(self, request: Request, shape: type[T]) -> Steps[T]:
-        return accepted((yield from self._router.send(request, self._patience()))).parsed(shape)
+        return accepted((yield from self._router.send(request, self._new_budget()))).parsed(shape)
 
     def _batch(
         self, ops: Sequence[batches.Op], quorums: Quorums, convert: Callable[[str, batches.Result], T]
@@ -349,8 +347,8 @@ class Operations:
             raise BatchError(results, errors)
         return results
 
-    def _patience(self) -> Patience:
-        return Patience(self._retry_for_s)
+    def _new_budget(self) -> RetryBudget:
+        return RetryBudget(self._retry_for_s)
 
     def _query(self, quorums: Quorums, **more: object) -> str:
         is_usual = not quorums and (not more or all(value is None for value in more.values()))

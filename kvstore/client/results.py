@@ -1,4 +1,4 @@
-"""From a node's answers to what the client's calls return."""
+"""Turns a node's answers into what the client's calls return."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -15,6 +15,7 @@ UNTYPED = "application/octet-stream"  # As a single read reports a value that wa
 
 
 def accepted(reply: Reply) -> Reply:
+    """Returns the reply if it is a success, and otherwise raises its error."""
     if error := reply.error():
         raise error
     return reply
@@ -54,7 +55,7 @@ def written_of(key: str, result: Result) -> Written:
 
 
 def entry_of(key: str, reading: Reading) -> Entry | None:
-    """Equal siblings count as one value, since a write that was sent twice leaves them."""
+    """Returns the key's only value. Equal siblings count as one, since a repeated write leaves them."""
     if not reading.siblings:
         return None
     one = reading.siblings[0]

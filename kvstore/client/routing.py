@@ -34,27 +34,37 @@ _NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded", "slow_request")
 
 
 class _Node(msgspec.Struct):
+    """A member, as `/v1/ring` lists it."""
+
     name: str
     address: str
 
 
 class _Arc(msgspec.Struct):
+    """A token of the ring with the names of its owners, as `/v1/ring` lists it."""
+
     token: int
     owners: list[str]
 
 
 class _Ring(msgspec.Struct):
+    """The part of the answer of `/v1/ring` that routing needs."""
+
     nodes: list[_Node]
     tokens: list[_Arc]
 
 
 class _Routes(NamedTuple):
+    """The ring as a table for finding the URLs of a key's owners."""
+
     tokens: list[int]
     owners: list[tuple[str, ...]]  # For each token, the URLs of its owners.
     others: tuple[str, ...]  # The given URLs, then all members.
 
 
 class _Identity(msgspec.Struct):
+    """The part of the answer of `/v1/status` that says which cluster a node belongs to."""
+
     cluster_id: str | None
 
 
@@ -62,8 +72,8 @@ def may_take_effect(failure: Unavailable) -> bool:
     return failure.code not in _NOT_CARRIED_OUT and bool(failure.facts.get("maybe_applied", True))
 
 
-class Patience:
-    """One call's time for retries, with pauses that grow."""
+class RetryBudget:
+    """The time and the attempts that one call has left, and the growing pauses between its retries."""
 
     def __init__(self, seconds: float) -> None:
         self._deadline = monotonic() + seconds
@@ -75,7 +85,7 @@ class Patience:
         return monotonic() >= self._deadline or self.attempts.are_used_up
 
     def pause_for(self, retry_after_s: float) -> Pause:
-        """As long as a node asks, and a random part longer, so that refused clients spread out."""
+        """Pauses as long as a node asks, and a random part longer, so that refused clients spread out."""
         return Pause(max(0, min(retry_after_s * random.uniform(1, 1.5), self._deadline - monotonic())))
 
     def pause(self) -> Pause:
@@ -84,7 +94,10 @@ class Patience:
 
 
 class Router:
-    """Threads may share it: a race between them costs at most a needless hop or probe."""
+    """Sends each request to the best node, and to the next one if that fails.
+
+    Threads may share it: a race between them costs at most a needless hop or probe.
+    """
 
     def __init__(self, urls: Sequence[str], *, follow_ring: bool, timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -98,17 +111,17 @@ class Router:
         self._ring_due = 0.0 if follow_ring else float("inf")
 
     def send(
-        self, request: Request, patience: Patience, key: bytes | None = None, *, repeatable: bool = True
+        self, request: Request, budget: RetryBudget, key: bytes | None = None, *, repeatable: bool = True
     ) -> Steps[Reply]:
-        """The first answer that another node would not better. It may be a refusal."""
+        """Tries nodes until one gives a final answer, which may be a refusal, or the budget is spent."""
         if monotonic() >= self._ring_due:
             yield from self._refresh_ring()
         failure: Unavailable | None = None
         tried: list[str] = []
         while True:
             for url in self._candidates(key):
-                is_owed_one = url in self._given and url not in tried and not patience.attempts.are_used_up
-                if tried and patience.spent and not is_owed_one:
+                is_owed_attempt = url in self._given and url not in tried and not budget.attempts.are_used_up
+                if tried and budget.spent and not is_owed_attempt:
                     continue
                 tried.append(url)
                 if url not in self._trusted and not (yield from self._probe(url)):
@@ -123,7 +136,7 @@ class Router:
                         self._clock.learn((yield from probe))
                     sent = True
                     if request.writes:
-                        return (yield from self._write(url, request, timeout_s, patience.attempts))
+                        return (yield from self._write(url, request, timeout_s, budget.attempts))
                     return (yield from self._attempt(url, request, timeout_s))
                 except Unavailable as error:
                     # What a node said explains more than a connection that another one refused.
@@ -131,16 +144,16 @@ class Router:
                         failure = error
                     if sent and may_take_effect(error):
                         if request.writes:
-                            patience.attempts.note_doubt()
+                            budget.attempts.note_doubt()
                         if request.is_atomic:
                             raise OutcomeUnknown(str(error), error.code, error.facts) from error
                         if not repeatable:
                             raise
                     if error.code == "overloaded":
-                        yield patience.pause_for(error.facts["retry_after_s"])
-            if patience.spent:
+                        yield budget.pause_for(error.facts["retry_after_s"])
+            if budget.spent:
                 raise failure or Unavailable("no node answered", "unreachable")
-            yield patience.pause()
+            yield budget.pause()
 
     def avoid(self, url: str) -> None:
         self._avoid_until[url] = monotonic() + AVOID_S
@@ -149,16 +162,16 @@ class Router:
         tries = 0
         while True:
             try:
-                reply = yield from self._attempt(url, attempts.following(request, self._clock), timeout_s)
+                reply = yield from self._attempt(url, attempts.prepare_next(request, self._clock), timeout_s)
                 break
             except Unavailable as error:
                 if error.code != "late_attempt":
                     raise
                 attempts.note_refusal(error)
-                self._clock.doubt()
+                self._clock.mark_stale()
                 if may_take_effect(error) or (tries := tries + 1) == LATE_TRIES:
                     raise
-        if pause := attempts.outwait(request, self._clock):
+        if pause := attempts.pause_until_earlier_ones_expire(request, self._clock):
             yield pause
         return reply
 
@@ -193,9 +206,11 @@ class Router:
         if key is not None and tokens:
             owners = owners_at[bisect_left(tokens, mmh3.mmh3_x64_128_utupledigest(key)[0]) % len(tokens)]
         urls = chain(owners, filterfalse(owners.__contains__, others))
-        return self._sound_ones_first(urls) if self._avoid_until or len(self._trusted) < len(others) else urls
+        return (
+            self._avoided_ones_last(urls) if self._avoid_until or len(self._trusted) < len(others) else urls
+        )
 
-    def _sound_ones_first(self, urls: Iterable[str]) -> Iterator[str]:
+    def _avoided_ones_last(self, urls: Iterable[str]) -> Iterator[str]:
         last_resorts = []
         for url in urls:
             now = monotonic()
@@ -223,7 +238,7 @@ class Router:
         return reply.parsed(_Identity).cluster_id
 
     def _refresh_ring(self) -> Steps[None]:
-        """A failure here is left for the request itself to meet and report."""
+        """Fetches the ring. A failure is ignored, since the caller's request will meet and report it."""
         self._ring_due = monotonic() + RING_RETRY_S
         timeout_s = min(self._timeout_s, RING_TIMEOUT_S)
         for url in self._candidates(None):

@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Request(NamedTuple):
+    """An HTTP request for any node, with what decides how it is timed and whether it is repeated."""
+
     method: str
     target: str  # The path and the query, already encoded.
     headers: Mapping[str, str] = {}
@@ -27,16 +29,22 @@ class Request(NamedTuple):
 
 
 class Send(NamedTuple):
+    """A step that asks the transport to send a request to the node at `url`."""
+
     url: str
     request: Request
     timeout_s: float
 
 
 class Pause(NamedTuple):
+    """A step that asks the client to sleep."""
+
     seconds: float
 
 
 class Reply(NamedTuple):
+    """A node's HTTP answer, in the same form from both transports."""
+
     url: str
     status: int
     headers: Mapping[str, str]  # To be asked in lower case.
@@ -48,11 +56,11 @@ class Reply(NamedTuple):
         try:
             return (msgspec.msgpack if is_msgpack else msgspec.json).decode(self.body, type=shape)  # type: ignore[no-any-return]  # Both modules return `shape`.
         except ValueError as error:
-            raise self.foreign() from error
+            raise self.bad_answer() from error
 
     def header(self, name: str) -> str:
         if name not in self.headers:
-            raise self.foreign()
+            raise self.bad_answer()
         return self.headers[name]
 
     def error(self) -> Error | None:
@@ -61,9 +69,9 @@ class Reply(NamedTuple):
         try:
             return error_of(self.parsed(dict[str, Any]))
         except (Error, KeyError):
-            return self.foreign()
+            return self.bad_answer()
 
-    def foreign(self) -> Error:
+    def bad_answer(self) -> Error:
         kind = Unavailable if self.status >= 500 else Error  # Such as a proxy whose node is down.
         return kind(f"{self.url} answered {self.status}, but not as a kvstore node does", "bad_answer")
 

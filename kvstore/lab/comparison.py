@@ -12,6 +12,8 @@ from kvstore.lab.schemes import SCHEMES, Scheme, Weights
 
 
 class Result(Struct, frozen=True, kw_only=True):
+    """How one scheme did: its balance, the shares of keys that moved, and the time of a lookup."""
+
     scheme: str
     title: str
     load: dict[str, float]  # Each node's keys over its fair number: the mean, when weights are equal.
@@ -22,11 +24,15 @@ class Result(Struct, frozen=True, kw_only=True):
 
 
 class Change(Struct, frozen=True, kw_only=True):
+    """A node that joins or leaves, with the least share of keys that any scheme must move for it."""
+
     node: str
     least_moved: float  # From one perfect balance to the next: the node's fair share.
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
+    """The results of all schemes for the same keys and nodes."""
+
     keys: int
     nodes: dict[str, float]
     join: Change

@@ -26,6 +26,8 @@ REDIS_SLOTS = 16_384
 
 
 class Scheme(ABC):
+    """A way to give each key one of a set of weighted nodes."""
+
     name: ClassVar[str]
     title: ClassVar[str]
 
@@ -45,7 +47,7 @@ class Scheme(ABC):
 
 
 class _Numbered(Scheme):
-    """Schemes that pick a bucket by its number. A heavier node has more buckets."""
+    """A scheme that picks a bucket by its number. A heavier node has more buckets."""
 
     _per_bucket: int
 
@@ -56,6 +58,8 @@ class _Numbered(Scheme):
 
 
 class Modulo(_Numbered):
+    """Takes the key's hash modulo the number of buckets."""
+
     name, title = "modulo", "Modulo"
 
     def owner(self, key: str) -> str:
@@ -63,6 +67,8 @@ class Modulo(_Numbered):
 
 
 class Jump(_Numbered):
+    """Picks a bucket by Lamping and Veach's jump consistent hash."""
+
     name, title = "jump", "Jump hash"
 
     def owner(self, key: str) -> str:
@@ -70,6 +76,8 @@ class Jump(_Numbered):
 
 
 class _HashedRing(Scheme):
+    """A scheme that gives a key to the next node on a ring of hashed tokens."""
+
     _ring: HashRing
 
     def owner(self, key: str) -> str:
@@ -77,6 +85,8 @@ class _HashedRing(Scheme):
 
 
 class PlainRing(_HashedRing):
+    """Gives each node one token, whatever its weight."""
+
     name, title = "plain-ring", "Ring, one token a node"
 
     def _build(self, weights: Weights, previous: Self | None) -> None:
@@ -84,6 +94,8 @@ class PlainRing(_HashedRing):
 
 
 class HashedVnodes(_HashedRing):
+    """Gives each node many hashed tokens, in proportion to its weight."""
+
     name, title = "hashed-vnodes", "Hashed virtual nodes"
 
     def _build(self, weights: Weights, previous: Self | None) -> None:
@@ -92,6 +104,8 @@ class HashedVnodes(_HashedRing):
 
 
 class Ketama(_HashedRing):
+    """Places tokens with MD5, as many Memcached clients do."""
+
     name, title = "ketama", "Ketama"
 
     def _build(self, weights: Weights, previous: Self | None) -> None:
@@ -99,6 +113,8 @@ class Ketama(_HashedRing):
 
 
 class AllocatedRing(Scheme):
+    """Chooses each token so as to even out the load, as this store does."""
+
     name, title = "kvstore", "kvstore's allocated ring"
 
     _ring: Ring
@@ -117,6 +133,8 @@ class AllocatedRing(Scheme):
 
 
 class Rendezvous(Scheme):
+    """Has each node score the key, and gives it to the best."""
+
     name, title = "rendezvous", "Rendezvous"
 
     def _build(self, weights: Weights, previous: Self | None) -> None:
@@ -131,6 +149,8 @@ class Rendezvous(Scheme):
 
 
 class Maglev(Scheme):
+    """Looks the key up in a table that the nodes fill in turns, as Google's load balancer does."""
+
     name, title = "maglev", "Maglev"
 
     def _build(self, weights: Weights, previous: Self | None) -> None:
@@ -153,6 +173,8 @@ class Maglev(Scheme):
 
 
 class RedisSlots(Scheme):
+    """Hashes the key to one of 16,384 slots, which are dealt out to the nodes."""
+
     name, title = "redis-slots", "Redis Cluster slots"
 
     _table: list[str]

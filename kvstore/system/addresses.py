@@ -16,7 +16,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def host_of(address: str) -> str:
-    """In lower case. The port may be left out."""
+    """Returns the host in lower case, or "" for a malformed address. The port may be left out."""
     try:
         return urlsplit(f"//{address}").hostname or ""
     except ValueError:
@@ -24,7 +24,7 @@ def host_of(address: str) -> str:
 
 
 def is_loopback(address: str) -> bool:
-    """The port may be left out."""
+    """Whether the address, whose port may be left out, is `localhost` or a loopback IP address."""
     ip = _ip_of(address)
     return ip.is_loopback if ip else address.partition(":")[0] == "localhost"
 

@@ -202,3 +202,13 @@ def test_what_a_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, py
             run(*old_python, "-c", LAST_CLIENT, first.url)
             assert run(*old, "incr", "n", *url).strip() == "1"
             run(*old, "lock", "job", *url, "--", "true")
+
+
+def test_an_import_through_a_node_of_the_last_release_says_that_fences_stay(tmp_path, python_of):
+    with Cluster(tmp_path, 1, command=[*python_of(release.LAST), "-m", "kvstore"]) as (node,):
+        node.http.put("/v1/kv/k", content=b"v").raise_for_status()
+        run(*KVSTORE, "export", tmp_path / "saved.jsonl", "--url", node.url)
+        node.http.delete("/v1/kv/k").raise_for_status()
+        done = kvstore("import", tmp_path / "saved.jsonl", "--url", node.url)
+        assert (done.returncode, b"cannot raise the fences" in done.stderr) == (0, True)
+        assert node.http.get("/v1/kv/k").content == b"v"

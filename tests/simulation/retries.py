@@ -22,7 +22,7 @@ async def write_with_retries(world, machine, history, begin, send):
     error_s = rng.choice([0, 0, 0, -60, 0.5])  # Safety must not rest on the client's clock.
     clock = SimpleNamespace(now=lambda: int((WALL_START_S + world.now + error_s) * SECOND))
     for _ in range(TRIES):
-        op, request = begin(), attempts.following(Request("POST", ""), clock)
+        op, request = begin(), attempts.prepare_next(Request("POST", ""), clock)
         sending = asyncio.ensure_future(
             _outcome(send(machine, op, limits.parse(request.headers["KV-Attempt"])))
         )
