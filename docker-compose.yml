@@ -1,4 +1,4 @@
-# Six nodes in three zones, at http://127.0.0.1:7001 to 7006, and for Memcached at 11211 to 11216. See docs/deployment.md.
+# Six nodes in three zones, at http://127.0.0.1:7001 to 7006, and for Memcached at 11211 to 11216. See docs/operating/deploy.md.
 name: kvstore
 
 x-settings: &settings

@@ -146,7 +146,8 @@ def test_every_warning_is_documented_and_tested():
     found = set(re.findall(r'(?:yield \(?|\n +\(?)\s*(?:[\w.]+,\s+)?"([a-z_]+)",\s', source)) - {
         "connections"
     }
-    table = (ROOT / "docs/monitoring.md").read_text().partition("## Warnings")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/reference/metrics-and-warnings.md").read_text()
+    table = page.partition("## Warnings")[2].partition("\n## ")[0]
     assert found == set(re.findall(r"`([a-z_]+)`", "".join(re.findall(r"(?m)^\|[^|]+", table))))
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert not [code for code in found if f'"{code}"' not in tests]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pymemcache import Client
 
-MANUAL = (Path(__file__).parents[2] / "docs/memcached.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/guides/memcached.md").read_text()
 
 DJANGO = """
 from django.conf import settings

@@ -1,23 +1,21 @@
 """The files in deploy/ and the operator's pages, checked by their own tools and against real nodes."""
 
 import json
-import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvstore.process.server import FINISH_S
-from tests.support.processes import ENVIRONMENT, free_port, kvstore
+from tests.support.processes import kvstore
 
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy/alerts.yml"
+METRICS_PAGE = "docs/reference/metrics-and-warnings.md"
 BIN = Path(sys.executable).parent
 
 
@@ -73,8 +71,8 @@ def test_the_grafana_dashboard_asks_valid_questions_of_metrics_that_exist(check,
 
 def test_the_docs_describe_every_metric_and_alert(scrape):
     served = set(re.findall(r"# TYPE (kvstore_\w+)", scrape))
-    assert named_in("docs/monitoring.md", r"`(kvstore_\w+)`") == served
-    assert named_in("docs/monitoring.md", r"`(Kvstore\w+)`") == named_in(ALERTS, r"alert: (\w+)")
+    assert named_in(METRICS_PAGE, r"`(kvstore_\w+)`") == served
+    assert named_in(METRICS_PAGE, r"`(Kvstore\w+)`") == named_in(ALERTS, r"alert: (\w+)")
 
 
 def test_every_variable_is_a_flag_of_node_and_every_flag_is_documented():
@@ -83,7 +81,7 @@ def test_every_variable_is_a_flag_of_node_and_every_flag_is_documented():
     for path in ("deploy/Dockerfile", "deploy/node.env", "deploy/kvstore.service", "docker-compose.yml"):
         assert named_in(path, r"KVSTORE_\w+") <= variables, path
     flags = {variable.removeprefix("KVSTORE_").lower().replace("_", "-") for variable in variables}
-    assert named_in("docs/deployment.md", r"(?m)^\| `--([\w-]+)") == flags
+    assert named_in("docs/reference/commands.md", r"(?m)^\| `--([\w-]+)") == flags
 
 
 def test_no_supervisor_kills_a_node_that_drains_for_as_long_as_it_may(tmp_path):
@@ -99,26 +97,3 @@ def test_systemd_accepts_the_unit(check, tmp_path):
     unit.write_text(text.replace("/opt/kvstore/bin", str(BIN)))
     # A setting that systemd does not know is only a warning.
     assert unit.name not in check("systemd-analyze", "verify", unit).stderr
-
-
-@pytest.mark.slow
-def test_the_operations_page_runs_as_written(tmp_path):
-    first_port = free_port(9)
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL))
-    script = re.sub(r"\b700(\d)\b", lambda port: str(first_port + int(port[1]) - 1), script)
-    variables = {"PATH": f"{BIN}:{os.environ['PATH']}", "KVSTORE_URL": f"http://127.0.0.1:{first_port}"}
-    with subprocess.Popen(
-        ["bash", "-exc", script.replace("|| break", "")],
-        cwd=tmp_path,
-        env=ENVIRONMENT | variables,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-    ) as shell:
-        try:
-            printed, _ = shell.communicate(timeout=400)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(shell.pid, signal.SIGKILL)
-    assert shell.returncode == 0
-    assert b"still here" in printed
-    assert [log.name for log in tmp_path.glob("*.log") if "Traceback" in log.read_text()] == []

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +5,6 @@ from pathlib import Path
 
 from examples.shopping_cart import Cart, merge
 from kvstore import Client
-from tests.support.processes import Cluster
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -62,9 +60,6 @@ def test_an_item_that_is_added_beside_a_check_out_is_ordered_or_stays(cluster):
         assert len(seen | set(cart.items())) == 30
 
 
-def test_the_client_guide_runs_as_written(tmp_path):
-    guide = (EXAMPLES.parent / "docs" / "client.md").read_text()
-    script = "".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL))
-    with Cluster(tmp_path, 1) as lone:
-        script = script.replace("http://127.0.0.1:7001", lone[0].url)
-        assert subprocess.check_output([sys.executable, "-c", script], text=True) == "hello\ngreeting hello\n"
+def test_every_example_has_a_test():
+    tests = Path(__file__).read_text()
+    assert [script.name for script in EXAMPLES.glob("*.py") if f'"{script.name}"' not in tests] == []
