@@ -6,6 +6,7 @@ Every edit of the topology passes through `Agreement.change`, and so meets the r
 import asyncio
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Annotated
 
 import msgspec
 
@@ -18,6 +19,8 @@ from cluster.ports import Environment, StateStore
 from cluster.rpc.methods import Message, Method, Request
 
 Ballot = tuple[int, NodeId]
+# A round is bounded on arrival, so that the next one can still be encoded.
+_SentBallot = tuple[Annotated[int, msgspec.Meta(le=1 << 62)], NodeId]
 Edit = Callable[[Topology], Topology]
 
 PATIENCE_S = 6.0
@@ -25,15 +28,15 @@ BACKOFF_S = 0.25
 
 
 class Prepare(Message):
-    ballot: Ballot
+    ballot: _SentBallot
 
 
 class Accept(Message):
-    ballot: Ballot
+    ballot: _SentBallot
     value: bytes
 
 
-class Standing(Message):
+class VoterReply(Message):
     """A voter's answer. It has granted a ballot if that is the one that it has promised."""
 
     promised: Ballot
@@ -41,8 +44,8 @@ class Standing(Message):
     value: bytes
 
 
-PREPARE = Method("prepare", Prepare, Standing, same_epoch=True, durable=True)
-ACCEPT = Method("accept", Accept, Standing, same_epoch=True, durable=True)
+PREPARE = Method("prepare", Prepare, VoterReply, same_epoch=True, durable=True)
+ACCEPT = Method("accept", Accept, VoterReply, same_epoch=True, durable=True)
 
 
 class Vote(msgspec.Struct):
@@ -123,7 +126,7 @@ class Agreement:
             value if await self._poll(voters, needed, ACCEPT, Accept(ballot, value), ballot, epoch) else None
         )
 
-    def _value_to_propose(self, promises: list[Standing], own: bytes) -> bytes:
+    def _value_to_propose(self, promises: list[VoterReply], own: bytes) -> bytes:
         """A value that any voter has accepted may already be decided, so the latest such one goes first."""
         value = max(promises, key=lambda promise: promise.accepted).value or own
         self.proposals_adopted += value != own
@@ -133,25 +136,25 @@ class Agreement:
         self,
         voters: list[NodeId],
         needed: int,
-        method: Method[Request, Standing],
+        method: Method[Request, VoterReply],
         request: Request,
         ballot: Ballot,
         epoch: int,
-    ) -> list[Standing]:
+    ) -> list[VoterReply]:
         """The answers of `needed` voters that granted the ballot; nothing if too few did."""
-        granted: list[Standing] = []
+        granted: list[VoterReply] = []
         denied = 0
         decided = asyncio.Event()
 
-        def on_reply(_: NodeId, standing: Standing | CallFailed) -> None:
+        def on_reply(_: NodeId, reply: VoterReply | CallFailed) -> None:
             nonlocal denied
-            if isinstance(standing, CallFailed):
+            if isinstance(reply, CallFailed):
                 denied += 1
-            elif standing.promised == ballot:
-                granted.append(standing)
+            elif reply.promised == ballot:
+                granted.append(reply)
             else:
                 denied += 1
-                self._round = max(self._round, standing.promised[0])
+                self._round = max(self._round, reply.promised[0])
             if len(granted) >= needed or denied > len(voters) - needed:
                 decided.set()
 
@@ -160,18 +163,18 @@ class Agreement:
         await decided.wait()
         return granted if len(granted) >= needed else []
 
-    def _on_prepare(self, prepare: Prepare) -> Standing:
+    def _on_prepare(self, prepare: Prepare) -> VoterReply:
         vote, self._last_activity = self._current_vote(), self._loop.time()
         vote.promised = max(vote.promised, prepare.ballot)
         self._save(vote)
-        return Standing(vote.promised, vote.accepted, vote.value)
+        return VoterReply(vote.promised, vote.accepted, vote.value)
 
-    def _on_accept(self, accept: Accept) -> Standing:
+    def _on_accept(self, accept: Accept) -> VoterReply:
         vote = self._current_vote()
         if accept.ballot >= vote.promised:
             vote.promised, vote.accepted, vote.value = accept.ballot, accept.ballot, accept.value
             self._save(vote)
-        return Standing(vote.promised, vote.accepted, b"")
+        return VoterReply(vote.promised, vote.accepted, b"")
 
     def _save(self, vote: Vote) -> None:
         self._state.save("vote", msgspec.msgpack.encode(vote))

@@ -59,9 +59,9 @@ class AgreedClock:
 
     @property
     def known(self) -> bool:
-        """Whether deadlines may be set and judged. Always at level 1, where not all can be asked."""
+        """Whether deadlines may be set and judged."""
         self.now_s()  # Which notices a jump.
-        return self._agreed is not None or self._membership.topology.level < 2
+        return self._agreed is not None
 
     @property
     def own_error_s(self) -> float:

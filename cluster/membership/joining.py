@@ -33,7 +33,7 @@ class Greeting(msgspec.Struct):
     cluster_id: str
     replicas: int | None
     founders: list[NodeId]  # Who answered at the addresses of its join list, if all did.
-    level: int = 1  # The highest that it would found a cluster at.
+    level: int  # The highest that it would found a cluster at.
 
 
 class Joining:

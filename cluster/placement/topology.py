@@ -12,8 +12,7 @@ State = Literal["joining", "normal", "leaving"]
 
 LEVEL = 3  # The highest feature level that this release knows.
 
-# From level 2 on, the fields are wrapped in an array of one. The first release cannot read that, and so
-# cannot join such a cluster, or pass its topology on without the fields that it does not know.
+# The fields are wrapped in a msgpack array of one. Only what the first release stored is not.
 _WRAPPER = b"\x91"
 
 
@@ -39,7 +38,7 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaul
     removed: tuple[NodeId, ...] = ()  # Refused for ever, even while the ring still has their tokens.
     rate: int | None = None  # Bytes a second; overrides each node's own setting.
     last_abort: str | None = None
-    level: int = 1  # What the members may store and send. The fields below need level 2.
+    level: int = 1  # What the members may store and send.
     postponed: tuple[NodeId, ...] = ()  # Asked to leave, but kept until others can take their place.
     last_write_loss: WriteLoss | None = None  # Needs level 3.
 
@@ -57,16 +56,11 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaul
 
     def as_epoch(self, epoch: int) -> "Topology":
         """Ready to be proposed, with nothing that its level cannot hold."""
-        return replace(
-            self,
-            epoch=epoch,
-            postponed=self.postponed if self.level >= 2 else (),
-            last_write_loss=self.last_write_loss if self.level >= 3 else None,
-        )
+        return replace(self, epoch=epoch, last_write_loss=self.last_write_loss if self.level >= 3 else None)
 
     @cached_property
     def _encoded(self) -> bytes:
-        return (_WRAPPER if self.level >= 2 else b"") + msgspec.msgpack.encode(self)
+        return _WRAPPER + msgspec.msgpack.encode(self)
 
     @cached_property
     def ring(self) -> Ring:

@@ -1,6 +1,6 @@
 """The real network: one outgoing link per peer and lane, on the port that also serves clients.
 
-A link opens as a WebSocket. It stays one towards the first release, and otherwise becomes a `FrameStream`.
+A link opens with a WebSocket handshake, and then becomes a `FrameStream`.
 With a cluster secret, both ends prove that they know it before any frame is read, without sending it.
 A link lasts only as long as the secret that it was opened with is accepted.
 """
@@ -27,7 +27,7 @@ from cluster.tasks import Tasks
 log = logging.getLogger(__name__)
 
 PATH = "/internal/peer"
-STREAM_PROTOCOL, SOCKET_PROTOCOL = PROTOCOLS = "kvstore.2", "kvstore.1"
+PROTOCOL = "kvstore.2"
 CHALLENGE = "KV-Peer-Challenge"
 PROOF = "KV-Peer-Proof"
 
@@ -36,8 +36,6 @@ CONNECT_TIMEOUT_S = 2.0
 RESOLVE_TIMEOUT_S = 1.0
 RECONNECT_PAUSE_S = 0.05
 LINGER_S = 5.0  # For a link that has been replaced to deliver what was written to it.
-HEARTBEAT_S = 4.0  # Replaces a connection that a partition has silently broken.
-SILENCE_S = 3 * HEARTBEAT_S
 LINKS_MAX = 4096
 CHALLENGES_MAX = 4096
 _AT = " at "  # As in "kv.example.com:7001 at 10.0.0.2", which is one of the IP addresses of a name.
@@ -57,9 +55,8 @@ class _Link:
     task: asyncio.Task[None]
 
     def __init__(self) -> None:
-        self.frames: deque[bytes] = deque()
+        self.frames: deque[bytes] = deque()  # They wait for the handshake.
         self.backlog_bytes = 0
-        self.has_frames = asyncio.Event()
         self.stream: FrameStream | None = None
         self.secret: bytes | None = None  # The one that the peer has proved.
         self.former: _Link | None = None  # The link that this one replaces, which serves until it is open.
@@ -108,7 +105,6 @@ class WebSocketNetwork:
             new = self._open(address, bulk)
             new.frames, link.frames = link.frames, new.frames
             new.backlog_bytes = sum(map(len, new.frames))
-            new.has_frames.set()
             serving = link.former or link
             if serving.stream and self._accepts(serving.secret):
                 new.former, link.former = serving, None
@@ -168,7 +164,6 @@ class WebSocketNetwork:
             return True
         link.frames.append(frame)
         link.backlog_bytes += len(frame)
-        link.has_frames.set()
         return True
 
     def hang_up(self) -> None:
@@ -194,46 +189,22 @@ class WebSocketNetwork:
             return web.Response(status=401, text="wrong cluster secret")
         # By the caller's secret, so that the link depends on no other.
         proof = _proof("server", request.headers[CHALLENGE], secret) if secret else ""
-        socket = web.WebSocketResponse(
-            protocols=PROTOCOLS,
-            compress=False,
-            max_msg_size=self._frame_bytes_max,
-            autoping=False,
-            timeout=0.1,
-        )
-        if socket.can_prepare(request).protocol not in PROTOCOLS:
-            return web.Response(
-                status=400, text=f"this node speaks the peer protocols {', '.join(PROTOCOLS)}"
-            )
+        socket = web.WebSocketResponse(protocols=[PROTOCOL], compress=False, autoping=False, timeout=0.1)
+        if socket.can_prepare(request).protocol != PROTOCOL:
+            return web.Response(status=400, text=f"this node speaks only the peer protocol {PROTOCOL}")
         on_proven()
         self._incoming[id(request)] = request, secret
         try:
             await socket.prepare(request)
-            if socket.ws_protocol == STREAM_PROTOCOL and request.transport:
+            if request.transport:
                 stream = FrameStream(request.transport, self._receive, self._frame_bytes_max)
                 await socket.send_str(proof)
                 await stream.run(speaks_first=False)
-            else:
-                await socket.send_str(proof)
-                await self._receive_frames(socket)
         except (ValueError, OSError) as error:
             log.debug("closed a peer link from %s: %r", request.remote, error)
         finally:
             del self._incoming[id(request)]
         return socket if socket.prepared else web.Response(status=400)  # The caller hung up first.
-
-    async def _receive_frames(self, socket: web.WebSocketResponse) -> None:
-        """Only pings renew the time-out, which saves a timer for each frame."""
-        async with asyncio.timeout(SILENCE_S) as silence:
-            while True:
-                message = await socket.receive()
-                if message.type is aiohttp.WSMsgType.BINARY:
-                    self._receive(message.data)
-                elif message.type is aiohttp.WSMsgType.PING:
-                    silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
-                    await socket.pong(message.data)
-                else:
-                    return
 
     def _new_challenge(self) -> str:
         if len(self._challenges) >= CHALLENGES_MAX:
@@ -298,7 +269,7 @@ class WebSocketNetwork:
                 headers = {CHALLENGE: both, PROOF: _proof("client", both, self._secrets[0])}
             socket = await self._session.ws_connect(
                 url,
-                protocols=PROTOCOLS,
+                protocols=[PROTOCOL],
                 headers=headers,
                 ssl=self._tls or True,
                 server_hostname=name,
@@ -313,9 +284,7 @@ class WebSocketNetwork:
                 raise PermissionError("it did not prove the cluster secret")
             self.refusals.pop(address, None)
             link.end_attempt()
-            if socket.protocol != STREAM_PROTOCOL:
-                await self._run_socket(socket, link)
-            elif (transport := _transport.get()) and not transport.is_closing():
+            if (transport := _transport.get()) and not transport.is_closing():
                 await self._run_stream(FrameStream(transport, self._receive, 0), link)
         finally:
             with suppress(TimeoutError):
@@ -331,24 +300,6 @@ class WebSocketNetwork:
         finally:
             link.stream = None
 
-    async def _run_socket(self, socket: aiohttp.ClientWebSocketResponse, link: _Link) -> None:
-        senders = [self._tasks.spawn(self._send_frames(socket, link)), self._tasks.spawn(_ping(socket))]
-        try:
-            while (await socket.receive(1.5 * HEARTBEAT_S)).type is aiohttp.WSMsgType.PONG:
-                pass
-        finally:
-            for sender in senders:
-                sender.cancel()
-
-    async def _send_frames(self, socket: aiohttp.ClientWebSocketResponse, link: _Link) -> None:
-        with suppress(aiohttp.ClientError, OSError):
-            while await link.has_frames.wait():
-                while link.frames:
-                    frame = link.frames.popleft()
-                    await socket.send_bytes(frame)
-                    link.backlog_bytes -= len(frame)
-                link.has_frames.clear()
-
     def _warn_once(self, address: str, cause: str) -> None:
         if self.refusals.get(address) != cause and len(self.refusals) < LINKS_MAX:
             self.refusals[address] = cause
@@ -357,10 +308,3 @@ class WebSocketNetwork:
 
 def _proof(role: str, challenge: str, secret: bytes) -> str:
     return hmac.digest(secret, ascii((role, challenge)).encode(), "sha256").hex()
-
-
-async def _ping(socket: aiohttp.ClientWebSocketResponse) -> None:
-    with suppress(aiohttp.ClientError, OSError):
-        while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            await socket.ping()

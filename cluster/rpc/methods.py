@@ -1,8 +1,8 @@
 """Declares a call between nodes, so that mypy checks the caller and the handler against one type.
 
 Requests and replies travel as msgpack arrays. A later release may add fields with defaults at the end:
-a node ignores those that it does not know, and fills in those that it misses. The first release refuses
-extra fields, so a method that it has gains none at level 1. Names cross the network and never change.
+a node ignores those that it does not know, and fills in those that it misses.
+Names cross the network and never change.
 """
 
 from typing import Generic, TypeVar

@@ -239,7 +239,7 @@ class Peers:
 
     def _post(self, route: Route, name: str, call_id: int, message: bytes, is_reply: bool) -> None:
         self.bytes_sent[name] += len(message)
-        if len(message) <= WHOLE_BYTES_MAX[route.bulk] or self._roster.topology.level < 2:
+        if len(message) <= WHOLE_BYTES_MAX[route.bulk]:
             self._enqueue(route, message)
             return
         route = Route(route.address, route.node, True)

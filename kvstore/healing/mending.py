@@ -112,13 +112,7 @@ class Mender:
 
     async def run(self) -> None:
         damage = self._damage
-        if self._store.damage:
-            return
-        if not damage.pending:
-            if damage.cause:
-                await synced(self._store)
-                if not damage.pending:
-                    self._store.mark_mended()
+        if self._store.damage or not damage.pending:
             return
         while damage.uncounted:
             await self._recount_some()
@@ -204,12 +198,7 @@ class Mender:
     async def _doubts_of(self, node: NodeId) -> list[Span]:
         if self._mesh.is_down(node):
             raise CallFailed(Reason.UNREACHABLE)
-        try:
-            return await self._mesh.peers.ask(node, DOUBTED, NOTHING)
-        except CallFailed as failure:
-            if failure.reason != Reason.BAD_CALL:
-                raise
-            return []  # The first release has no doubts: once damaged, it answers nothing.
+        return await self._mesh.peers.ask(node, DOUBTED, NOTHING)
 
     async def _drop_ghosts(self, sources: list[NodeId], spans: list[Span], epoch: int) -> None:
         async for surplus in self._reconciler.surplus(sources[0], spans, epoch):

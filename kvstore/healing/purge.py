@@ -96,7 +96,7 @@ class Purger:
             membership = self._mesh.membership
             topology = membership.topology
             is_whole = topology.stable and all(map(self._mesh.gossip.is_up, topology.nodes))
-            if not (membership.belongs and is_whole and topology.level >= 2):
+            if not (membership.belongs and is_whole):
                 return
             cutoff_ms = self._mesh.clock.now_ms() - int(self._settings.tombstone_grace_s * 1000)
             if steps := await self._candidates(topology, cutoff_ms):

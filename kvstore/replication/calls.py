@@ -20,6 +20,10 @@ Stamp = Annotated[int, Meta(ge=0, le=1 << 62)]
 Target = Annotated[NodeId, Meta(ge=0)]
 
 
+class Positions(Message):
+    positions: list[Position]
+
+
 class Lookup(Message):
     positions: list[Position]
     as_stand_in: bool
@@ -66,27 +70,12 @@ class Minted(NamedTuple):
 
 
 READ_EACH = Method("read_each", Lookup, Copies, same_epoch=True)
+READ = Method("read", Positions, list[bytes | None], same_epoch=True)  # Fails if any key is doubted.
 STAMP_EACH = Method("stamp_each", Lookup, Stamps, same_epoch=True)
 STORE = Method("store", Rows, NoneType, same_epoch=True, durable=True)
 STORE_NEW = Method("store_new", Rows, int, same_epoch=True, durable=True)  # Gives the watermark.
 STORE_HINTS = Method("store_hints", RowsFor, NoneType, same_epoch=True, durable=True)
 MINT = Method("mint", Mint, list[Minted | None], same_epoch=True, timeout_s=0.15)
-
-
-# Level 1 has these in place of the first two. One doubted key fails a whole call, and all share one stamp.
-class Positions(Message):
-    positions: list[Position]
-
-
-class PositionsFor(Message):
-    positions: list[Position]
-    owners: list[Target]
-
-
-READ = Method("read", Positions, list[bytes | None], same_epoch=True)
-READ_HINTS = Method("read_hints", PositionsFor, list[bytes | None], same_epoch=True)
-STAMP = Method("stamp", Positions, int, same_epoch=True)
-STAMP_HINTS = Method("stamp_hints", PositionsFor, int, same_epoch=True)
 
 
 def with_refusals(answers: Sequence[T], doubted: list[int]) -> Sequence[T | CallFailed]:

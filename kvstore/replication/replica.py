@@ -1,6 +1,6 @@
 """What a node does for a coordinator, as an owner of a key or as a stand-in for one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
 
 from cluster.errors import CallFailed, Reason
@@ -11,7 +11,7 @@ from kvstore.model.limits import SIBLING_BYTES_FACTOR, SIBLINGS_MAX
 from kvstore.model.stats import Stats
 from kvstore.model.versions import NO_DOT, Record, Version
 from kvstore.replication import calls
-from kvstore.replication.calls import Copies, Lookup, Mint, Minted, Rows, Stamps
+from kvstore.replication.calls import Copies, Lookup, Mint, Minted, Positions, Rows, Stamps
 from kvstore.storage.damage import refusal
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Edit, Records
@@ -39,10 +39,7 @@ class Replica:
         serve(calls.STORE_NEW, self._store_new, lambda stored: records.warm(at for at, _ in stored.rows))
         serve(calls.STORE_HINTS, lambda hinted: hints.add(hinted.rows, hinted.owners))
         serve(calls.MINT, self.mint)
-        serve(calls.READ, lambda asked: self._read_all(Lookup(asked.positions, False)))
-        serve(calls.READ_HINTS, lambda asked: self._read_all(Lookup(asked.positions, True)))
-        serve(calls.STAMP, lambda asked: self._highest_of_all(Lookup(asked.positions, False)))
-        serve(calls.STAMP_HINTS, lambda asked: self._highest_of_all(Lookup(asked.positions, True)))
+        serve(calls.READ, self._read_vouched)
 
     def mint(self, mint: Mint) -> list[Minted | None]:
         """Give dots to the first updates, as many as fit one reply. None means too many siblings.
@@ -111,54 +108,43 @@ class Replica:
         return len(siblings) > SIBLINGS_MAX or sum(len(v.value) for v in siblings) > self._sibling_bytes_max
 
     def read(self, lookup: Lookup) -> Copies:
-        get = self._hints.get if lookup.as_stand_in else self._records.get
         records: list[bytes | None] = []
         doubted: list[int] = []
         size = 0
-        for position in lookup.positions:
-            try:
-                record = get(position)
-            except CallFailed as failure:
-                if failure.reason != Reason.DAMAGED:
-                    raise
-                record = None
-                doubted.append(len(records))
+        for record in self._look_up(lookup, doubted):
             records.append(record)
-            if record:
-                size += len(record)
-                if size >= REPLY_BYTES:
-                    break
+            if record and (size := size + len(record)) >= REPLY_BYTES:
+                break
         self._stats.replica_operations += len(records)
         return Copies(records, doubted)
 
-    def _stamps(self, lookup: Lookup) -> Stamps:
-        """Never below a purged stamp, so that a tombstone which another owner still holds buries nothing."""
-        get = self._hints.get if lookup.as_stand_in else self._records.get
-        watermark = self._records.watermark
-        highest: list[int] = []
-        doubted: list[int] = []
-        for position in lookup.positions:
-            try:
-                record = get(position)
-            except CallFailed as failure:
-                if failure.reason != Reason.DAMAGED:
-                    raise
-                record = None
-                doubted.append(len(highest))
-            highest.append(max(watermark, highest_stamp(record)) if record else watermark)
-        return Stamps(highest, doubted)
-
-    def _read_all(self, lookup: Lookup) -> list[bytes | None]:
-        copies = self.read(lookup)
+    def _read_vouched(self, asked: Positions) -> list[bytes | None]:
+        copies = self.read(Lookup(asked.positions, as_stand_in=False))
         if copies.doubted:
             raise refusal()
         return copies.records
 
-    def _highest_of_all(self, lookup: Lookup) -> int:
-        stamps = self._stamps(lookup)
-        if stamps.doubted:
-            raise refusal()
-        return max(stamps.highest, default=0)
+    def _stamps(self, lookup: Lookup) -> Stamps:
+        """Never below a purged stamp, so that a tombstone which another owner still holds buries nothing."""
+        watermark = self._records.watermark
+        doubted: list[int] = []
+        highest = [
+            max(watermark, highest_stamp(record)) if record else watermark
+            for record in self._look_up(lookup, doubted)
+        ]
+        return Stamps(highest, doubted)
+
+    def _look_up(self, lookup: Lookup, doubted: list[int]) -> Iterator[bytes | None]:
+        """Yield each key's record. One that damage may have cost is None, and its index joins `doubted`."""
+        get = self._hints.get if lookup.as_stand_in else self._records.get
+        for index, position in enumerate(lookup.positions):
+            try:
+                yield get(position)
+            except CallFailed as failure:
+                if failure.reason != Reason.DAMAGED:
+                    raise
+                doubted.append(index)
+                yield None
 
     def _store(self, stored: Rows) -> None:
         self._stats.replica_operations += len(stored.rows)

@@ -27,7 +27,7 @@ FORMAT_FILE = "FORMAT"
 NODE_FILE = "NODE"
 DATABASE = "db"
 DAMAGED_TABLES = "damaged"
-MENDING = " mending"  # After a format of 1, so that the first release, which has no doubts, refuses the data.
+OLD_MENDING_MARK = " mending"  # An earlier release put it after the format while it mended damage.
 NEXT_DATABASE = "db.next"
 WORKSHOP_PREFIX = "workshop-"
 
@@ -52,11 +52,8 @@ def flush_drive_cache(handle: int) -> None:
         try:
             fcntl.fcntl(handle, command)
         except OSError as error:
-            if error.errno not in (
-                errno.ENOTSUP,
-                errno.ENOTTY,
-                errno.EINVAL,
-            ):  # A network volume has no such call.
+            # These mean that the volume has no such call, as on a network.
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
                 raise
 
 
@@ -78,7 +75,6 @@ class DataDirectory:
         self.path = path
         self.database = path / DATABASE
         self.format = 1
-        self.marked_as_mending = False
 
     def read_node_file(self) -> NodeFile | None:
         content = unsealed(self.path / NODE_FILE)
@@ -87,10 +83,9 @@ class DataDirectory:
     def write_node_file(self, state: Mapping[bytes, bytes]) -> None:
         self.replace_file(NODE_FILE, sealed(msgspec.msgpack.encode(NodeFile(self.format, dict(state)))))
 
-    def write_format(self, version: int, *, mending: bool = False) -> None:
-        mending &= version == 1
-        self.replace_file(FORMAT_FILE, f"{version}{MENDING if mending else ''}\n".encode())
-        self.format, self.marked_as_mending = version, mending
+    def write_format(self, version: int) -> None:
+        self.replace_file(FORMAT_FILE, f"{version}\n".encode())
+        self.format = version
 
     def check_writable(self) -> None:
         with tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
@@ -102,7 +97,6 @@ class DataDirectory:
         return Path(tempfile.mkdtemp(prefix=WORKSHOP_PREFIX, dir=self.path))
 
     def replace_database(self, new: Path, workshop: Path) -> None:
-        self.write_format(self.format, mending=True)
         new.rename(self.path / NEXT_DATABASE)
         self._sync()
         self.database.rename(workshop / "replaced")
@@ -120,8 +114,7 @@ class DataDirectory:
     def _check_format(self) -> None:
         file, node = self.path / FORMAT_FILE, self.read_node_file()
         text = file.read_text(errors="replace").strip() if file.exists() else None
-        if text and text.endswith(MENDING):
-            text, self.marked_as_mending = text.removesuffix(MENDING), True
+        text = text and text.removesuffix(OLD_MENDING_MARK)
         if text and text.isascii() and text.isdigit() and 0 < len(text) < 9 and int(text):
             self.format = max(int(text), node.format if node else 0)
         elif node:

@@ -111,9 +111,6 @@ class Disk(Protocol):
     def mark_format(self, version: int) -> None:
         """Durably make releases that do not know this format refuse the data."""
 
-    def mark_mended(self) -> None:
-        """From a salvage until this is called, releases that know nothing of a `Loss` refuse the data."""
-
     def salvage(self, reopened: Callable[[], None], done: OnDone) -> None:
         """Replace damaged files with all that can be read, and note the `Loss`. Serving goes on meanwhile.
 

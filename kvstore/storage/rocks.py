@@ -175,11 +175,6 @@ class RocksDisk:
             except OSError as error:
                 raise DiskError(str(error)) from error
 
-    def mark_mended(self) -> None:
-        if self._directory.marked_as_mending:
-            with suppress(OSError):  # Only a step back to the first release needs this.
-                self._directory.write_format(self._directory.format)
-
     def salvage(self, reopened: Callable[[], None], done: OnDone) -> None:
         async def run() -> None:
             done(await self._salvage(reopened))

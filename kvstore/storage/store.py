@@ -176,9 +176,6 @@ class Store:
         if not self.problem:
             self._restore()
 
-    def mark_mended(self) -> None:
-        self._disk.mark_mended()
-
     def reclaim(self) -> None:
         self._disk.reclaim()
 

@@ -15,7 +15,6 @@ from importlib import import_module
 from random import Random
 from urllib.parse import quote
 
-import aiohttp
 import msgpack
 import pytest
 from aiohttp import web
@@ -207,11 +206,19 @@ def of_type(rng, shape, address):
 
 async def send_frames(node, frames):
     """Each on a link of its own, since a bad frame ends its link."""
-    async with aiohttp.ClientSession() as session:
-        for frame in frames:
-            async with session.ws_connect(node.url + links.PATH, protocols=[links.SOCKET_PROTOCOL]) as link:
-                with suppress(aiohttp.ClientError, ConnectionError):
-                    await link.send_bytes(frame)
+    handshake = (
+        f"GET {links.PATH} HTTP/1.1\r\nHost: node\r\nUpgrade: websocket\r\nConnection: upgrade\r\n"
+        f"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {'A' * 22}==\r\n"
+        f"Sec-WebSocket-Protocol: {links.PROTOCOL}\r\n\r\n"
+    )
+    for frame in frames:
+        reader, writer = await asyncio.open_connection(*node.address.rsplit(":", 1))
+        writer.write(handshake.encode())
+        await reader.readuntil(b"\r\n\r\n\x81\0")  # The head of the answer, and an empty proof.
+        writer.write(len(frame).to_bytes(4) + frame)
+        writer.close()
+        with suppress(ConnectionError):
+            await writer.wait_closed()
 
 
 async def test_random_and_oversized_peer_frames(node):

@@ -10,13 +10,10 @@ from aiohttp.test_utils import RawTestServer
 from cluster.rpc import links, streams
 
 
-@pytest.fixture(params=links.PROTOCOLS)
-async def loopback(monkeypatch, request):
+@pytest.fixture
+async def loopback(monkeypatch):
     """A network that listens, with the frames that it got and the links that it lost."""
-    monkeypatch.setattr(links, "HEARTBEAT_S", 0.5)
-    monkeypatch.setattr(links, "SILENCE_S", 1.5)
     monkeypatch.setattr(streams, "HEARTBEAT_S", 0.3)
-    monkeypatch.setattr(links, "PROTOCOLS", (request.param,))
     network = links.WebSocketNetwork(cluster_secrets=(), tls=None, frame_bytes_max=1000)
     frames, lost = asyncio.Queue(), []
     network.attach(frames.put_nowait, lambda address, cause: lost.append(cause))
@@ -29,7 +26,7 @@ async def test_pings_keep_an_idle_link_open(loopback):
     network, address, frames, lost = loopback
     network.send(address, False, b"frame")
     assert await asyncio.wait_for(frames.get(), 10) == b"frame"
-    await asyncio.sleep(2 * links.SILENCE_S)
+    await asyncio.sleep(2 * (streams.SILENT_BEATS_MAX + 1) * streams.HEARTBEAT_S)
     assert not lost
 
 
@@ -37,10 +34,17 @@ async def test_a_link_without_pings_is_closed(loopback):
     _, address, _, _ = loopback
     async with (
         aiohttp.ClientSession() as session,
-        session.ws_connect(f"http://{address}{links.PATH}", protocols=links.PROTOCOLS) as socket,
+        session.ws_connect(f"http://{address}{links.PATH}", protocols=[links.PROTOCOL]) as socket,
     ):
         await socket.receive_str()
         assert (await socket.receive(10)).type in (aiohttp.WSMsgType.CLOSE, aiohttp.WSMsgType.CLOSED)
+
+
+async def test_a_node_of_the_first_release_is_refused(loopback):
+    _, address, _, _ = loopback
+    async with aiohttp.ClientSession() as session:
+        with pytest.raises(aiohttp.WSServerHandshakeError, match="400"):
+            await session.ws_connect(f"http://{address}{links.PATH}", protocols=["kvstore.1"])
 
 
 async def test_a_frame_over_the_limit_ends_its_link(loopback):

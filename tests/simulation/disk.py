@@ -96,9 +96,6 @@ class SimulatedDisk:
             raise DiskError("No space left on device")
         self.format = max(self.format, version)
 
-    def mark_mended(self):
-        pass
-
     def salvage(self, reopened, done):
         reopened()
         self.loop.call_later(0.3 * self._rng.random(), self._end_salvage, done)

@@ -6,7 +6,7 @@ Each takes one safety rule out.
 from types import SimpleNamespace
 
 from cluster.membership import agreement, clock
-from cluster.membership.agreement import Agreement, Standing
+from cluster.membership.agreement import Agreement, VoterReply
 from cluster.membership.clock import AgreedClock
 from cluster.membership.spread import TopologySpread
 from cluster.moves.hashtree import digest_of
@@ -98,7 +98,7 @@ def ignore_promises(patch):
         vote = self._current_vote()
         vote.accepted, vote.value = accept.ballot, accept.value
         self._save(vote)
-        return Standing(accept.ballot, accept.ballot, b"")
+        return VoterReply(accept.ballot, accept.ballot, b"")
 
     patch.setattr(Agreement, "_on_accept", accept_any)
 

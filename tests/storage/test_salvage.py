@@ -80,13 +80,17 @@ async def test_a_damaged_filter_costs_no_record(tmp_path, table):
 async def test_a_lost_file_does_not_cost_the_sound_blocks_of_a_damaged_table(tmp_path, table):
     flip(table, table.stat().st_size // 2)
     (tmp_path / "db" / "CURRENT").unlink()
-    with opened(tmp_path) as (disk, _, records):
+    with opened(tmp_path) as (_, _, records):
         vouched, kept = vouched_and_kept(records)
         assert vouched == 0 and 0.99 * len(ROWS) < kept < len(ROWS)
         assert [file.name for file in (tmp_path / "damaged").iterdir()] == [table.name]
-        assert (tmp_path / "FORMAT").read_text() == "1 mending\n"  # Which the first release refuses.
-        disk.mark_mended()
-        assert (tmp_path / "FORMAT").read_text() == "1\n"
+
+
+async def test_a_directory_that_an_earlier_release_marked_as_mending_opens(tmp_path, table):
+    (tmp_path / "FORMAT").write_text("1 mending\n")
+    (tmp_path / "NODE").unlink(missing_ok=True)  # It would make up for a format that cannot be read.
+    with opened(tmp_path) as (_, _, records):
+        assert vouched_and_kept(records) == (len(ROWS), len(ROWS))
 
 
 async def test_reopening_after_an_error_does_not_cover_up_a_damaged_log(tmp_path, monkeypatch):
