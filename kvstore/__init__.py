@@ -6,28 +6,7 @@ from typing import TYPE_CHECKING
 from kvstore.system.release import VERSION as __version__
 
 if TYPE_CHECKING:
-    from kvstore.client import (
-        NO_CONTEXT,
-        AccessDenied,
-        AsyncClient,
-        BatchError,
-        Client,
-        ConditionFailed,
-        CursorExpired,
-        Entry,
-        Error,
-        Event,
-        Lease,
-        OutcomeUnknown,
-        Reading,
-        Record,
-        Rejected,
-        Sibling,
-        Siblings,
-        TooManySiblings,
-        Unavailable,
-        Written,
-    )
+    from kvstore.client import *  # noqa: F403 (its `__all__` names them)
 else:
 
     def __getattr__(name):
@@ -40,7 +19,7 @@ else:
         return __all__
 
 
-__all__ = [
+__all__ = [  # noqa: F405
     "NO_CONTEXT",
     "AccessDenied",
     "AsyncClient",

@@ -7,7 +7,7 @@ import typer
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.keys import IfMatch, Key, given
 from kvstore.cli.output import AsJson, print_json, report
-from kvstore.cli.parsing import Exit, fail, whole_seconds
+from kvstore.cli.parsing import Exit, fail, seconds_option, whole_seconds
 
 
 @connected
@@ -18,10 +18,7 @@ def increment(
     least: Annotated[int | None, typer.Option("--min", help="Exit with 6 rather than go below this.")] = None,
     most: Annotated[int | None, typer.Option("--max", help="Exit with 6 rather than go above this.")] = None,
     ttl: Annotated[
-        int | None,
-        typer.Option(
-            help="Expire after this long, if this creates the key.", parser=whole_seconds, metavar="DURATION"
-        ),
+        int | None, seconds_option(help="Expire after this long, if this creates the key.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -1,8 +1,7 @@
 """The connection flags that client commands share, and the exit status for each of the client's errors."""
 
-import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -12,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from kvstore.cli.output import printable
-from kvstore.cli.parsing import Exit, fail, flag, flags_first
+from kvstore.cli.parsing import Command, Exit, fail, flag, flags_first, with_flags
 from kvstore.client import Client, ConditionFailed, Error, Siblings, Unavailable
 from kvstore.client.clients import DEFAULT_URL
 from kvstore.client.headers import Token
@@ -107,16 +106,13 @@ def _credential(name: str, given: str | None, path: Path | None) -> Token | None
     return current
 
 
-def connected(command: Callable[..., None]) -> Callable[..., None]:
-    """Offers the connection flags in place of the command's first parameter, which is a `Connection`."""
-    flags = inspect.signature(_connection).parameters
-    parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags.values()]
+def connected(command: Command) -> Command:
+    """Gives a command the connection flags, as its `connection`, and an exit status for each error."""
 
     @wraps(command)
-    def run(**arguments: Any) -> None:
-        connection = _connection(**{name: arguments.pop(name) for name in flags})
+    def run(**arguments: object) -> None:
         try:
-            command(connection, **arguments)
+            command(**arguments)
         except Error as error:
             hint = "; pass it with --token or --secret" if error.code == "unauthorized" else ""
             status = next((its for kind, its in _EXITS.items() if isinstance(error, kind)), Exit.FAILED)
@@ -126,6 +122,4 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
         except OSError as error:
             fail(f"input or output failed: {error.strerror}")
 
-    run.__dict__["__signature__"] = inspect.Signature(parameters)
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    return with_flags("connection", _connection)(run)

@@ -9,7 +9,7 @@ import typer
 
 from kvstore.cli.connection import Connection, connected, granted_prefixes
 from kvstore.cli.output import AsJson, ProgressBar, print_json, printable, report, say
-from kvstore.cli.parsing import Exit, duration, fail, whole_seconds
+from kvstore.cli.parsing import Exit, duration_option, fail, whole_seconds
 from kvstore.client import Client, Siblings
 from kvstore.client.models import QuorumSize
 from kvstore.model.grants import Role
@@ -71,10 +71,7 @@ def get(
         bool, typer.Option("--linearizable", help="The latest value, whatever the node's default quorum.")
     ] = False,
     wait: Annotated[
-        float | None,
-        typer.Option(
-            help="Wait this long for the key to exist or to change.", parser=duration, metavar="DURATION"
-        ),
+        float | None, duration_option(help="Wait this long for the key to exist or to change.")
     ] = None,
     if_none_match: Annotated[
         str | None, typer.Option(help="Exit with 6 while the key has this ETag.")

@@ -1,11 +1,16 @@
 """Flag values and failures, as every command treats them."""
 
+import inspect
 import re
+from collections.abc import Callable
 from enum import IntEnum
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import humanfriendly
 import typer
+
+Command = Callable[..., None]
 
 _BITS = re.compile(r"(?i:bit)|bps|[KMGT]i?b\b")
 _SIZE = re.compile(
@@ -63,6 +68,29 @@ def whole_seconds(text: str) -> int:
     if seconds < 1 or not seconds.is_integer():
         raise typer.BadParameter(f"{text!r} is not a positive whole number of seconds, such as 30s or 24h")
     return int(seconds)
+
+
+duration_option = partial(typer.Option, parser=duration, metavar="DURATION")
+seconds_option = partial(typer.Option, parser=whole_seconds, metavar="DURATION")
+
+
+def with_flags(name: str, make: Callable[..., object]) -> Callable[[Command], Command]:
+    """Gives a command the parameters of `make` as flags. Its parameter `name` gets what `make` returns."""
+
+    def decorate(command: Command) -> Command:
+        shared = inspect.signature(make).parameters
+        own = [it for it in inspect.signature(command).parameters.values() if it.name != name]
+
+        @wraps(command)
+        def run(**arguments: object) -> None:
+            arguments[name] = make(**{each: arguments.pop(each) for each in shared})
+            command(**arguments)
+
+        run.__dict__["__signature__"] = signature = inspect.Signature([*own, *shared.values()])
+        run.__annotations__ = {it.name: it.annotation for it in signature.parameters.values()}
+        return run
+
+    return decorate
 
 
 def flags_first(context: typer.Context, **alternatives: Any) -> list[Any]:

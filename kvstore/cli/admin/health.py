@@ -7,13 +7,11 @@ import typer
 from kvstore.cli.admin.polling import ANSWER_TIMEOUT_S, move_text, polls, status_from, statuses
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.output import AsJson, ProgressBar, print_json, print_table, report, say, size_text, time_text
-from kvstore.cli.parsing import duration
+from kvstore.cli.parsing import duration_option
 from kvstore.client import Unavailable
 from kvstore.model.status import MemberStatus, Status
 
-Timeout = Annotated[
-    float, typer.Option(help="Give up waiting after this long.", parser=duration, metavar="DURATION")
-]
+Timeout = Annotated[float, duration_option(help="Give up waiting after this long.")]
 
 
 @connected

@@ -23,15 +23,12 @@ from kvstore.cli.output import (
     size_text,
     time_text,
 )
-from kvstore.cli.parsing import Exit, fail, size
+from kvstore.cli.parsing import Exit, fail, size, with_flags
 from kvstore.client import Client, Unavailable
 from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.status import Status
 
 Name = Annotated[str, typer.Argument(help="A member, as `status` names it.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")]
-NoWait = Annotated[bool, typer.Option("--no-wait", help="Return as soon as the change is agreed.")]
 Force = Annotated[
     bool,
     typer.Option("--force", help="Allow fewer copies or zones, lost writes, or removal without a majority."),
@@ -42,63 +39,47 @@ Force = Annotated[
 class _ChangeFlags:
     """The flags that `leave`, `remove` and `reweight` share: whether to ask, act and wait."""
 
-    yes: bool
-    dry_run: bool
-    no_wait: bool
-    timeout_s: float
-    as_json: bool
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once the change is agreed.")] = False
+    timeout: Timeout = "24h"  # type: ignore[assignment]  # Defaults pass through their parser too.
+    as_json: AsJson = False
 
 
 @connected
-def leave(
-    connection: Connection,
-    name: Name,
-    force: Force = False,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    no_wait: NoWait = False,
-    timeout: Timeout = "24h",  # type: ignore[assignment]  # Defaults pass through their parser too.
-    as_json: AsJson = False,
-) -> None:
+@with_flags("flags", _ChangeFlags)
+def leave(connection: Connection, flags: _ChangeFlags, name: Name, force: Force = False) -> None:
     """Drain a live node: hand its data to the others, then take it out of the ring."""
 
     def undone(status: Status) -> bool:
         member = status.member(name)
         return member is not None and member.state == "normal"
 
-    flags = _ChangeFlags(yes, dry_run, no_wait, timeout, as_json)
     _change(connection, "leave", {"name": name, "force": force}, f"drain {name}", undone, flags)
 
 
 @connected
+@with_flags("flags", _ChangeFlags)
 def remove(
     connection: Connection,
+    flags: _ChangeFlags,
     names: Annotated[list[str], typer.Argument(help="Members that are gone for good.")],
     force: Force = False,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    no_wait: NoWait = False,
-    timeout: Timeout = "24h",  # type: ignore[assignment]
-    as_json: AsJson = False,
 ) -> None:
     """Drop dead nodes, and restore their copies from the others. This cannot be undone."""
-    flags = _ChangeFlags(yes, dry_run, no_wait, timeout, as_json)
     title = f"remove {', '.join(names)}"
     _change(connection, "remove", {"names": names, "force": force}, title, lambda _: False, flags)
 
 
 @connected
+@with_flags("flags", _ChangeFlags)
 def reweight(
     connection: Connection,
+    flags: _ChangeFlags,
     name: Name,
     weight: Annotated[
         float, typer.Argument(help="Its share, relative to others.", min=WEIGHT_MIN, max=WEIGHT_MAX)
     ],
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    no_wait: NoWait = False,
-    timeout: Timeout = "24h",  # type: ignore[assignment]
-    as_json: AsJson = False,
 ) -> None:
     """Change a node's share of the keys."""
 
@@ -106,7 +87,6 @@ def reweight(
         member = status.member(name)
         return member is None or member.weight != weight
 
-    flags = _ChangeFlags(yes, dry_run, no_wait, timeout, as_json)
     title = f"reweight {name} to {weight:g}"
     _change(connection, "reweight", {"name": name, "weight": weight}, title, undone, flags)
 
@@ -188,7 +168,7 @@ def _change(
         agreed = client.admin(command, **arguments)
     if not flags.no_wait:
         subject = str(arguments.get("name", ""))
-        _follow(connection, before, agreed["epoch"], title, subject, undone, flags.timeout_s)
+        _follow(connection, before, agreed["epoch"], title, subject, undone, flags.timeout)
     report(agreed, f"{'agreed' if flags.no_wait else 'done'}: {title}", flags.as_json)
 
 

@@ -15,7 +15,7 @@ from xopen import xopen
 from kvstore.cli.backup import export_file
 from kvstore.cli.connection import Connection, connected, granted_prefixes
 from kvstore.cli.output import AsJson, ProgressBar, printable, report
-from kvstore.cli.parsing import Exit, duration, fail
+from kvstore.cli.parsing import Exit, duration_option, fail
 from kvstore.client import Client, Record
 from kvstore.model.grants import Role
 
@@ -25,10 +25,7 @@ PIPE = "-"
 COMPRESSIONS: dict[str, Compression] = {f".{name}": name for name in get_args(Compression)}
 MISLEADING_SUFFIXES = (".csv", ".tsv", ".xlsx", ".zip", ".7z", ".tgz", ".lz4", ".br", ".zstd", ".gzip")
 
-RetryFor = Annotated[
-    float,
-    typer.Option(help="How long to wait out an outage on the way.", parser=duration, metavar="DURATION"),
-]
+RetryFor = Annotated[float, duration_option(help="How long to wait out an outage on the way.")]
 
 
 @connected

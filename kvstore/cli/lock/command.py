@@ -8,7 +8,7 @@ import typer
 
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.lock.foreground import run_locked
-from kvstore.cli.parsing import Exit, duration, fail, whole_seconds
+from kvstore.cli.parsing import Exit, duration_option, fail, seconds_option
 from kvstore.client import Lease
 from kvstore.client.locks import TTL_S_MIN
 
@@ -18,14 +18,8 @@ def lock(
     connection: Connection,
     name: Annotated[str, typer.Argument(help="The lock is the key locks/NAME.")],
     command: Annotated[list[str], typer.Argument(help="After `--`. It gets KVSTORE_LOCK_TOKEN.")],
-    ttl: Annotated[
-        int,
-        typer.Option(help="How long the lock outlives its holder.", parser=whole_seconds, metavar="DURATION"),
-    ] = "10s",  # type: ignore[assignment]
-    wait: Annotated[
-        float,
-        typer.Option(help="Exit with 6 if it is not free by then.", parser=duration, metavar="DURATION"),
-    ] = "30s",  # type: ignore[assignment]
+    ttl: Annotated[int, seconds_option(help="How long the lock outlives its holder.")] = "10s",  # type: ignore[assignment]
+    wait: Annotated[float, duration_option(help="Exit with 6 if it is not free by then.")] = "30s",  # type: ignore[assignment]
 ) -> None:
     """Run a command while holding a lock, and exit as it does. A lost lock ends it, with exit status 6."""
     if ttl < TTL_S_MIN:
