@@ -17,6 +17,7 @@ class Reason(StrEnum):
     OTHER_CLUSTER = "other_cluster"
     REMOVED = "removed"
     BAD_CALL = "bad_call"
+    BAD_REPLY = "bad_reply"
 
 
 class ClusterError(Exception):

@@ -316,7 +316,7 @@ class Peers:
             try:
                 reply = call.method.decode_reply(envelope.content)
             except msgspec.DecodeError as error:
-                reply = CallFailed(Reason.BAD_CALL, f"its reply cannot be read: {error}")
+                reply = CallFailed(Reason.BAD_REPLY, f"its reply cannot be read: {error}")
             self._note_latency(call)
             call.on_reply(call.route.node, reply)
 

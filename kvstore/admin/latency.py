@@ -30,7 +30,6 @@ class Latency:
         # End, length, who, what.
         self._delays: deque[tuple[float, float, str, str]] = deque(maxlen=DELAYS_KEPT)
         self._log_limit = LogLimit(SLOW_LINES_PER_S)
-        self.slow_request_s = float("inf")
         mesh.peers.on_latency, stats.on_sync = self._on_call, self._on_sync
 
     @property

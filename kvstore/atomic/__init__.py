@@ -1,5 +1,5 @@
-"""Atomic operations: Paxos on each key, beside the register that plain writes use.
+"""Paxos on each key, beside the record that plain writes use, and the reads that are linearizable with it.
 
-`routing` takes an operation to one owner, whose `proposer` runs it in the `steps` prepare, accept and
-commit. Each owner answers those as an `acceptor`. `reads` serves linearizable reads, mostly without Paxos.
+`routing` takes an operation to one owner. Its `proposer` runs the `phases` prepare, accept and commit, and
+between the first two works out the new state by `applying` the changes. Each owner answers as an `acceptor`.
 """

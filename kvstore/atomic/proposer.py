@@ -1,25 +1,27 @@
 """Runs atomic operations. All that wait for a key go into one proposal, so a hot key gets faster with load.
 
 Nothing is answered before a majority has committed the state that it saw, not even a refusal. So no read
-needs to finish a proposal that it meets.
+needs to finish a proposal that it meets. `Proposer._attempt` is the protocol, in the order in which it runs.
 """
 
+import asyncio
 from collections import deque
-from functools import partial, reduce
+from functools import reduce
 from random import Random
+from typing import NamedTuple
 
 from cluster.membership.mesh import Mesh
-from kvstore.atomic.acceptor import Acceptor, Promise
-from kvstore.atomic.steps import Accepting, Attempt, Committing, Preparing
-from kvstore.model import atomic
-from kvstore.model.atomic import PAST, Change, Effect
+from cluster.tasks import Tasks
+from kvstore.atomic import applying
+from kvstore.atomic.acceptor import Acceptor
+from kvstore.atomic.phases import Accepting, Attempt, Committing, Preparing
+from kvstore.model.changes import Change, Effect
 from kvstore.model.encoding import decode, encode, merge_encoded
-from kvstore.model.problems import Problem, QuorumFailed, time_unknown
+from kvstore.model.problems import Problem, QuorumFailed, maybe_applied, not_applied, overloaded, time_unknown
 from kvstore.model.stats import Stats
 from kvstore.model.versions import ORIGINS_KEPT, Gap, Record, Slot, open_gaps, proposed_state
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import Quorum
-from kvstore.service.admission import overloaded
 from kvstore.storage.records import Records
 
 WAITING_MAX = 8192
@@ -28,6 +30,8 @@ BACK_OFF_S, BACK_OFF_S_MAX = 0.004, 0.1
 
 
 class Atomic(Operation[Effect]):
+    """One client's change of one key."""
+
     __slots__ = ("change",)
 
     def __init__(self, key: bytes, quorum: Quorum, deadline: float, change: Change) -> None:
@@ -35,27 +39,36 @@ class Atomic(Operation[Effect]):
         self.change = change
 
 
-class _Run:
-    """Some operations on one key, through as many attempts as they need."""
+class Run:
+    """The operations that share a proposal, through as many attempts as they need."""
 
-    __slots__ = ("deadline", "effects", "key", "operations", "proposed", "setbacks")
+    __slots__ = ("deadline", "effects_by_ballot", "operations")
 
     def __init__(self, operations: list[Atomic]) -> None:
         self.operations = operations
-        self.key = operations[0].key
         self.deadline = max(operation.deadline for operation in operations)
-        self.effects: list[Effect] = []  # Those of the latest attempt.
-        self.proposed: dict[int, list[Effect]] = {}  # By ballot: all that may have been accepted.
-        self.setbacks = 0
+        self.effects_by_ballot: dict[int, list[Effect]] = {}  # Of its proposals that may have been accepted.
+
+
+class Proposal(NamedTuple):
+    """The state that an attempt asks the owners to take, and what the run's operations are then told."""
+
+    state: Record
+    origins: tuple[int, ...]  # The last ballots whose changes it includes.
+    effects: list[Effect]
 
 
 class Proposer:
-    def __init__(self, mesh: Mesh, acceptor: Acceptor, records: Records, stats: Stats, rng: Random) -> None:
+    """Keeps a queue for each key that has operations, and a task that works through it."""
+
+    def __init__(
+        self, mesh: Mesh, acceptor: Acceptor, records: Records, stats: Stats, rng: Random, tasks: Tasks
+    ) -> None:
         self._mesh, self._acceptor, self._records = mesh, acceptor, records
-        self._stats, self._rng = stats, rng
-        self._preparing, self._committing = Preparing(mesh, stats), Committing(mesh, stats)
-        self._accepting = Accepting(mesh, stats, acceptor.hear_of)
-        self._queues: dict[bytes, deque[Atomic]] = {}  # A key is here while it has a run.
+        self._stats, self._rng, self._tasks = stats, rng, tasks
+        self._preparing, self._accepting = Preparing(mesh, stats), Accepting(mesh, stats)
+        self._committing = Committing(mesh, stats)
+        self._queues: dict[bytes, deque[Atomic]] = {}
         self._waiting = 0
 
     @property
@@ -64,136 +77,147 @@ class Proposer:
 
     def start(self, operation: Atomic) -> None:
         if self._waiting >= WAITING_MAX:
-            self._mesh.loop.call_soon(operation.conclude, overloaded())
+            self._answer(operation, overloaded())
             return
+        if operation.key not in self._queues:
+            self._queues[operation.key] = deque()
+            self._tasks.spawn(self._serve(operation.key))
+        self._queues[operation.key].append(operation)
         self._waiting += 1
-        if (queue := self._queues.get(operation.key)) is None:
-            queue = self._queues[operation.key] = deque()
-            self._mesh.loop.call_soon(self._next_run, operation.key)
-        queue.append(operation)
 
-    def _next_run(self, key: bytes) -> None:
-        queue, now = self._queues[key], self._mesh.loop.time()
+    async def _serve(self, key: bytes) -> None:
+        try:
+            while operations := self._take(self._queues[key]):
+                run = Run(operations)
+                try:
+                    outcomes: list[Effect] | list[Problem] = await self._decide(run)
+                except Problem as problem:
+                    outcomes = _failures(run, problem.with_traceback(None))
+                for index, operation in enumerate(operations):
+                    self._answer(operation, outcomes[index])
+        finally:
+            self._waiting -= len(self._queues.pop(key))
+
+    def _take(self, queue: deque[Atomic]) -> list[Atomic]:
+        """The next operations that can share a proposal."""
         taken: list[Atomic] = []
         while queue and len(taken) < RUN_OPERATIONS_MAX:
-            # A proposal has one fence, so nothing may create the key a second time.
-            if taken and (_may_remove(taken[-1].change) or taken[-1].quorum != queue[0].quorum):
+            if taken and not _can_follow(taken[-1], queue[0]):
                 break
             self._waiting -= 1
-            if (operation := queue.popleft()).deadline > now:
+            if (operation := queue.popleft()).deadline > self._mesh.loop.time():
                 taken.append(operation)
             else:
-                late = not_applied("the key's earlier operations took all the time")
-                self._mesh.loop.call_soon(operation.conclude, late)
-        if taken:
-            self._attempt(_Run(taken))
-        else:
-            del self._queues[key]
+                self._answer(operation, not_applied("the key's earlier operations took all the time"))
+        return taken
 
-    def _attempt(self, run: _Run) -> None:
-        attempt = Attempt(run.key, run.deadline, self._acceptor.next_ballot(), self._records.watermark)
-        attempt.on_promised, attempt.on_done = partial(self._on_promised, run), partial(self._on_ended, run)
-        self._preparing.submit(attempt)
+    async def _decide(self, run: Run) -> list[Effect]:
+        """Make attempts until one is committed, with ever longer random pauses."""
+        setbacks = 0
+        while (effects := await self._attempt(run)) is None:
+            pause_s = self._rng.random() * min(BACK_OFF_S_MAX, BACK_OFF_S * (2**setbacks - 1))
+            if self._mesh.loop.time() + pause_s >= run.deadline:
+                self._stats.quorum_failures += 1
+                raise QuorumFailed("other nodes kept changing the key")
+            self._stats.retries += 1
+            setbacks = min(setbacks + 1, 8)
+            await asyncio.sleep(pause_s)
+        return effects
 
-    def _on_promised(self, run: _Run, attempt: Attempt, promises: list[Promise]) -> None:
+    async def _attempt(self, run: Run) -> list[Effect] | None:
+        """One ballot. None means that it must be tried again with a higher one."""
+        key = run.operations[0].key
+        attempt = Attempt(key, run.deadline, self._acceptor.next_ballot(), self._records.watermark)
+        try:
+            if (record := await self._prepare(attempt)) is None:
+                return None
+            proposal = self._propose(run, attempt, record)
+            if not await self._accept(attempt, record, proposal):
+                return None
+            await self._commit(attempt, proposal, run.operations[0].quorum)
+            return proposal.effects
+        finally:
+            attempt.conclude(False)  # Lets its wave go on, unless it has ended already.
+
+    async def _prepare(self, attempt: Attempt) -> Record | None:
+        """Get a majority's promises, and return the merge of their records."""
+        promises = await self._preparing.run(attempt)
         if rival := max(promise.rival for promise in promises):
             self._acceptor.hear_of(rival)
-            attempt.conclude(False)
-            return
-        copies = [promise.record for promise in promises if promise.record]
-        record = decode(reduce(merge_encoded, copies) if copies else None)
-        watermark = max(promise.watermark for promise in promises)
-        if watermark > attempt.watermark:
+            return None
+        if (watermark := max(promise.watermark for promise in promises)) > attempt.watermark:
             self._records.raise_watermark(watermark)
-            attempt.conclude(False)
-            return
-        try:
-            state, origins = self._proposal(run, attempt, record)
-        except Problem as problem:
-            attempt.conclude(problem.with_traceback(None))
-            return
-        slot = attempt.ballot, state.clock.last, origins
-        gaps = self._gaps(record, state, attempt.watermark)
-        attempt.record = encode(Record(slot=Slot(*slot, state[:3], False, gaps)))
-        attempt.size = len(attempt.record)
-        attempt.on_accepted = partial(self._on_accepted, run, Record(*state[:3], Slot(*slot, None, True)))
-        self._propose(run, attempt)
+            return None
+        copies = [promise.record for promise in promises if promise.record]
+        return decode(reduce(merge_encoded, copies) if copies else None)
 
-    def _proposal(self, run: _Run, attempt: Attempt, record: Record) -> tuple[Record, tuple[int, ...]]:
-        """The state to propose, and the ballots whose changes it includes. Sets the run's effects."""
+    def _propose(self, run: Run, attempt: Attempt, record: Record) -> Proposal:
+        """Apply the run's changes on top of the highest proposal that the majority knows."""
         state, origins = proposed_state(record), record.slot.origins if record.slot else ()
-        if earlier := self._earlier_effects(run, origins):
-            run.effects = earlier
-            return state, origins
+        if effects := self._earlier_effects(run, origins):
+            return Proposal(state, origins, effects)
         clock, changes = self._mesh.clock, [operation.change for operation in run.operations]
-        if not clock.known and (
-            any(c.needs_the_time for c in changes) or any(v.expires_ms for v in state.versions)
-        ):
-            raise time_unknown()
-        result, run.effects = atomic.applied(
+        result, effects = applying.applied(
             state, changes, now_ms=clock.now_ms(), watermark=attempt.watermark, fence=attempt.ballot
         )
+        versions = [*state.versions, *(version for effect in effects for version in effect.versions)]
+        if any(version.expires_ms for version in versions) and not clock.known:
+            raise time_unknown()
         if result is state:
-            return state, origins
-        run.proposed[attempt.ballot] = run.effects
-        return result, (*origins, attempt.ballot)[-ORIGINS_KEPT:]
+            return Proposal(state, origins, effects)
+        run.effects_by_ballot[attempt.ballot] = effects
+        return Proposal(result, (*origins, attempt.ballot)[-ORIGINS_KEPT:], effects)
+
+    async def _accept(self, attempt: Attempt, record: Record, proposal: Proposal) -> bool:
+        """Whether a majority has synced the proposal, which is then chosen."""
+        state, gaps = proposal.state, self._gaps(record, proposal.state, attempt.watermark)
+        content = state.clock, state.cancelled, state.versions
+        slot = Slot(attempt.ballot, state.clock.last, proposal.origins, content, gaps=gaps)
+        attempt.carry(encode(Record(slot=slot)))
+        rival = max(await self._accepting.run(attempt))
+        self._acceptor.hear_of(rival)
+        return not rival
+
+    async def _commit(self, attempt: Attempt, proposal: Proposal, quorum: Quorum) -> None:
+        """Put the chosen state where reads see it."""
+        slot = Slot(attempt.ballot, proposal.state.clock.last, proposal.origins, is_chosen=True)
+        attempt.carry(encode(proposal.state._replace(slot=slot)))
+        attempt.quorum = quorum
+        self._committing.submit(attempt)
+        await attempt.result()
+
+    def _earlier_effects(self, run: Run, origins: tuple[int, ...]) -> list[Effect] | None:
+        """An earlier attempt may have been adopted by a rival. It must then not be applied again."""
+        proposed = run.effects_by_ballot
+        for origin in origins:
+            if origin in proposed:
+                return proposed[origin]
+        if proposed and len(origins) == ORIGINS_KEPT and origins[0] > min(proposed):
+            raise QuorumFailed("too many other changes of the key came between")
+        return None
 
     def _gaps(self, record: Record, state: Record, watermark: int) -> tuple[Gap, ...]:
         """The dots that lie between the record and the proposed state, and that no proposer has seen."""
         if self._mesh.membership.topology.level < 3:
             return ()
-        base = proposed_state(record).clock.last
-        has_skipped = base[0] <= watermark < state.clock.highest
-        return open_gaps(record) + ((Gap(base, watermark),) if has_skipped else ())
+        base = proposed_state(record).clock
+        has_skipped = base.highest <= watermark < state.clock.highest
+        return open_gaps(record) + ((Gap(base.last, watermark),) if has_skipped else ())
 
-    def _earlier_effects(self, run: _Run, origins: tuple[int, ...]) -> list[Effect] | None:
-        """An earlier attempt may have been adopted by a rival. It must then not be applied again."""
-        for origin in origins:
-            if origin in run.proposed:
-                return run.proposed[origin]
-        if run.proposed and len(origins) == ORIGINS_KEPT and origins[0] > min(run.proposed):
-            raise QuorumFailed("too many other changes of the key came between")
-        return None
-
-    def _propose(self, run: _Run, attempt: Attempt) -> None:
-        self._accepting.submit(attempt)
-
-    def _on_accepted(self, run: _Run, committed: Record, attempt: Attempt) -> None:
-        attempt.record, attempt.quorum = encode(committed), run.operations[0].quorum
-        self._committing.submit(attempt)
-
-    def _on_ended(self, run: _Run, outcome: bool | Problem) -> None:
-        loop = self._mesh.loop
-        if outcome is False:
-            pause_s = self._rng.random() * min(BACK_OFF_S_MAX, BACK_OFF_S * (2**run.setbacks - 1))
-            run.setbacks = min(run.setbacks + 1, 8)
-            if loop.time() + pause_s < run.deadline:
-                self._stats.retries += 1
-                loop.call_later(pause_s, self._attempt, run)
-                return
-            self._stats.quorum_failures += 1
-        for index, operation in enumerate(run.operations):
-            ended = run.effects[index] if outcome is True else _failure(run, index, outcome)
-            loop.call_soon(operation.conclude, ended)  # So that no caller's failure can block the key.
-        loop.call_soon(self._next_run, run.key)
+    def _answer(self, operation: Atomic, outcome: Effect | Problem) -> None:
+        self._mesh.loop.call_soon(operation.conclude, outcome)  # So that no caller's failure blocks the key.
 
 
-def _may_remove(change: Change) -> bool:
-    return change.kind == "delete" or PAST in (change.ttl_ms, change.creation_ttl_ms)
+def _can_follow(last: Atomic, following: Atomic) -> bool:
+    """A proposal has one fence, so nothing in it may create the key a second time."""
+    return not last.change.may_remove and last.quorum == following.quorum
 
 
-def not_applied(cause: str, **facts: object) -> QuorumFailed:
-    return QuorumFailed(f"{cause}; nothing was changed, so try again", **facts, maybe_applied=False)
-
-
-def maybe_applied(cause: str, **facts: object) -> QuorumFailed:
-    return QuorumFailed(f"{cause}; the operation may still take effect", **facts, maybe_applied=True)
-
-
-def _failure(run: _Run, index: int, outcome: bool | Problem) -> Problem:
-    problem = outcome if isinstance(outcome, Problem) else QuorumFailed("other nodes kept changing the key")
-    cause = problem.detail.partition("; try ")[0]
-    writes = run.operations[index].change.kind != "get"
-    if writes and any(effects[index].refusal is None for effects in run.proposed.values()):
-        return maybe_applied(cause, **problem.facts)
-    return not_applied(cause, **problem.facts) if isinstance(problem, QuorumFailed) else problem
+def _failures(run: Run, problem: Problem) -> list[Problem]:
+    """For each operation of a run that has failed, a problem that says whether it may still take effect."""
+    untouched = not_applied(problem.cause, **problem.facts) if isinstance(problem, QuorumFailed) else problem
+    in_doubt, proposed = maybe_applied(problem.cause, **problem.facts), run.effects_by_ballot.values()
+    return [
+        in_doubt if any(effects[index].has_written for effects in proposed) else untouched
+        for index in range(len(run.operations))
+    ]

@@ -13,7 +13,7 @@ from cluster.placement.ring import NodeId
 from kvstore.atomic.acceptor import READ_SYNCED, SyncedCopies
 from kvstore.atomic.proposer import Atomic
 from kvstore.atomic.routing import AtomicRouter
-from kvstore.model.atomic import Change, Effect
+from kvstore.model.changes import Effect, Look
 from kvstore.model.encoding import decode, is_lasting_overwrite, merge_encoded
 from kvstore.model.problems import Problem, time_unknown
 from kvstore.model.stats import Stats
@@ -57,7 +57,7 @@ class SyncedReader(Reader):
         self.mesh.peers.call(node, READ_SYNCED, positions, on_copies, epoch, deadline)
 
     def _fits(self, read: Read, size: int) -> bool:
-        """If not, it is refused."""
+        """Take `size` from the read's allowance. If that is overdrawn, `submit` refuses the read."""
         if read.allowance:
             read.allowance.bytes_left -= size
             if read.allowance.bytes_left < 0:
@@ -68,7 +68,7 @@ class SyncedReader(Reader):
     def _settle(self, read: Read, size: int) -> None:
         if not self._fits(read, size):
             return
-        operation = Atomic(read.key, LINEARIZABLE, read.deadline, Change("get"))
+        operation = Atomic(read.key, LINEARIZABLE, read.deadline, Look())
         operation.on_done = partial(_pass_on, read)
         self._router.start(operation)
 
@@ -84,6 +84,8 @@ class WriteBack(Operation[int]):
 
 
 class WritingBack(Step[WriteBack, int]):
+    """Has a majority sync the merge of records that differed."""
+
     cadence = LaterRoundCadence
 
     def ask(
@@ -107,6 +109,8 @@ class WritingBack(Step[WriteBack, int]):
 
 
 class LinearizableReader(SyncedReader):
+    """Serves default reads."""
+
     def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
         super().__init__(mesh, stats, router)
         self._writing_back = WritingBack(mesh, stats)

@@ -13,9 +13,9 @@ from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId, key_at
 from cluster.rpc.methods import NOTHING, Message, Method
-from kvstore.atomic.proposer import Atomic, Proposer, maybe_applied
-from kvstore.model.atomic import Change, Effect
-from kvstore.model.problems import Problem, QuorumFailed
+from kvstore.atomic.proposer import Atomic, Proposer
+from kvstore.model.changes import Change, Effect
+from kvstore.model.problems import Problem, QuorumFailed, maybe_applied
 from kvstore.replication.calls import Position
 from kvstore.replication.quorum import LINEARIZABLE
 
@@ -23,34 +23,50 @@ PROBE_AFTER_S = 0.3
 CLOCK_MARGIN_S = 0.5  # Nodes may differ by this much in the time that they agree on.
 GRACE_S = 0.25  # Lets the owner's own account of a failure arrive.
 
-_NEVER_RAN = (Reason.BUSY, Reason.WRONG_NODE, Reason.OTHER_CLUSTER, Reason.REMOVED)
+_NEVER_RAN = (Reason.BUSY, Reason.WRONG_NODE, Reason.OTHER_CLUSTER, Reason.REMOVED, Reason.BAD_CALL)
 
 
 class Forward(Message):
+    """Asks an owner to run a change."""
+
     position: Position
-    change: Change
+    kind: str  # The name of the change's class.
+    fields: bytes  # The change in msgpack.
     quorum_size: int
-    stale_at_ms: int = 0  # In the cluster's time. An owner that was frozen until then leaves it undone.
+    stale_at_ms: int  # In the cluster's time, or 0. An owner that was frozen until then leaves it undone.
+
+
+class Failure(Message):
+    """A `QuorumFailed` on its way back."""
+
+    cause: str
+    remedy: str
+    facts: dict[str, object]
 
 
 class Ran(Message):
-    """With neither part, the owner has not taken the operation."""
+    """What came of a `Forward`. With neither part, the owner has not taken the change."""
 
     effect: Effect | None = None
-    failure: tuple[str, bytes] | None = None  # The detail and the facts, in JSON, of a failed quorum.
+    failure: Failure | None = None
 
 
-RUN_ATOMIC = Method("run_atomic", Forward, Ran, timeout_s=GRACE_S)
+APPLY_CHANGE = Method("apply_change", Forward, Ran, timeout_s=GRACE_S)
+# What a node of level 2 sends during an upgrade. It is told to run its operation itself.
+RUN_ATOMIC = Method("run_atomic", Message, Ran, timeout_s=GRACE_S)
 STILL_THERE = Method("still_there", Message, NoneType, timeout_s=0.4)
 
 
 class AtomicRouter:
+    """Starts atomic operations, here or at another owner, and runs those that other nodes send."""
+
     def __init__(self, mesh: Mesh, proposer: Proposer, timeout_s: float) -> None:
         self._mesh, self._me = mesh, mesh.membership.me.id
         self._proposer = proposer
         self._timeout_s = timeout_s
         self._sent: dict[NodeId, dict[Atomic, None]] = {}  # A node is here while it is being watched.
-        mesh.peers.serve_later(RUN_ATOMIC, self._on_forwarded)
+        mesh.peers.serve_later(APPLY_CHANGE, self._on_forwarded)
+        mesh.peers.serve(RUN_ATOMIC, lambda _: Ran())
         mesh.peers.serve(STILL_THERE, lambda _: None)
 
     def start(self, operation: Atomic) -> None:
@@ -64,9 +80,10 @@ class AtomicRouter:
         self._sent[owner][operation] = None
         clock = self._mesh.clock
         stale_at_ms = clock.now_ms() + int(1000 * (self._timeout_s + CLOCK_MARGIN_S)) if clock.known else 0
-        forward = Forward(operation.position, operation.change, operation.quorum.size, stale_at_ms)
+        kind, fields = type(operation.change).__name__, msgspec.msgpack.encode(operation.change)
+        forward = Forward(operation.position, kind, fields, operation.quorum.size, stale_at_ms)
         on_reply = partial(self._on_reply, operation)
-        self._mesh.peers.call(owner, RUN_ATOMIC, forward, on_reply, deadline=operation.deadline + GRACE_S)
+        self._mesh.peers.call(owner, APPLY_CHANGE, forward, on_reply, deadline=operation.deadline + GRACE_S)
 
     def _owner_for(self, operation: Atomic) -> NodeId:
         mesh, topology = self._mesh, self._mesh.membership.topology
@@ -83,12 +100,12 @@ class AtomicRouter:
         elif isinstance(reply, Ran) and reply.effect:
             operation.conclude(reply.effect)
         elif isinstance(reply, Ran) and reply.failure:
-            operation.conclude(QuorumFailed(reply.failure[0], **msgspec.json.decode(reply.failure[1])))
+            operation.conclude(QuorumFailed(reply.failure.cause, reply.failure.remedy, **reply.failure.facts))
         else:
             self._proposer.start(operation)
 
     def _give_up(self, operation: Atomic, owner: NodeId, failure: CallFailed) -> None:
-        if operation.change.kind == "get":
+        if operation.change.is_read_only:
             self._proposer.start(operation)
         else:
             name = self._mesh.membership.topology.name_of(owner)
@@ -111,11 +128,12 @@ class AtomicRouter:
     def _on_forwarded(self, forward: Forward) -> "asyncio.Future[Ran]":
         loop = self._mesh.loop
         ran: asyncio.Future[Ran] = loop.create_future()
-        if self._is_stale(forward):
+        if self._is_stale(forward) or forward.kind not in Change.kinds:
             ran.set_result(Ran())
             return ran
+        change = msgspec.msgpack.decode(forward.fields, type=Change.kinds[forward.kind])
         quorum = LINEARIZABLE._replace(size=forward.quorum_size)
-        operation = Atomic(key_at(forward.position), quorum, loop.time() + self._timeout_s, forward.change)
+        operation = Atomic(key_at(forward.position), quorum, loop.time() + self._timeout_s, change)
         operation.on_done = lambda outcome: ran.set_result(_account_of(outcome))
         self._proposer.start(operation)
         return ran
@@ -126,5 +144,5 @@ class AtomicRouter:
 
 def _account_of(outcome: Effect | Problem) -> Ran:
     if isinstance(outcome, QuorumFailed):
-        return Ran(failure=(outcome.detail, msgspec.json.encode(outcome.facts)))
+        return Ran(failure=Failure(outcome.cause, outcome.remedy, outcome.facts))
     return Ran(outcome if isinstance(outcome, Effect) else None)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from kvstore.cli.parsing import Exit, duration, fail, flag, flags_first, size
-from kvstore.model.limits import VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
+from kvstore.model.limits import COPIES_MAX, VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.process.logs import LogFormat, LogLevel, configure
 from kvstore.system.addresses import host_of, split_address
 
@@ -93,7 +93,9 @@ def node(
     ] = None,
     replicas: Annotated[
         int | None,
-        flag("replicas", "Copies of each key, fixed at founding. Default: 3.", _CLUSTER, min=1, max=9),
+        flag(
+            "replicas", "Copies of each key, fixed at founding. Default: 3.", _CLUSTER, min=1, max=COPIES_MAX
+        ),
     ] = None,
     hold_level: Annotated[
         bool, flag("hold-level", "Keep the cluster readable by the release before this one.", _CLUSTER)

@@ -2,8 +2,7 @@
 
 import re
 
-from kvstore.model.atomic import number_in
-from kvstore.model.problems import BadRequest
+from kvstore.model.problems import BadRequest, TooLarge
 
 KEY_BYTES_MAX = 1024
 VALUE_BYTES_MAX = 32 << 20  # The most that a node can be set to take.
@@ -16,9 +15,12 @@ IMPORTED_SIBLINGS_MAX = SIBLINGS_MAX * PARTITIONS_ALLOWED_FOR
 BATCH_OPERATIONS_MAX = 1000
 BATCH_BYTES_MAX = 16 << 20
 PAGE_KEYS_MAX = 10_000
+COPIES_MAX = 9
+NUMBER_MIN, NUMBER_MAX = -(1 << 63), (1 << 63) - 1
 RATE_MIN, RATE_MAX = 1, 1 << 50
 WEIGHT_MIN, WEIGHT_MAX = 0.01, 100
 
+_NUMBER = re.compile(rb"-?[0-9]{1,19}")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
@@ -38,14 +40,21 @@ def whole_number(name: str, text: str | int, most: int) -> int:
     return int(text)
 
 
-def checked_label(name: str, text: str) -> str:
-    """A value that is stored now and sent as a header later."""
+def check_value(value: bytes, content_type: str, content_encoding: str, bytes_max: int) -> None:
+    if len(value) > bytes_max:
+        raise TooLarge(f"the value is over the limit of {bytes_max} bytes", "send it in smaller parts")
+    if content_type:
+        _check_label("the content type", content_type)
+    if content_encoding:
+        _check_label("the content encoding", content_encoding)
+
+
+def _check_label(name: str, text: str) -> None:
+    """A label is stored now and sent as a header later."""
     if len(text) > LABEL_LENGTH_MAX or not (text.isascii() and text.isprintable()):
         raise BadRequest(f"{name} must be at most {LABEL_LENGTH_MAX} printable ASCII characters")
-    return text
 
 
-def signed_number(name: str, text: str | int) -> int:
-    if (number := number_in(str(text).encode(errors="replace"))) is None:
-        raise BadRequest(f"{name} must be a whole number that fits 64 bits, not {str(text)[:40]!r}")
-    return number
+def number_in(text: bytes) -> int | None:
+    """A signed 64-bit integer in decimal, or None for anything else."""
+    return int(text) if _NUMBER.fullmatch(text) and NUMBER_MIN <= int(text) <= NUMBER_MAX else None

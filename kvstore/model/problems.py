@@ -1,116 +1,115 @@
-"""Every way in which a client's request can fail, each with its HTTP status and stable code."""
+"""Every way in which a client's request can fail, each with a stable code."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class Problem(Exception):
-    """`detail` names the cause and the remedy. `facts` become further fields of the answer."""
+    """A refusal or a failure: its cause, what to do about it, and facts that a program can act on."""
 
-    status: ClassVar[int]
     code: ClassVar[str]
 
-    def __init__(self, detail: str, **facts: object) -> None:
-        super().__init__(detail)
-        self.detail = detail
-        self.facts = facts
+    def __init__(self, cause: str, remedy: str = "", /, **facts: object) -> None:
+        self.cause, self.remedy, self.facts = cause, remedy, facts
+        self.detail = f"{cause}; {remedy}" if remedy else cause
+        super().__init__(self.detail)
+
+    def copy(self) -> Self:
+        """Operations may share a problem, and raising it would tie each one's frames to all the others."""
+        return type(self)(self.cause, self.remedy, **self.facts)
 
 
 class BadRequest(Problem):
-    status, code = 400, "bad_request"
+    code = "bad_request"
 
 
 class BadContext(Problem):
-    status, code = 400, "bad_context"
+    code = "bad_context"
 
 
 class Unauthorized(Problem):
-    status, code = 401, "unauthorized"
+    code = "unauthorized"
 
 
 class Forbidden(Problem):
-    status, code = 403, "forbidden"
+    code = "forbidden"
 
 
 class KeyNotFound(Problem):
-    status, code = 404, "key_not_found"
-
-
-class NoRoute(Problem):
-    status, code = 404, "no_route"
-
-
-class MethodNotAllowed(Problem):
-    status, code = 405, "method_not_allowed"
-
-
-class SlowRequest(Problem):
-    status, code = 408, "slow_request"
+    code = "key_not_found"
 
 
 class Siblings(Problem):
-    status, code = 409, "siblings"
+    code = "siblings"
 
 
 class TooManySiblings(Problem):
-    status, code = 409, "too_many_siblings"
+    code = "too_many_siblings"
 
 
 class Refused(Problem):
-    status, code = 409, "change_refused"
+    code = "change_refused"
 
 
 class NotANumber(Problem):
-    status, code = 409, "not_a_number"
+    code = "not_a_number"
 
 
 class CursorExpired(Problem):
-    status, code = 410, "cursor_expired"
+    code = "cursor_expired"
 
 
 class PreconditionFailed(Problem):
-    status, code = 412, "precondition_failed"
+    code = "precondition_failed"
 
 
 class OutOfRange(Problem):
-    status, code = 412, "out_of_range"
+    code = "out_of_range"
 
 
 class TooLarge(Problem):
-    status, code = 413, "too_large"
-
-
-class ContextRequired(Problem):
-    status, code = 428, "context_required"
+    code = "too_large"
 
 
 class NotImplementedYet(Problem):
-    status, code = 501, "not_implemented"
+    code = "not_implemented"
 
 
 class NotReady(Problem):
-    status, code = 503, "not_ready"
+    code = "not_ready"
 
 
 class Overloaded(Problem):
-    status, code = 503, "overloaded"
+    code = "overloaded"
 
 
 class LateAttempt(Problem):
-    status, code = 503, "late_attempt"
+    code = "late_attempt"
 
 
 class DiskFull(Problem):
-    status, code = 503, "disk_full"
+    code = "disk_full"
 
 
 class QuorumFailed(Problem):
-    status, code = 503, "quorum_failed"
+    code = "quorum_failed"
+
+
+def overloaded() -> Overloaded:
+    return Overloaded("the node is serving as much as it can", "try again shortly")
+
+
+def not_applied(cause: str, /, **facts: object) -> QuorumFailed:
+    return QuorumFailed(cause, "nothing was changed, so try again", **facts | {"maybe_applied": False})
+
+
+def maybe_applied(cause: str, /, **facts: object) -> QuorumFailed:
+    return QuorumFailed(cause, "the operation may still take effect", **facts | {"maybe_applied": True})
 
 
 def time_unknown() -> NotReady:
     return NotReady(
-        "this node cannot set or judge a deadline until half of the members' clocks agree with each other; "
-        "try another node, start the members that are down, or correct the clocks"
+        "this node cannot set or judge a deadline until half of the members' clocks agree with each other",
+        "try another node, start the members that are down, or correct the clocks",
     )
 
 

@@ -1,9 +1,9 @@
 """Plain counters that the data path updates. They become Prometheus metrics only when scraped."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
 
@@ -47,8 +47,6 @@ class LogLimit:
 
 @dataclass(slots=True)
 class Stats:
-    requests: Counter[tuple[str, str, int]] = field(default_factory=Counter)  # By route, method and status.
-    request_seconds: defaultdict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))
     on_sync: Callable[[float], None] = lambda seconds: None
     slow_requests: int = 0
     operations: int = 0

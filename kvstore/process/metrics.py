@@ -8,17 +8,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvstore.fronts.counts import RequestCounts
 from kvstore.fronts.http.answers import Answer
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.model.stats import BUCKETS_S, Durations
 from kvstore.process.node import Node
-from kvstore.service.load import Load
 from kvstore.storage.rocks import RocksDisk
 
 
 class Metrics(Collector):
-    def __init__(self, node: Node, disk: RocksDisk, load: Load) -> None:
-        self._load = load
+    """Reads the counters when it is scraped, and so costs a request nothing."""
+
+    def __init__(self, node: Node, disk: RocksDisk, counts: RequestCounts) -> None:
+        self._load, self._counts = node.service.load, counts
         self._node = node
         self._disk = disk
         self._registry = CollectorRegistry()
@@ -29,7 +31,7 @@ class Metrics(Collector):
         return Answer(200, {"Content-Type": CONTENT_TYPE_LATEST}, generate_latest(self._registry))
 
     def collect(self) -> Iterator[Metric]:
-        node, stats = self._node, self._node.stats
+        node = self._node
         for name, help_text, count in self._counters():
             yield CounterMetricFamily(f"kvstore_{name}", help_text, count)
         for name, help_text, level in self._gauges():
@@ -38,7 +40,7 @@ class Metrics(Collector):
         requests = CounterMetricFamily(
             "kvstore_requests", "HTTP requests and Memcached commands.", labels=["route", "method", "status"]
         )
-        for (route, method, status), count in stats.requests.items():
+        for (route, method, status), count in self._counts.requests.items():
             requests.add_metric([route, method, str(status)], count)
         yield requests
         sent = CounterMetricFamily(
@@ -60,7 +62,7 @@ class Metrics(Collector):
         yield members
 
         by_route: dict[tuple[str, ...], Durations] = {
-            (route,): durations for route, durations in stats.request_seconds.items()
+            (route,): durations for route, durations in self._counts.seconds.items()
         }
         yield _histogram("request", "Time to answer a request.", by_route, ["route"])
         nodes = node.membership.topology.nodes
@@ -129,7 +131,7 @@ class Metrics(Collector):
             ("move_running", "1 during a move.", bool(topology.move)),
             ("keys", "Keys that the node holds a value of.", node.records.live_keys),
             ("indexed_ratio", "The share of them that the key index covers.", node.records.index.share_built),
-            ("watchers", "Open watches and long polls.", node.service.watches.feed.channels.watchers),
+            ("watchers", "Open watches and long polls.", node.watches.feed.channels.watchers),
             ("hints", "Hints that wait on the node.", sum(node.hints.counts.values())),
             ("hint_bytes", "Their size.", node.hints.size_bytes),
             *self._disk_gauges(),

@@ -35,7 +35,6 @@ from kvstore.admin.traffic import WINDOW_S, Traffic
 from kvstore.admin.vitals import Vitals, concerns_of
 from kvstore.atomic.acceptor import Acceptor
 from kvstore.atomic.proposer import Proposer
-from kvstore.atomic.reads import LinearizableReader
 from kvstore.atomic.routing import AtomicRouter
 from kvstore.healing.anti_entropy import AntiEntropy
 from kvstore.healing.expiry import Expirer
@@ -54,7 +53,9 @@ from kvstore.process.identity import identity
 from kvstore.replication.reads import Reader
 from kvstore.replication.replica import Replica
 from kvstore.replication.writes import Storer, Writer
-from kvstore.service.admission import Admission
+from kvstore.service.cluster import ClusterService
+from kvstore.service.fences import Fences
+from kvstore.service.keys import Keys
 from kvstore.service.service import Service
 from kvstore.storage import changelog
 from kvstore.storage.damage import Damage
@@ -75,6 +76,8 @@ INDEX_REST_S = 0.005  # About as long as a step takes.
 
 
 class Node:
+    """One member of the cluster. Its disk, network, clock and randomness are handed in."""
+
     def __init__(self, settings: Settings, disk: Disk, origin: Origin, env: Environment) -> None:
         self.settings = settings
         self._loop = asyncio.get_running_loop()
@@ -130,23 +133,12 @@ class Node:
         lister = SortedLister(mesh, reader, records, damage, timeout_s)
         LogServer(mesh, records)
         acceptor = Acceptor(mesh, replica, records, damage, store)
-        self.proposer = Proposer(mesh, acceptor, records, stats, env.rng)
+        self.proposer = Proposer(mesh, acceptor, records, stats, env.rng, tasks)
         atomics = AtomicRouter(mesh, self.proposer, timeout_s)
         feed = Feed(mesh, SettledReader(mesh, stats, atomics), tasks, timeout_s)
-        self.service = Service(
-            mesh,
-            reader,
-            writer,
-            Pages(lister, RingLister(mesh, records, damage, timeout_s)),
-            Watches(mesh, feed, lister, settings),
-            atomics,
-            LinearizableReader(mesh, stats, atomics),
-            records,
-            settings,
-            Admission(lambda: disk.is_behind() or peers.links_are_behind()),
-            self._traffic,
-            stats,
-        )
+        self.watches = Watches(mesh, feed, lister, settings)
+        self.keys = Keys(mesh, reader, writer, atomics, records, settings, self._traffic, stats)
+        pages = Pages(lister, RingLister(mesh, records, damage, timeout_s))
 
         self._handoff = Handoff(mesh, hints, records, stats)
         self._anti_entropy = AntiEntropy(mesh, reconciler, damage, stats, env, settings.repair_interval_s)
@@ -168,6 +160,17 @@ class Node:
         self.examine: Callable[[Report, Vitals], None] = lambda report, vitals: None
         self._started = self._loop.time()
         self.admin = Admin(mesh, agreement, self.observer, env, self._rate)
+        self.service = Service(
+            mesh,
+            self.keys,
+            pages,
+            self.watches,
+            Fences(mesh, agreement),
+            ClusterService(mesh, self.keys, records, self.observer, self.admin, env.offload),
+            lambda: disk.is_behind() or peers.links_are_behind(),
+            settings,
+            stats,
+        )
 
     def start(self) -> None:
         tasks = self.tasks
@@ -251,7 +254,7 @@ class Node:
             disk_problem=self.store.problem,
             disk_is_full=self.store.is_full(),
             hints_share=self.hints.size_bytes / self.settings.hint_bytes_max,
-            watchers_share=self.service.watches.feed.channels.watchers / WATCHERS_MAX,
+            watchers_share=self.watches.feed.channels.watchers / WATCHERS_MAX,
             change_log_share=self.records.changes.size_bytes / changelog.BYTES_MAX,
             holds_level=self.settings.hold_level and self.membership.topology.level < LEVEL,
             move_error=progress.last_error if progress and is_moving else None,

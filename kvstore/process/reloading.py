@@ -16,7 +16,9 @@ from kvstore.system.files import FileError
 log = logging.getLogger(__name__)
 
 
-class Guard:
+class Reloader:
+    """Gives the secrets, tokens and certificates to the parts that use them."""
+
     def __init__(
         self,
         sources: Sources,
@@ -40,7 +42,7 @@ class Guard:
         else:
             self._reload_error = None
             # Each watcher resumes with its token, if that still holds.
-            self._node.service.watches.feed.channels.cut_all()
+            self._node.watches.feed.channels.cut_all()
             self._node.tasks.spawn(self._report_reload(self._now))
 
     async def _report_reload(self, loaded: Credentials) -> None:

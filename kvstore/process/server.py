@@ -18,7 +18,8 @@ from kvstore.admin import lookout
 from kvstore.admin.report import Report
 from kvstore.admin.vitals import Vitals
 from kvstore.fronts.access import Access
-from kvstore.fronts.http.aiohttp_server import GeneralServer
+from kvstore.fronts.counts import RequestCounts
+from kvstore.fronts.http.aiohttp_server import AiohttpServer
 from kvstore.fronts.http.connection import HttpConnection
 from kvstore.fronts.http.router import Router
 from kvstore.fronts.listener import Front, Listener
@@ -30,7 +31,8 @@ from kvstore.process.credentials import Credentials, Sources
 from kvstore.process.memory import give_back_memory, tune_collector
 from kvstore.process.metrics import Metrics
 from kvstore.process.node import Node
-from kvstore.process.reloading import Guard
+from kvstore.process.reloading import Reloader
+from kvstore.service.delayed_delete import DelayedDelete
 from kvstore.service.load import Load
 from kvstore.storage.directory import DirectoryError, claimed
 from kvstore.storage.disk import DiskDamaged, DiskError
@@ -55,6 +57,8 @@ class StartupError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """The settings of the process around a node, which the simulator does without."""
+
     data_dir: Path
     listen: str | None = None  # None: where it listened last, or else the default.
     advertise: str | None = None
@@ -113,20 +117,20 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
             own_host=host_of(advertise),
             allows_anonymous=server.allow_anonymous,
         )
-        load = Load()
-        router = Router(node, access, load, Metrics(node, disk, load), env.offload)
-        listener, general = Listener(load, first.server_tls), GeneralServer(router, network)
-        guard = Guard(server.sources, first, node, access, network, listener)
-        node.examine = partial(_examine, server, guard, disk, listener)
-        node.latency.slow_request_s = server.slow_request_s or float("inf")
+        load, counts = node.service.load, RequestCounts(server.slow_request_s, node.latency.log_slow_request)
+        router = Router(node.service, access, counts, Metrics(node, disk, counts).get)
+        listener, aiohttp_server = Listener(load, first.server_tls), AiohttpServer(router, network)
+        reloader = Reloader(server.sources, first, node, access, network, listener)
+        node.examine = partial(_examine, server, reloader, disk, listener)
         stack.push_async_callback(listener.close)
-        stack.push_async_callback(general.close)
+        stack.push_async_callback(aiohttp_server.close)
         stack.callback(network.hang_up)
         if signals.take(signals.STOP):  # Nobody has been served, so there is nothing to drain.
             return
-        _listen(listener, listen, partial(HttpConnection, router, general))
+        _listen(listener, listen, partial(HttpConnection, router, aiohttp_server))
         if server.memcached_listen:
-            backend = Backend(node, access, load, server.memcached_prefix)
+            flush = DelayedDelete(node.service, node.store, node.clock, node.tasks, server.memcached_prefix)
+            backend = Backend(node.service, access, counts, node.tasks, flush, server.memcached_prefix)
             _listen(listener, server.memcached_listen, partial(MemcachedConnection, backend))
         node.store.save("listen", listen.encode())
         node.store.save("advertise", advertise.encode())
@@ -141,7 +145,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         me, scheme = node.membership.me, "https" if first.server_tls else "http"
         log.info("node %s of zone %s serves at %s://%s", me.name, me.zone, scheme, advertise)
         stack.enter_context(signals.calling(signals.STOP, partial(soon, stop.set)))
-        stack.enter_context(signals.calling(signals.RELOAD, partial(soon, guard.reload)))
+        stack.enter_context(signals.calling(signals.RELOAD, partial(soon, reloader.reload)))
         await stop.wait()
         log.info("stopping")
         await _drain(node, load, listener, server.drain_s)
@@ -196,9 +200,14 @@ def _seeds(settings: Settings, disk: RocksDisk) -> tuple[str, ...]:
 
 
 def _examine(
-    server: ServerSettings, guard: Guard, disk: RocksDisk, listener: Listener, report: Report, vitals: Vitals
+    server: ServerSettings,
+    reloader: Reloader,
+    disk: RocksDisk,
+    listener: Listener,
+    report: Report,
+    vitals: Vitals,
 ) -> None:
-    guard.examine(report, vitals)
+    reloader.examine(report, vitals)
     if server.memcached_listen:
         report.settings["--memcached-prefix"] = server.memcached_prefix
     if space := disk.space:
@@ -224,7 +233,7 @@ async def _compact_when_shrunk(node: Node) -> None:
 
 async def _drain(node: Node, load: Load, listener: Listener, notice_s: float) -> None:
     load.is_stopping = True
-    node.service.watches.close()
+    node.watches.close()
     await asyncio.gather(asyncio.sleep(notice_s), node.gossip.announce_stop())
     listener.stop_accepting()
     for _ in range(int(FINISH_S / 0.02)):

@@ -52,5 +52,5 @@ class Operation(Generic[Result]):
         """Raises its problem, if it has one."""
         outcome = await self.ended()
         if isinstance(outcome, Problem):
-            raise type(outcome)(outcome.detail, **outcome.facts)  # A copy, since operations may share one.
+            raise outcome.copy()
         return outcome

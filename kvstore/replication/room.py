@@ -22,8 +22,8 @@ class RoomCheck:
         names = sorted(self._membership.topology.name_of(node) for node in owners if node in full)
         if names and missing > sum(node not in full for node in stand_ins):
             raise DiskFull(
-                f"the disk is full on {', '.join(names)}, so nothing was changed; reads and deletes still "
-                "work, so delete keys, or add space or nodes",
+                f"the disk is full on {', '.join(names)}",
+                "nothing was changed; reads and deletes still work, so delete keys, or add space or nodes",
                 full=names,
                 maybe_applied=False,
             )

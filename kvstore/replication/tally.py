@@ -98,8 +98,8 @@ class Tally(Generic[Subject, Answer]):
         }
         causes = "; ".join(f"{name}: {cause}" for name, cause in failed.items()) or "the key has no more"
         return QuorumFailed(
-            f"{self.needs.least} owner(s) had to answer, and {', '.join(names) or 'none'} did ({causes}); "
-            f"{remedy}",
+            f"{self.needs.least} owner(s) had to answer, and {', '.join(names) or 'none'} did ({causes})",
+            remedy,
             needed=self.needs.least,
             answered=names,
             failed=failed,

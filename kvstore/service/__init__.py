@@ -1,1 +1,26 @@
-"""The one door to the store. A front hands it typed requests, and it checks limits, grants and load."""
+"""The one door to the store. A front hands `Service` typed requests, and gets typed results or problems.
+
+`service` admits a request, `keys` checks it against the limits and the grant, and the layers below run it.
+The types of those layers that a front meets are named here, so that it imports nothing from below.
+"""
+
+from kvstore.listing.pages import KeyPage, Listing
+from kvstore.replication.quorum import ALL, MAJORITY
+from kvstore.replication.reads import Allowance, Reading
+from kvstore.replication.writes import Written
+from kvstore.service.service import Service
+from kvstore.watch.channels import Event
+from kvstore.watch.stream import Update
+
+__all__ = [
+    "ALL",
+    "MAJORITY",
+    "Allowance",
+    "Event",
+    "KeyPage",
+    "Listing",
+    "Reading",
+    "Service",
+    "Update",
+    "Written",
+]

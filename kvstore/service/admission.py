@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from kvstore.model.problems import Overloaded
+from kvstore.model.problems import overloaded
 
 INTERVAL_S = 0.1
 TARGET_S = 0.2  # A delay that even the quickest request of an interval has is a standing queue.
@@ -27,10 +27,6 @@ TURN_S = 1.0  # After this a request stops counting, so that one with an unreach
 RECHECK_S = 0.02
 
 
-def overloaded() -> Overloaded:
-    return Overloaded("the node is serving as much as it can; try again shortly")
-
-
 class SmallRequests:
     """Limits how many run at once, but only while a queue stands. Reads and writes each have one."""
 
@@ -41,11 +37,9 @@ class SmallRequests:
         self._ended = 0
         self._quickest_s = float("inf")
 
-    def enter(self) -> bool:
-        if self.running >= self._limit:
-            return False
-        self.running += 1
-        return True
+    @property
+    def has_room(self) -> bool:
+        return self.running < self._limit
 
     def leave(self, took_s: float, now: float) -> None:
         self.running -= 1
@@ -130,9 +124,3 @@ class LargeRequests:
             turn.counts = True
             self._work += turn.work
             turn.granted.set_result(None)
-
-
-class Admission:
-    def __init__(self, is_behind: Callable[[], bool]) -> None:
-        self.reads, self.writes = SmallRequests(), SmallRequests()
-        self.large = LargeRequests(is_behind)

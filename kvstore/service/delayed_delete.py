@@ -1,15 +1,20 @@
-"""A `flush_all` with a delay. Items outlive their node here, so the order to flush them must do so too."""
+"""Deletes the keys of a prefix at a later time. Keys outlive their node, so the order must do so too."""
 
 import asyncio
 import logging
 
 from cluster.errors import CallFailed
+from cluster.membership.clock import AgreedClock
 from cluster.ports import synced
+from cluster.tasks import Tasks
 from kvstore.listing.pages import Listing
-from kvstore.model.atomic import Change, Condition
+from kvstore.model.changes import Condition, Remove
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import NotReady, Problem, time_unknown
-from kvstore.process.node import Node
+from kvstore.service.load import Share
+from kvstore.service.requests import Apply
+from kvstore.service.service import Service
+from kvstore.storage.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -18,20 +23,17 @@ PAGE_KEYS = 200
 RETRY_S = 1.0
 
 
-class DelayedFlush:
-    def __init__(self, node: Node, prefix: str) -> None:
-        self._service, self._store, self._clock, self._tasks = (
-            node.service,
-            node.store,
-            node.clock,
-            node.tasks,
-        )
+class DelayedDelete:
+    """The one delete of a prefix that can wait on a node, as Memcached's `flush_all` with a delay asks."""
+
+    def __init__(self, service: Service, store: Store, clock: AgreedClock, tasks: Tasks, prefix: str) -> None:
+        self._service, self._store, self._clock, self._tasks = service, store, clock, tasks
         self._prefix = prefix
         self._running: asyncio.Task[None] | None = None
         self._start()
 
     async def schedule(self, delay_ms: int) -> None:
-        """Replace the flush that waits, if any. A delay of 0 or less only calls it off."""
+        """Replace the delete that waits, if any. A delay of 0 or less only calls it off."""
         if delay_ms <= 0 and not self._store.load(STATE_NAME):
             return
         if delay_ms > 0 and not self._clock.known:
@@ -69,18 +71,23 @@ class DelayedFlush:
 
     async def _delete_page(self, cursor: str, due_ms: int) -> str | None:
         """It may run late, so it spares what was written after it was due."""
-        service = self._service
+        service, share = self._service, Share(self._service.load)
         items, following = await service.page(
             EVERYTHING, Listing(self._prefix, values=True), cursor, PAGE_KEYS
         )
-        conditions = {
-            key.decode(): Condition([its.versions[0].tag] if len(its.versions) == 1 else "*")
+        removals = [
+            Apply(
+                key.decode(),
+                Remove(condition=Condition([its.versions[0].tag] if len(its.versions) == 1 else "*")),
+            )
             for key, its in items
             if all(version.written_ms <= due_ms for version in its.versions)
-        }
-        async with service.admission.large.turn(len(conditions), 0):
-            for delete in [
-                service.change(EVERYTHING, key, Change("delete", it)) for key, it in conditions.items()
-            ]:
-                await delete.result()
+        ]
+        try:
+            outcomes = await service.batch(EVERYTHING, removals, share)
+        finally:
+            share.release(has_hung_up=False)
+        for outcome in outcomes:
+            if isinstance(outcome, Problem):
+                raise outcome.copy()
         return following

@@ -37,6 +37,8 @@ class Source(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Fences:
+    """Skips the cluster to a higher epoch before an import."""
+
     def __init__(self, mesh: Mesh, agreement: Agreement) -> None:
         self._mesh = mesh
         self._agreement = agreement

@@ -1,4 +1,4 @@
-"""Paces the requests of a route whose answers have lately been large.
+"""Paces the requests of one kind whose answers have lately been large.
 
 The size of an answer is known only once it is in memory, which is too late to refuse it. So the budget
 expects each to be like the recent ones, and lets as many be fetched at once as fit.
@@ -6,6 +6,9 @@ expects each to be like the recent ones, and lets as many be fetched at once as 
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 from kvstore.model.problems import Overloaded
 
@@ -14,7 +17,16 @@ FADE = 0.875  # Each answer leaves this much of the expectation that a larger on
 TRICKLE_S = 0.05  # One more gets in this often, so that stuck requests cannot shut out the rest.
 
 
+@dataclass(slots=True)
+class Fetched:
+    """The bytes that a request brought into memory."""
+
+    size: int = 0
+
+
 class FetchBudget:
+    """Counts the requests that are fetching, and holds further ones back for up to `patience_s`."""
+
     def __init__(self, patience_s: float) -> None:
         self._patience_s = patience_s
         self._inside = 0
@@ -22,12 +34,18 @@ class FetchBudget:
         self._waiting: deque[tuple[asyncio.Future[bool], float]] = deque()  # Each with its deadline.
         self._trickling = False
 
-    @property
-    def has_room(self) -> bool:
-        return self._inside * self._expected_bytes < FETCH_BYTES_MAX
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[Fetched]:
+        if not self.enter():
+            await self.wait()
+        fetched = Fetched()
+        try:
+            yield fetched
+        finally:
+            self.leave(fetched.size)
 
     def enter(self) -> bool:
-        """If not, `wait` for a turn."""
+        """Take a place if one is free. Otherwise the caller can `wait` for one."""
         if self._inside * self._expected_bytes >= FETCH_BYTES_MAX:
             return False
         self._inside += 1

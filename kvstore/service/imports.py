@@ -7,15 +7,16 @@ from typing import Annotated
 
 import msgspec
 
+from cluster.membership.clock import AgreedClock
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant, Role
-from kvstore.model.problems import BadRequest, Problem, TooLarge
+from kvstore.model.problems import BadRequest, Problem, TooLarge, time_unknown
 from kvstore.model.versions import Clock, Version
-from kvstore.replication.quorum import STRICT
-from kvstore.replication.reads import Allowance
+from kvstore.replication.reads import Allowance, Reading
 from kvstore.replication.writes import all_written
 from kvstore.service.fences import Fences, Source
-from kvstore.service.service import Service
+from kvstore.service.keys import Keys
+from kvstore.service.requests import STRICT, Get
 
 BYTES_AT_ONCE = 4 << 20  # Writes that start together share one time-out, and the room on the links.
 LOCK_PREFIX = "locks/"
@@ -26,6 +27,8 @@ _Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class Sibling(msgspec.Struct, forbid_unknown_fields=True):
+    """One value of an exported key."""
+
     value: bytes
     content_type: str | None = None
     content_encoding: str | None = None
@@ -34,37 +37,46 @@ class Sibling(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Imported(msgspec.Struct, forbid_unknown_fields=True):
+    """An exported key with all its values."""
+
     key: str
     siblings: Annotated[list[Sibling], msgspec.Meta(min_length=1)]
 
 
 class Import(msgspec.Struct, forbid_unknown_fields=True):
+    """A page of records to store. Without `overwrite`, keys that have a value are skipped."""
+
     records: list[Imported]
     overwrite: bool = False
     source: Source | None = None
 
 
 class Counts(msgspec.Struct):
+    """What became of the records of an import."""
+
     imported: int
     skipped: int
     expired: int
 
 
 async def run_import(
-    service: Service, fences: Fences, grant: Grant, request: Import, attempt: ClientAttempt | None = None
+    keys: Keys, fences: Fences, clock: AgreedClock, grant: Grant, page: Import, attempt: ClientAttempt | None
 ) -> Counts:
     """A record that is refused fails the request, with its `index`, before anything is written."""
-    service.check_ready()
-    records = _checked(service, grant, request.records)
-    if request.source or any(map(_was_exported, request.records)):
-        await fences.raise_above(request.source or Source(), grant)
-    keys = [key for key, versions in records.items() if versions]
-    seen = dict.fromkeys(keys) if request.overwrite else await _absent(service, grant, keys)
+    quorum = keys.quorum(STRICT)
+    records = _checked(keys, clock, grant, page.records)
+    if page.source or any(map(_was_exported, page.records)):
+        await fences.raise_above(page.source or Source(), grant)
+    live = [key for key, versions in records.items() if versions]
+    seen = dict.fromkeys(live) if page.overwrite else await _absent(keys, grant, live)
     for part in _parts({key: records[key] for key in seen}):
         await all_written(
-            [service.restore(grant, key, records[key], STRICT, seen[key], attempt) for key in part]
+            [
+                keys.write(keys.key(grant, it, Role.WRITE), quorum, records[it], seen[it], attempt)
+                for it in part
+            ]
         )
-    return Counts(imported=len(seen), skipped=len(keys) - len(seen), expired=len(records) - len(keys))
+    return Counts(imported=len(seen), skipped=len(live) - len(seen), expired=len(records) - len(live))
 
 
 def _parts(records: dict[str, list[Version]]) -> Iterator[list[str]]:
@@ -91,15 +103,19 @@ def _is_lock(record: Imported) -> bool:
     return record.key.startswith(LOCK_PREFIX) and has_deadline and _was_exported(record)
 
 
-def _checked(service: Service, grant: Grant, records: list[Imported]) -> dict[str, list[Version]]:
+def _checked(
+    keys: Keys, clock: AgreedClock, grant: Grant, records: list[Imported]
+) -> dict[str, list[Version]]:
     checked: dict[str, list[Version]] = {}
     for index, record in enumerate(records):
         try:
-            service.key(grant, record.key, Role.WRITE)
+            keys.key(grant, record.key, Role.WRITE)
             if record.key in checked:
                 raise BadRequest("the key appears twice")
-            versions = [_version(service, sibling) for sibling in record.siblings]
-            live = [version for version in versions if not service.has_expired(version)]
+            versions = [_version(keys, sibling) for sibling in record.siblings]
+            if not clock.known and any(version.expires_ms for version in versions):
+                raise time_unknown()
+            live = [version for version in versions if not version.expired(clock.now_ms())]
             checked[record.key] = [] if _is_lock(record) else live
         except Problem as problem:
             problem.facts["index"] = index
@@ -107,28 +123,32 @@ def _checked(service: Service, grant: Grant, records: list[Imported]) -> dict[st
     return checked
 
 
-def _version(service: Service, sibling: Sibling) -> Version:
-    version = service.version(sibling.value, sibling.content_type or "", sibling.content_encoding or "")
-    written_ms = _ms(sibling.written_at) if sibling.written_at else version.written_ms
-    return Version(*version[:5], written_ms, _ms(sibling.expires_at) if sibling.expires_at else 0)
+def _version(keys: Keys, sibling: Sibling) -> Version:
+    expires_ms = _ms(sibling.expires_at) if sibling.expires_at else 0
+    version = keys.version(
+        sibling.value, sibling.content_type or "", sibling.content_encoding or "", expires_ms
+    )
+    return version._replace(written_ms=_ms(sibling.written_at)) if sibling.written_at else version
 
 
-async def _absent(service: Service, grant: Grant, keys: list[str]) -> dict[str, Clock | None]:
-    """Each with its context, so that a client's write in the meantime survives the import."""
+async def _absent(keys: Keys, grant: Grant, candidates: list[str]) -> dict[str, Clock | None]:
+    """The candidates that have no value, each with its context, so that a write in between survives."""
     absent: dict[str, Clock | None] = {}
-    unread = deque(keys)
+    unread = deque(candidates)
     while unread:
         part = [unread.popleft() for _ in range(min(len(unread), EXISTENCE_CHECKS_AT_ONCE))]
         allowance = Allowance(BYTES_AT_ONCE)
         # The first has no limit, so that each turn gets further.
-        reads = [service.get(grant, key, STRICT, allowance if at else None) for at, key in enumerate(part)]
+        reads = [
+            keys.start(grant, Get(key, STRICT), allowance if at else None) for at, key in enumerate(part)
+        ]
         for key, read in zip(part, reads, strict=True):
             try:
                 reading = await read.result()
             except TooLarge:
                 unread.append(key)
                 continue
-            if not reading.versions:
+            if isinstance(reading, Reading) and not reading.versions:
                 absent[key] = reading.clock
     return absent
 

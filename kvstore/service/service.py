@@ -1,382 +1,218 @@
-"""Everything that a client can do with keys, with its limits and its grant checked. It knows no transport.
+"""Everything that a client can do. Each request is admitted here, and only then checked and started."""
 
-Single requests, batches, imports and the simulator all come through here. A method that starts an
-operation raises a `Problem` for what it can tell at once; the rest is in the operation's outcome.
-"""
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 
-from collections.abc import AsyncGenerator, Sequence
-
-from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
-from cluster.placement.ring import majority, position_of
-from kvstore.admin.traffic import Traffic
-from kvstore.atomic.proposer import Atomic
-from kvstore.atomic.routing import AtomicRouter
 from kvstore.listing.pages import KeyPage, Listing, Pages
-from kvstore.model import contexts
-from kvstore.model.atomic import KEEP, NUMBER_MAX, NUMBER_MIN, Change, Condition, Effect
 from kvstore.model.attempts import ClientAttempt
-from kvstore.model.encoding import decode
 from kvstore.model.grants import Grant, Role
-from kvstore.model.limits import (
-    BATCH_OPERATIONS_MAX,
-    PAGE_KEYS_MAX,
-    TTL_MAX_S,
-    checked_key,
-    checked_label,
-    signed_number,
-    whole_number,
-)
-from kvstore.model.problems import (
-    BadRequest,
-    ContextRequired,
-    NotReady,
-    TooLarge,
-    below_level_2,
-    time_unknown,
-)
+from kvstore.model.limits import BATCH_OPERATIONS_MAX, PAGE_KEYS_MAX, whole_number
+from kvstore.model.problems import BadRequest, Problem, overloaded
 from kvstore.model.settings import Settings
 from kvstore.model.stats import Stats
-from kvstore.model.versions import NO_DOT, Clock, Version, spare_dots
-from kvstore.replication.quorum import ALL, LINEARIZABLE, MAJORITY, SLOPPY, STRICT, Quorum
-from kvstore.replication.reads import Allowance, Read, Reader, Reading
-from kvstore.replication.room import RoomCheck
-from kvstore.replication.writes import Write, Writer, Written, all_written
-from kvstore.service.admission import Admission
-from kvstore.storage.records import Records
+from kvstore.replication.reads import Allowance
+from kvstore.replication.writes import all_written
+from kvstore.service.admission import SMALL_BYTES_MAX, LargeRequests, SmallRequests
+from kvstore.service.batches import run_batch
+from kvstore.service.cluster import ClusterService
+from kvstore.service.fences import Fences
+from kvstore.service.fetch_budget import FetchBudget
+from kvstore.service.imports import Counts, Import, run_import
+from kvstore.service.keys import Keys
+from kvstore.service.load import OPERATION_BYTES, Load, Share
+from kvstore.service.requests import (
+    STRICT,
+    Apply,
+    Consistency,
+    Get,
+    Outcome,
+    Put,
+    Request,
+    Result,
+    bytes_fetched,
+)
 from kvstore.watch import cursors
 from kvstore.watch.cursors import Cursor
 from kvstore.watch.stream import Update, Watches
 
-_NAMED_SIZES = {"one": 1, "majority": MAJORITY, "all": ALL}
-
 
 class Service:
+    """The one door to a node. Its methods raise a `Problem` for whatever they refuse."""
+
     def __init__(
         self,
         mesh: Mesh,
-        reader: Reader,
-        writer: Writer,
+        keys: Keys,
         pages: Pages,
         watches: Watches,
-        atomics: AtomicRouter,
-        linearizable_reader: Reader,
-        records: Records,
+        fences: Fences,
+        cluster: ClusterService,
+        is_behind: Callable[[], bool],
         settings: Settings,
-        admission: Admission,
-        traffic: Traffic,
         stats: Stats,
     ) -> None:
-        self._membership, self._clock, self._now = mesh.membership, mesh.clock, mesh.loop.time
-        self._reader, self._writer, self._pages = reader, writer, pages
-        self.watches = watches
-        self._atomics, self._linearizable_reader = atomics, linearizable_reader
-        self._records = records
-        self._check_room = RoomCheck(mesh)
-        self._timeout_s = settings.request_timeout_s
-        self._traffic = traffic
-        self._stats = stats
-        self.admission = admission  # A front asks it first, since only the front knows what one request is.
+        """`is_behind` says whether the disk or the links have a backlog, which large requests wait out."""
+        self._membership, self._clock, self._loop = mesh.membership, mesh.clock, mesh.loop
+        self._keys, self._pages, self._watches, self._fences = keys, pages, watches, fences
+        self.cluster, self.stats, self.load = cluster, stats, Load()
         self.value_bytes_max = settings.value_bytes_max
-        self._default_mode = settings.default_quorum
-        self.default_quorum = SLOPPY if settings.default_quorum == "sloppy" else LINEARIZABLE
-
-    def check_ready(self) -> None:
-        if obstacle := self._membership.why_not_ready():
-            raise NotReady(obstacle)
-
-    def time_us(self) -> int | None:
-        """The cluster's time, if this node knows it."""
-        return int(self._clock.now_s() * 1e6) if self._clock.known else None
-
-    def key(self, grant: Grant, text: str, role: Role) -> bytes:
-        """The key, if it is valid and the grant allows `role` on it. A front may ask before any work."""
-        key = checked_key(text)
-        if grant.everywhere < role:
-            grant.check(role, key)
-        return key
-
-    def quorum(self, name: str, size: str | int | None, mode: str | None) -> Quorum:
-        """From a client's words. `name` is `r` or `w`."""
-        self.check_ready()
-        if mode not in (None, "sloppy", "strict", "linearizable"):
-            raise BadRequest("quorum must be sloppy, strict or linearizable")
-        if size is None or size in _NAMED_SIZES:
-            count = _NAMED_SIZES[str(size or "majority")]
-        else:
-            count = whole_number(f"{name}, if not one, majority or all,", size, self._copies())
-        is_strict, is_a_majority = (mode or self._default_mode) != "sloppy", self._is_a_majority(count)
-        if mode == "linearizable" and not is_a_majority:
-            raise BadRequest("a linearizable request needs at least a majority; leave r and w out")
-        return Quorum(count, is_strict, is_strict and is_a_majority)
-
-    def get(
-        self, grant: Grant, text: str, quorum: Quorum = LINEARIZABLE, allowance: Allowance | None = None
-    ) -> Read:
-        key = self.key(grant, text, Role.READ)
-        read = Read(key, quorum, self._now() + self._timeout_s)
-        read.allowance = allowance
-        self._count(key)
-        (self._linearizable_reader if quorum.linearizable else self._reader).submit(read)
-        return read
-
-    def get_local(self, grant: Grant, text: str) -> Reading:
-        """This node's own copy, with no quorum and no repair."""
-        try:
-            record = decode(self._records.get(position_of(self.key(grant, text, Role.READ))))
-        except CallFailed as failure:
-            raise NotReady(f"this node cannot say: {failure.detail}") from failure
-        return Reading(record.clock, record.visible(self._clock.now_ms()), False)
-
-    def put(
-        self,
-        grant: Grant,
-        text: str,
-        version: Version,
-        quorum: Quorum = LINEARIZABLE,
-        *,
-        context: str | None = None,
-        context_required: bool = False,
-        ttl: str | float | None = None,
-        condition: Condition | None = None,
-        attempt: ClientAttempt | None = None,
-    ) -> Write | Atomic:
-        key = self.key(grant, text, Role.WRITE)
-        ttl_ms = 0 if ttl is None else KEEP if ttl == "keep" else _ttl_ms(ttl)
-        if condition or ttl_ms == KEEP:
-            change = Change("put", condition, ttl_ms, *version[2:5])
-            return self._change(key, change, quorum, attempt, context)
-        write = self._write(key, quorum, (version,), self.seen(key, context, context_required), attempt)
-        write.ttl_ms = ttl_ms
-        return write
-
-    def delete(
-        self,
-        grant: Grant,
-        text: str,
-        quorum: Quorum = LINEARIZABLE,
-        *,
-        context: str | None = None,
-        context_required: bool = False,
-        condition: Condition | None = None,
-        attempt: ClientAttempt | None = None,
-    ) -> Write | Atomic:
-        key = self.key(grant, text, Role.WRITE)
-        if condition:
-            return self._change(key, Change("delete", condition), quorum, attempt, context)
-        return self._write(key, quorum, (), self.seen(key, context, context_required), attempt)
-
-    def increment(
-        self,
-        grant: Grant,
-        text: str,
-        quorum: Quorum = LINEARIZABLE,
-        *,
-        by: str | int | None = None,
-        least: str | int | None = None,
-        most: str | int | None = None,
-        ttl: str | float | None = None,
-        condition: Condition | None = None,
-        attempt: ClientAttempt | None = None,
-    ) -> Atomic:
-        key = self.key(grant, text, Role.WRITE)
-        change = Change(
-            "increment",
-            condition,
-            0 if ttl is None else _ttl_ms(ttl),
-            by=1 if by is None else signed_number("by", by),
-            least=NUMBER_MIN if least is None else signed_number("min", least),
-            most=NUMBER_MAX if most is None else signed_number("max", most),
+        self.check_key, self.context, self.read_own_copy = keys.key, keys.context, keys.read_own_copy
+        self.export_source = fences.source
+        self._reads, self._writes, self._large = SmallRequests(), SmallRequests(), LargeRequests(is_behind)
+        self._read_budget, self._change_budget, self._batch_budget, self._page_budget = (
+            FetchBudget(settings.request_timeout_s) for _ in range(4)
         )
-        if change.least > change.most:
-            raise BadRequest("min is above max")
-        return self._change(key, change, quorum, attempt)
 
-    def touch(
+    def try_start(
         self,
         grant: Grant,
-        text: str,
-        ttl: str | float | None,
-        quorum: Quorum = LINEARIZABLE,
-        *,
-        condition: Condition | None = None,
-        attempt: ClientAttempt | None = None,
-    ) -> Atomic:
-        key = self.key(grant, text, Role.WRITE)
-        if ttl is None:
-            raise BadRequest("a touch needs a ttl: seconds, or none")
-        change = Change("touch", condition, 0 if ttl == "none" else _ttl_ms(ttl))
-        return self._change(key, change, quorum, attempt)
+        request: Request,
+        on_done: Callable[[Outcome], None],
+        allowance: Allowance | None = None,
+    ) -> bool:
+        """Start a request without a task, unless it must wait its turn in `run`. `on_done` runs later."""
+        budget = self._budget_for(request)
+        if _bytes_sent(request) > SMALL_BYTES_MAX or (budget and not budget.enter()):
+            return False
+        self._start_small(grant, request, budget, on_done, allowance)
+        return True
 
-    def overwrite(self, grant: Grant, text: str, version: Version, ttl_ms: int) -> Write:
-        """A strict one. This and `change` are for a front that has checked its own kinds of parameter."""
-        write = self._write(self.key(grant, text, Role.WRITE), STRICT, (version,), None)
-        write.ttl_ms = ttl_ms
-        return write
+    async def run(self, grant: Grant, request: Request) -> Result:
+        if (size := _bytes_sent(request)) > SMALL_BYTES_MAX:
+            async with self._large.turn(1, size):
+                return await self._keys.start(grant, request).result()
+        if (budget := self._budget_for(request)) and not budget.enter():
+            await budget.wait()
+        ended: asyncio.Future[Outcome] = self._loop.create_future()
+        self._start_small(grant, request, budget, lambda it: None if ended.done() else ended.set_result(it))
+        if isinstance(outcome := await ended, Problem):
+            raise outcome.copy()
+        return outcome
 
-    def change(self, grant: Grant, text: str, change: Change) -> Atomic:
-        return self._change(self.key(grant, text, Role.WRITE), change, STRICT)
+    def check_room_for(self, body_bytes: int, own_bytes: int) -> None:
+        """Ask before reading a body, for a client that holds `own_bytes` already."""
+        if body_bytes > SMALL_BYTES_MAX:
+            self._large.check_room()
+            self.load.check_room(body_bytes, own_bytes)
 
-    def restore(
-        self,
-        grant: Grant,
-        text: str,
-        versions: Sequence[Version],
-        quorum: Quorum,
-        seen: Clock | None,
-        attempt: ClientAttempt | None = None,
-    ) -> Write:
-        """Write several siblings at once, with the times that they had."""
-        return self._write(self.key(grant, text, Role.WRITE), quorum, versions, seen, attempt)
+    async def batch(self, grant: Grant, requests: Sequence[Request | Problem], share: Share) -> list[Outcome]:
+        """The outcome of each request. One that a front could not understand is given as its problem."""
+        self._keys.check_ready()
+        async with self._batch_budget.place() as fetched, self._turn(len(requests), share):
+            outcomes = await run_batch(self._keys, grant, requests, share, self.value_bytes_max)
+            fetched.size = sum(map(bytes_fetched, outcomes))
+        return outcomes
 
-    async def page(self, grant: Grant, listing: Listing, cursor: str, limit: str | int) -> KeyPage:
+    async def import_page(
+        self, grant: Grant, page: Import, share: Share, attempt: ClientAttempt | None
+    ) -> Counts:
+        async with self._turn(len(page.records), share):
+            return await run_import(self._keys, self._fences, self._clock, grant, page, attempt)
+
+    async def page(self, grant: Grant, listing: Listing, cursor: str, limit: int) -> KeyPage:
         prefixes = grant.narrowed(Role.READ, listing.prefix.encode())
-        return await self._page(listing, prefixes, cursor, whole_number("limit", limit, PAGE_KEYS_MAX))
+        limit = whole_number("limit", limit, PAGE_KEYS_MAX)
+        async with self._page_budget.place() as fetched:
+            self.stats.pages += 1
+            page = await self._pages.page(listing, prefixes, cursor, limit)
+            fetched.size = sum(len(key) + bytes_fetched(reading) for key, reading in page.items)
+        return page
 
     async def delete_page(
         self,
         grant: Grant,
         listing: Listing,
         cursor: str,
-        limit: str | int,
-        quorum: Quorum = STRICT,
+        limit: int,
+        consistency: Consistency = STRICT,
         attempt: ClientAttempt | None = None,
     ) -> tuple[int, str | None]:
         """Returns how many keys were deleted, and the cursor."""
         prefixes = grant.narrowed(Role.WRITE, listing.prefix.encode())
-        items, following = await self._page(
-            listing, prefixes, cursor, whole_number("limit", limit, BATCH_OPERATIONS_MAX)
-        )
-        async with self.admission.large.turn(len(items), 0):
-            await all_written([self._write(key, quorum, (), None, attempt) for key, _ in items])
+        quorum, limit = self._keys.quorum(consistency), whole_number("limit", limit, BATCH_OPERATIONS_MAX)
+        self.stats.pages += 1
+        items, following = await self._pages.page(listing, prefixes, cursor, limit)
+        async with self._large.turn(len(items), 0):
+            await all_written([self._keys.write(key, quorum, (), None, attempt) for key, _ in items])
         return len(items), following
 
     def watch(
         self, grant: Grant, prefix: str, cursor: str = "", *, initial: bool = False, heartbeat_s: float
     ) -> AsyncGenerator[Update, None]:
-        prefixes = grant.narrowed(Role.READ, _watched(prefix))
-        self._require_level_2("watching waits")
+        if "\0" in prefix:  # At its end, that would make it stand for one key.
+            raise BadRequest("a prefix cannot contain a zero byte, as no key does")
+        prefixes = grant.narrowed(Role.READ, prefix.encode())
+        self._keys.require_level_2("watching waits")
         place = cursors.parse(cursor, self._membership.topology.cluster_id) if cursor else None
-        return self.watches.updates(prefixes, place, initial=initial, heartbeat_s=heartbeat_s)
+        return self._watches.updates(prefixes, place, initial=initial, heartbeat_s=heartbeat_s)
 
     def watch_key(self, grant: Grant, text: str, *, heartbeat_s: float) -> AsyncGenerator[Update, None]:
-        key = self.key(grant, text, Role.READ)
-        self._require_level_2("watching waits")
-        return self.watches.updates(
+        key = self._keys.key(grant, text, Role.READ)
+        self._keys.require_level_2("watching waits")
+        return self._watches.updates(
             (key + b"\0",), None, initial=False, heartbeat_s=heartbeat_s, is_brief=True
         )
+
+    @property
+    def takes_watches(self) -> bool:
+        """False once the node has begun to stop."""
+        return not self._watches.is_closed
 
     def cursor_text(self, cursor: Cursor) -> bytes:
         return cursors.text_of(cursor, self._membership.topology.cluster_id)
 
-    def version(self, value: bytes, content_type: str = "", content_encoding: str = "") -> Version:
-        """A value that is ready to be written."""
-        if len(value) > self.value_bytes_max:
-            raise TooLarge(
-                f"the value is over the limit of {self.value_bytes_max} bytes; send it in smaller parts"
-            )
-        return Version(
-            NO_DOT,
-            0,
-            value,
-            content_type and checked_label("the content type", content_type),
-            content_encoding and checked_label("the content encoding", content_encoding),
-            self._clock.now_ms(),
-            0,
-        )
+    def _budget_for(self, request: Request) -> FetchBudget | None:
+        if isinstance(request, Apply):
+            return self._change_budget if request.change.returns_the_value else None
+        return self._read_budget if isinstance(request, Get) else None
 
-    def has_expired(self, version: Version) -> bool:
-        if version.expires_ms and not self._clock.known:
-            raise time_unknown()
-        return version.expired(self._clock.now_ms())
-
-    def seen(self, key: bytes, context: str | None, required: bool) -> Clock | None:
-        """What a write's context has seen; None for an overwrite."""
-        if context is not None:
-            self.check_ready()
-            return contexts.parse(context, key, self._membership.topology.cluster_key)
-        if required:
-            raise ContextRequired("this write needs a context: send the KV-Context of a read, or 'none'")
-        return None
-
-    def context(self, key: bytes, outcome: Reading | Written | Effect) -> str:
-        clock, dots = outcome.clock, outcome.dots
-        if clock.vector and not isinstance(outcome, Written) and (spare := spare_dots(outcome.versions)):
-            clock, dots = clock.join(Clock(vector=spare)), [*dots, *spare]
-        return contexts.issue(clock, dots, key, self._membership.topology.cluster_key)
-
-    def _write(
+    def _start_small(
         self,
-        key: bytes,
-        quorum: Quorum,
-        versions: Sequence[Version],
-        seen: Clock | None,
-        attempt: ClientAttempt | None = None,
-    ) -> Write:
-        if versions:
-            self._check_room(key, quorum)
-        write = Write(key, quorum, self._now() + self._timeout_s, versions, seen)
-        write.attempt = attempt
-        self._count(key)
-        self._writer.start(write)
-        return write
+        grant: Grant,
+        request: Request,
+        budget: FetchBudget | None,
+        on_done: Callable[[Outcome], None],
+        allowance: Allowance | None = None,
+    ) -> None:
+        """For a request that has its place in `budget`."""
+        queue = self._reads if isinstance(request, Get) else self._writes
+        try:
+            if not queue.has_room:
+                raise overloaded()
+            operation = self._keys.start(grant, request, allowance)
+        except BaseException:
+            if budget:
+                budget.leave(0)
+            raise
+        queue.running += 1
+        operation.on_done = partial(self._end_small, queue, budget, self._loop.time(), on_done)
 
-    def _change(
+    def _end_small(
         self,
-        key: bytes,
-        change: Change,
-        quorum: Quorum,
-        attempt: ClientAttempt | None = None,
-        context: str | None = None,
-    ) -> Atomic:
-        if context is not None:
-            raise BadRequest("an atomic write takes no context; send its condition or KV-Context, not both")
-        if attempt:
-            attempt.check_stamp(int(self._clock.now_s() * 1e6))
-        operation = Atomic(key, self._linearizable(quorum), self._now() + self._timeout_s, change)
-        if change.stores_a_value:
-            self._check_room(key, operation.quorum)
-        self._count(key)
-        self._stats.atomic_operations += 1
-        self._atomics.start(operation)
-        return operation
+        queue: SmallRequests,
+        budget: FetchBudget | None,
+        started: float,
+        on_done: Callable[[Outcome], None],
+        outcome: Outcome,
+    ) -> None:
+        now = self._loop.time()
+        queue.leave(now - started, now)
+        if budget:
+            budget.leave(bytes_fetched(outcome))
+        on_done(outcome)
 
-    async def _page(self, listing: Listing, prefixes: tuple[bytes, ...], cursor: str, limit: int) -> KeyPage:
-        self._stats.pages += 1
-        return await self._pages.page(listing, prefixes, cursor, limit)
-
-    def _require_level_2(self, what_waits: str) -> None:
-        self.check_ready()
-        if self._membership.topology.level < 2:
-            raise below_level_2(what_waits)
-
-    def _linearizable(self, quorum: Quorum) -> Quorum:
-        self._require_level_2("atomic operations wait")
-        if not self._is_a_majority(quorum.size):
-            raise BadRequest("an atomic operation needs at least a majority; leave r and w out")
-        return Quorum(quorum.size, True, True)
-
-    def _is_a_majority(self, size: int) -> bool:
-        return size in (MAJORITY, ALL) or size >= majority(self._copies())
-
-    def _copies(self) -> int:
-        return max(ring.copies for ring in self._membership.topology.rings)
-
-    def _count(self, key: bytes) -> None:
-        self._stats.operations += 1
-        self._traffic.note(key)
+    @asynccontextmanager
+    async def _turn(self, operations: int, share: Share) -> AsyncIterator[None]:
+        """For a request of many operations, whose body `share` holds."""
+        async with self._large.turn(operations, share.held_bytes):
+            share.hold(operations * OPERATION_BYTES)
+            yield
 
 
-def _ttl_ms(ttl: str | float) -> int:
-    """A program that works a ttl out often has it as a float."""
-    whole, point, fraction = str(ttl).partition(".")
-    return 1000 * whole_number(
-        "ttl, in seconds,", whole if point and set(fraction) == {"0"} else str(ttl), TTL_MAX_S
-    )
-
-
-def _watched(text: str) -> bytes:
-    """A zero byte at its end would make it stand for one key."""
-    if "\0" in text:
-        raise BadRequest("a prefix cannot contain a zero byte, as no key does")
-    return text.encode()
+def _bytes_sent(request: Request) -> int:
+    if isinstance(request, Put):
+        return len(request.value)
+    return request.change.bytes_sent if isinstance(request, Apply) else 0

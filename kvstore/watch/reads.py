@@ -3,9 +3,9 @@
 from functools import partial, reduce
 
 from cluster.membership.mesh import Mesh
+from kvstore.atomic.phases import Attempt, Committing
 from kvstore.atomic.reads import SyncedReader
 from kvstore.atomic.routing import AtomicRouter
-from kvstore.atomic.steps import Attempt, Committing
 from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.problems import Problem
 from kvstore.model.stats import Stats
@@ -36,8 +36,8 @@ class SettledReader(SyncedReader):
                 _conclude(read, record, True)
             else:
                 write_back = Attempt(read.key, read.deadline, 0, 0)
-                write_back.record = encode(record)
-                write_back.size, write_back.on_done = len(write_back.record), partial(_conclude, read, record)
+                write_back.carry(encode(record))
+                write_back.on_done = partial(_conclude, read, record)
                 self._committing.submit(write_back)
 
     def _has_expired(self, record: Record) -> bool:

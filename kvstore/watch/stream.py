@@ -230,7 +230,7 @@ class Stream:
             events = []
             for key, outcome in part.items():
                 if isinstance(outcome, Problem):
-                    raise type(outcome)(outcome.detail, **outcome.facts)
+                    raise outcome.copy()
                 events.append(Event(key, outcome.versions))
             yield events
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from kvstore.model.attempts import LIFT_US_MAX, ClientAttempt, parse
+from kvstore.model.changes import Change, Increment
 from kvstore.model.encoding import decode
-from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import BadRequest, LateAttempt, Problem, QuorumFailed
 from kvstore.replication.quorum import ALL, Quorum
 from kvstore.storage.directory import DataDirectory
@@ -81,7 +81,7 @@ async def test_an_attempt_is_stamped_within_its_limits_or_refused(world):
     await node.put("k", b"v", quorum=STRICT, attempt=ClientAttempt(now + 9 * 10**6, now + 5 * 10**6))
     assert decode(node.record("k")).clock.highest == now + 5 * 10**6 + 1
     with pytest.raises(LateAttempt):
-        await node.call(lambda it: it.service.increment(EVERYTHING, "n", attempt=ClientAttempt(now)).result())
+        await node.apply("n", Increment(), ClientAttempt(now))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ async def test_an_owner_that_was_frozen_leaves_a_forwarded_operation_undone(worl
     await asyncio.sleep(1)
     runner.loop.freeze()
     with pytest.raises(QuorumFailed):
-        await other.call(lambda node: node.service.increment(EVERYTHING, "n").result())
+        await other.apply("n", Increment())
     await asyncio.sleep(3)
     runner.loop.thaw()
     await asyncio.sleep(1)
@@ -287,3 +287,11 @@ def test_a_directory_is_a_copy_once_it_has_been_copied_and_not_after_a_chown(tmp
     assert (origin("moved").is_copy, origin("copy").is_copy) == (False, True)
     origin("copy").claim()
     assert not origin("copy").is_copy
+
+
+@scenario()
+async def test_a_change_that_its_owner_does_not_know_runs_where_it_came_in(world, monkeypatch):
+    await world.found(3)
+    _, other, _ = world.owners("n")
+    monkeypatch.delitem(Change.kinds, "Increment")
+    assert (await other.apply("n", Increment(5))).versions[0].value == b"5"

@@ -1,4 +1,4 @@
-"""The lean front and aiohttp give the same answers to the same bytes, however those are cut up."""
+"""The fast path and aiohttp give the same answers to the same bytes, however those are cut up."""
 
 import asyncio
 import re
@@ -12,13 +12,12 @@ import pytest
 from cluster.ports import Environment
 from cluster.rpc.links import WebSocketNetwork
 from kvstore.fronts.access import Access, Token
-from kvstore.fronts.http.aiohttp_server import GeneralHandler, GeneralServer
+from kvstore.fronts.counts import RequestCounts
+from kvstore.fronts.http.aiohttp_server import AiohttpHandler, AiohttpServer
 from kvstore.fronts.http.connection import HttpConnection
 from kvstore.fronts.http.router import Router
 from kvstore.model.settings import Settings
-from kvstore.process.metrics import Metrics
 from kvstore.process.node import Node
-from kvstore.service.load import Load
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.world import Origin
 from tests.support.processes import request_head
@@ -70,18 +69,18 @@ def comparable(stream):
 
 class Ways:
     def __init__(self, router, network):
-        self._router, self._general, self._keys = router, GeneralServer(router, network), count()
-        self.served_lean = 0
+        self._router, self._aiohttp, self._keys = router, AiohttpServer(router, network), count()
+        self.served_fast = 0
 
     async def plain(self, data):
-        return await self._replay(GeneralHandler(self._general, lambda _: None), data, [])
+        return await self._replay(AiohttpHandler(self._aiohttp, lambda _: None), data, [])
 
-    async def lean(self, data, cuts):
-        connection = HttpConnection(self._router, self._general, lambda _: None)
+    async def fast(self, data, cuts):
+        connection = HttpConnection(self._router, self._aiohttp, lambda _: None)
         send = connection._send
 
         def counting(answer):
-            self.served_lean += 1
+            self.served_fast += 1
             send(answer)
 
         connection._send = counting
@@ -109,24 +108,24 @@ async def ways():
     disk.loop = asyncio.get_running_loop()
     network = WebSocketNetwork(cluster_secrets=(), tls=None, frame_bytes_max=1 << 20)
     env = Environment(time.time, time.monotonic, Random(0), network, asyncio.to_thread)
-    node, load = Node(Settings(address="n1:1", name="n1", request_timeout_s=30), disk, Origin(), env), Load()
+    node = Node(Settings(address="n1:1", name="n1", request_timeout_s=30), disk, Origin(), env)
     node.start()
     while node.membership.why_not_ready():  # noqa: ASYNC110 (a node has no event for this)
         await asyncio.sleep(0.01)
     access = Access(on_loopback=True)
     access.set((), [Token("w", role="write"), Token("r", role="read")])
-    yield Ways(Router(node, access, load, Metrics(node, disk, load), env.offload), network)
+    yield Ways(Router(node.service, access, RequestCounts(0, print), None), network)
     await node.stop()
     await network.close()
 
 
-def agree(lean, plain):
+def agree(fast, plain):
     """A request that is refused before its body has come ends the connection, and says so."""
-    if lean == plain:
+    if fast == plain:
         return True
-    status, headers, body = lean[-1]
-    cut_short = [*lean[:-1], (status, headers - {b"Connection: close"}, body)]
-    return status >= b"4" and b"Connection: close" in headers and cut_short == plain[: len(lean)]
+    status, headers, body = fast[-1]
+    cut_short = [*fast[:-1], (status, headers - {b"Connection: close"}, body)]
+    return status >= b"4" and b"Connection: close" in headers and cut_short == plain[: len(fast)]
 
 
 async def test_pipelined_requests_get_the_same_answers_either_way(ways):
@@ -135,9 +134,9 @@ async def test_pipelined_requests_get_the_same_answers_either_way(ways):
     for _ in range(300):
         data = sibling * rng.randrange(3) + b"".join(random_request(rng) for _ in range(rng.randint(1, 5)))
         expected = await ways.plain(data)
-        assert await ways.lean(data, []) == expected, data
+        assert await ways.fast(data, []) == expected, data
         statuses.update(int(status[:3]) for status, *_ in expected)
-    assert {200, 204, 400, 401, 403, 404, 405, 409, 412, 428} <= statuses and ways.served_lean > 200
+    assert {200, 204, 400, 401, 403, 404, 405, 409, 412, 428} <= statuses and ways.served_fast > 200
 
 
 async def test_requests_cut_at_every_byte_get_the_same_answers(ways):
@@ -145,9 +144,9 @@ async def test_requests_cut_at_every_byte_get_the_same_answers(ways):
     for _ in range(20):
         data = b"".join(random_request(rng) for _ in range(2))
         expected, every = await ways.plain(data), range(1, len(data) + 1)
-        for lean in await asyncio.gather(ways.lean(data, every), *(ways.lean(data, [at]) for at in every)):
-            assert agree(lean, expected), data
-    assert ways.served_lean > 1000
+        for fast in await asyncio.gather(ways.fast(data, every), *(ways.fast(data, [at]) for at in every)):
+            assert agree(fast, expected), data
+    assert ways.served_fast > 1000
 
 
 @pytest.mark.parametrize("line", BROKEN_HEADERS)
@@ -156,4 +155,4 @@ async def test_a_request_that_ends_its_connection_does_so_either_way(ways, line)
     expected = await ways.plain(data)
     assert len(expected) == 1
     for cut in range(1, len(data)):
-        assert await ways.lean(data, [cut]) == expected
+        assert await ways.fast(data, [cut]) == expected

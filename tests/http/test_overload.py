@@ -177,7 +177,7 @@ def test_writes_go_on_in_bounded_memory_behind_a_frozen_peer(tmp_path):
 
 
 def test_stalled_clients_are_dropped(tmp_path):
-    impatient = launcher("from kvstore.http import exchange; exchange.CLIENT_PATIENCE_S = 0.5")
+    impatient = launcher("from kvstore.fronts.http import exchange; exchange.CLIENT_PATIENCE_S = 0.5")
     with Cluster(tmp_path, 1, command=impatient) as cluster, ExitStack() as stack:
         node = cluster[0]
         node.http.put("/v1/kv/large", content=LARGE)

@@ -13,8 +13,10 @@ from tests.simulation.world import scenario
 
 
 def room_of(queue):
-    room = sum(1 for _ in iter(queue.enter, False))
-    queue.running -= room
+    before = queue.running
+    while queue.has_room:
+        queue.running += 1
+    room, queue.running = queue.running - before, before
     return room
 
 

@@ -238,9 +238,7 @@ async def test_a_long_poll_has_no_cursor_to_lose(world, monkeypatch):
 
     for machine in (one, other):
         machine.lose_power()
-    poll = asyncio.ensure_future(
-        via.call(lambda node: WatchRoutes(node.service, None, None).polled(get, exchange))
-    )
+    poll = asyncio.ensure_future(via.call(lambda node: WatchRoutes(node.service, None).polled(get, exchange)))
     await asyncio.sleep(2)
     for machine in (one, other):
         machine.start()

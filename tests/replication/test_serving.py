@@ -9,6 +9,7 @@ from kvstore.model.grants import EVERYTHING
 from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings
 from kvstore.replication.quorum import ALL, Quorum
+from kvstore.service.requests import Put
 from tests.simulation.world import STRICT, scenario
 
 
@@ -18,8 +19,7 @@ async def test_a_small_write_does_not_wait_for_a_large_one_in_its_round(world):
     world.network.bytes_per_s = {other.address: 100_000 for other in others}
 
     async def both(node):
-        service = node.service
-        small, large = (service.put(EVERYTHING, str(n), service.version(bytes(n))) for n in (1, 1 << 20))
+        small, large = (node.keys.start(EVERYTHING, Put(str(n), bytes(n))) for n in (1, 1 << 20))
         return await small.result(), large.outcome
 
     written, large_outcome = await first.call(both)

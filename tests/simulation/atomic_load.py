@@ -3,11 +3,11 @@
 import asyncio
 from math import inf
 
-from kvstore.model.atomic import Condition, Effect
+from kvstore.model.changes import Condition, Effect, Increment, Remove, Replace, Touch
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import Problem
-from kvstore.replication.quorum import STRICT
 from kvstore.replication.writes import Written
+from kvstore.service.requests import Apply, Delete, Get, Put
 from tests.simulation.retries import write_with_retries
 from tests.support.linearizability import ABSENT, PRESENT, AtomicHistory
 
@@ -16,25 +16,30 @@ CALLS_PER_KEY = 24  # Keeps the checker quick.
 TTLS_S = [1, 1, 900]
 
 
-def start(service, call, tag, attempt=None):
-    key, condition, default = call.key, None, service.default_quorum
+def start(node, call, tag, attempt=None):
+    return node.keys.start(EVERYTHING, request_for(call, tag, attempt))
+
+
+def request_for(call, tag, attempt):
+    key, condition, ttl_ms = call.key, None, call.ttl_s and 1000 * call.ttl_s
     if call.condition is not None:
         conditions = {ABSENT: Condition(if_none_match="*"), PRESENT: Condition("*")}
         condition = conditions.get(call.condition) or Condition([tag])
     match call.kind:
         case "get" | "peek":
-            return service.get(EVERYTHING, key, default if call.kind == "get" else STRICT)
+            return Get(key)
+        case "put" if condition:
+            return Apply(key, Replace(b"%d" % call.value, ttl_ms, condition=condition), attempt=attempt)
         case "put":
-            version = service.version(b"%d" % call.value)
-            return service.put(
-                EVERYTHING, key, version, default, ttl=call.ttl_s, condition=condition, attempt=attempt
-            )
+            return Put(key, b"%d" % call.value, attempt=attempt, ttl_ms=ttl_ms)
+        case "delete" if condition:
+            return Apply(key, Remove(condition=condition), attempt=attempt)
         case "delete":
-            return service.delete(EVERYTHING, key, default, condition=condition, attempt=attempt)
+            return Delete(key, attempt=attempt)
         case "increment":
-            return service.increment(EVERYTHING, key, most=None if call.most == inf else call.most)
+            return Apply(key, Increment() if call.most == inf else Increment(most=call.most))
         case "touch":
-            return service.touch(EVERYTHING, key, call.ttl_s or "none", condition=condition)
+            return Apply(key, Touch(ttl_ms or None, condition=condition))
 
 
 class AtomicLoad:
@@ -74,7 +79,7 @@ class AtomicLoad:
 
     async def write_with_retries(self, machine, kind, key):
         def send(machine, call, attempt):
-            return machine.call(lambda node: start(node.service, call, None, attempt).result())
+            return machine.call(lambda node: start(node, call, None, attempt).result())
 
         self.keys[key], history = None, self.history
         if ended := await write_with_retries(
@@ -95,11 +100,11 @@ class AtomicLoad:
 
     async def _perform(self, machine, call, tag, *, here=False):
         async def run(node):
-            router = node.service._atomics
+            router = node.keys._atomics
             if here:
                 router._owner_for = lambda _: node.membership.me.id
             try:
-                operation = start(node.service, call, tag and int(tag))
+                operation = start(node, call, tag and int(tag))
             finally:
                 vars(router).pop("_owner_for", None)
             outcome = await operation.ended()
@@ -122,7 +127,7 @@ class AtomicLoad:
             version = outcome.versions[0] if outcome.versions else None
             self.history.answered(
                 call,
-                done=not (isinstance(outcome, Effect) and outcome.refusal),
+                done=not (isinstance(outcome, Effect) and outcome.is_refused),
                 result=int(version.value) if version and version.value else None,
                 etag=version and str(version.tag),
                 fence=getattr(outcome, "fence", 0),

@@ -15,8 +15,9 @@ from cluster.placement import safety
 from cluster.placement.ring import position_of
 from cluster.rpc import peers
 from cluster.rpc.peers import Peers
-from kvstore.atomic import proposer
+from kvstore.atomic import applying, proposer
 from kvstore.atomic.acceptor import Acceptor
+from kvstore.atomic.phases import Committing
 from kvstore.atomic.proposer import Proposer
 from kvstore.atomic.reads import LinearizableReader
 from kvstore.atomic.routing import AtomicRouter
@@ -24,7 +25,7 @@ from kvstore.healing.expiry import Expirer
 from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Candidate, Candidates, Purger
 from kvstore.listing import by_key
-from kvstore.model import atomic, versions
+from kvstore.model import versions
 from kvstore.replication import quorum
 from kvstore.replication.calls import Copies
 from kvstore.replication.quorum import Placement
@@ -206,14 +207,19 @@ def stamp_results_by_the_clock(patch):
     def far_above(state, watermark):
         return max(state.clock.highest, watermark or 0) + 10**7, 1
 
-    patch.setattr(atomic, "next_dot", far_above)
+    patch.setattr(applying, "next_dot", far_above)
 
 
 def refuse_without_settling(patch):
-    def only_changes(self, run, attempt):
-        self._accepting.submit(attempt) if run.proposed else attempt.conclude(True)
+    def skip_if_nothing_changes(phase):
+        async def skipped(self, attempt, *arguments):
+            has_written = any(effect.has_written for it in arguments for effect in getattr(it, "effects", ()))
+            return await phase(self, attempt, *arguments) if has_written else True
 
-    patch.setattr(Proposer, "_propose", only_changes)
+        return skipped
+
+    for name in ("_accept", "_commit"):
+        patch.setattr(Proposer, name, skip_if_nothing_changes(getattr(Proposer, name)))
 
 
 def compute_again_after_an_accept(patch):
@@ -221,11 +227,12 @@ def compute_again_after_an_accept(patch):
 
 
 def answer_before_the_commit(patch):
-    def at_once(self, run, committed, attempt, commit=Proposer._on_accepted):
-        commit(self, run, committed, attempt)
-        attempt.conclude(True)
+    def at_once(self, attempt, submit=Committing.submit):
+        submit(self, attempt)
+        if attempt.ballot:
+            attempt.conclude(True)
 
-    patch.setattr(Proposer, "_on_accepted", at_once)
+    patch.setattr(Committing, "submit", at_once)
 
 
 def adopt_no_proposal(patch):
@@ -264,7 +271,7 @@ def run_an_operation_elsewhere_too(patch):
 
 
 def create_below_the_watermark(patch):
-    patch.setattr(atomic, "next_dot", lambda state, watermark, dot=atomic.next_dot: dot(state, None))
+    patch.setattr(applying, "next_dot", lambda state, watermark, dot=applying.next_dot: dot(state, None))
 
 
 def acknowledge_below_the_watermark(patch):
@@ -285,7 +292,7 @@ def count_ballots_across_epochs(patch):
 
 
 def leave_an_expiry_unsettled(patch):
-    patch.setattr(atomic, "without_the_expired", lambda state: state)
+    patch.setattr(applying, "without_the_expired", lambda state: state)
 
 
 def purge_under_a_proposal(patch):

@@ -13,7 +13,7 @@ from kvstore.healing.purge import Purger
 from kvstore.model import versions
 from kvstore.model.attempts import ClientAttempt
 from kvstore.replication.writes import Writer
-from kvstore.service import service
+from kvstore.service import keys
 from kvstore.storage.hints import Hints
 from tests.simulation.world import Origin
 
@@ -32,7 +32,7 @@ def transfer_without_the_watermark(patch):
 
 
 def create_twice_in_one_proposal(patch):
-    patch.setattr(proposer, "_may_remove", lambda change: False)
+    patch.setattr(proposer, "_can_follow", lambda last, following: True)
 
 
 def purge_on_the_first_confirmation(patch):
@@ -87,7 +87,7 @@ def cancel_no_earlier_attempt(patch):
 
 
 def cover_no_spare_dot(patch):
-    patch.setattr(service, "spare_dots", lambda live: ())
+    patch.setattr(keys, "spare_dots", lambda live: ())
 
 
 def put_the_spare_dot_above_the_first(patch):

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import contextmanager, suppress
 
 from cluster.placement.ring import cell_at, position_of
-from kvstore.model.grants import EVERYTHING
+from kvstore.model.changes import Touch
 from kvstore.model.problems import Problem
 from kvstore.replication.quorum import LINEARIZABLE
 from tests.simulation.disk import SYNC_S
@@ -161,7 +161,7 @@ class WatchRaces:
             await via.put(key, b"1", ttl_s=1)
             first, *others = self._world.owners(key)
             self._faults.intercept(lambda _, __, frame: 30 * (b"commit_keys" in frame))
-            self._faults.errand(first.call(lambda node: node.service.touch(EVERYTHING, key, 900).ended()))
+            self._faults.errand(first.apply(key, Touch(900_000)))
             await asyncio.sleep(0.05)
             self._faults.intercept(None)
             self._cut_off(first)

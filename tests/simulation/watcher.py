@@ -57,7 +57,7 @@ class Watcher:
                     async for update in updates:
                         if self._visit is not visit:
                             return
-                        self._take(update, node.service)
+                        self._take(update, node)
 
         async def call():
             try:
@@ -104,7 +104,7 @@ class Watcher:
                 return found + self.revivals
             await asyncio.sleep(0.01)  # A refusal by a lone node takes no time.
 
-    def _take(self, update, service):
+    def _take(self, update, node):
         for event in update.events:
             key, values = event.key.decode(), sorted(version.value for version in event.versions)
             (self.copy if self.cursor else self._draft)[key] = values
@@ -120,6 +120,6 @@ class Watcher:
                 self.began_without_a_log |= bool(self._absent_at_first)
             self.has_lost_a_log |= not self._absent_at_first.issuperset(update.cursor.lost)
             self._paths["a log that a watcher owed"] += (
-                update.cursor.offsets != service.watches.feed.place.cursor.offsets and update.is_ready
+                update.cursor.offsets != node.watches.feed.place.cursor.offsets and update.is_ready
             )
-            self.cursor = service.cursor_text(update.cursor).decode()
+            self.cursor = node.service.cursor_text(update.cursor).decode()

@@ -17,6 +17,7 @@ from kvstore.model.problems import NotReady, Problem
 from kvstore.model.settings import Settings
 from kvstore.process.node import Node
 from kvstore.replication.quorum import LINEARIZABLE, SLOPPY
+from kvstore.service.requests import Apply, Consistency, Delete, Get, Put
 from kvstore.storage.disk import HINTS, RECORDS, end_of
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.network import Port, SimulatedNetwork
@@ -140,25 +141,26 @@ class Machine:
         finally:
             del self._calls[result]
         if isinstance(outcome, Problem):
-            raise type(outcome)(outcome.detail, **outcome.facts)
+            raise outcome.copy()
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     def get(self, key, quorum=SLOPPY):
-        return self.call(lambda node: _answer(node, node.service.get(EVERYTHING, key, quorum)))
+        return self.call(lambda node: _answer(node, Get(key, consistency_for(quorum))))
 
     def put(self, key, value, context=None, quorum=SLOPPY, ttl_s=None, attempt=None):
         """A value of None deletes."""
+        consistency, ttl_ms = consistency_for(quorum), ttl_s and 1000 * ttl_s
+        request = (
+            Delete(key, consistency, context, attempt)
+            if value is None
+            else Put(key, value, consistency, context=context, attempt=attempt, ttl_ms=ttl_ms)
+        )
+        return self.call(lambda node: _answer(node, request))
 
-        def start(service):
-            if value is None:
-                return service.delete(EVERYTHING, key, quorum, context=context, attempt=attempt)
-            return service.put(
-                EVERYTHING, key, service.version(value), quorum, context=context, ttl=ttl_s, attempt=attempt
-            )
-
-        return self.call(lambda node: _answer(node, start(node.service)))
+    def apply(self, key, change, attempt=None):
+        return self.call(lambda node: node.service.run(EVERYTHING, Apply(key, change, attempt=attempt)))
 
     def delete(self, key, context=None, quorum=SLOPPY):
         return self.put(key, None, context, quorum)
@@ -288,7 +290,12 @@ class World:
                 task.get_coro().close()
 
 
-async def _answer(node, operation):
+def consistency_for(quorum):
+    return Consistency(quorum.size, "strict" if quorum.strict else "sloppy")
+
+
+async def _answer(node, request):
+    operation = node.keys.start(EVERYTHING, request)
     outcome = await operation.result()
     return Answer(outcome, node.service.context(operation.key, outcome), operation, node.membership.topology)
 

@@ -1,4 +1,4 @@
-"""aiohttp's side of a connection: every request that the lean front does not serve itself."""
+"""aiohttp's side of a connection: every request that the fast path does not serve itself."""
 
 import asyncio
 import logging
@@ -24,7 +24,9 @@ SLICE_BYTES = 128 << 10
 NEVER_S = 10 * 365 * 24 * 3600  # The front closes idle connections, since only it sees all their requests.
 
 
-class GeneralServer(web.Server):
+class AiohttpServer(web.Server):
+    """Hands requests to the router, and peers' links to the network."""
+
     def __init__(self, router: Router, network: links.WebSocketNetwork) -> None:
         super().__init__(self._handle)
         self._router = router
@@ -35,7 +37,7 @@ class GeneralServer(web.Server):
         await self.shutdown(0.5)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        handler = cast(GeneralHandler, request.protocol)
+        handler = cast(AiohttpHandler, request.protocol)
         handler.begin(request)
         if request.raw_path == links.PATH and self._may_be_a_peer(request):
             return await self._network.accept(request, handler.note_peer_link)
@@ -55,7 +57,7 @@ class GeneralServer(web.Server):
         is_open = self._router.access.anonymous.role is Role.ADMIN
         return "Origin" not in request.headers and not (is_forwarded and is_open)
 
-    async def _answer(self, request: web.BaseRequest, handler: "GeneralHandler") -> web.StreamResponse:
+    async def _answer(self, request: web.BaseRequest, handler: "AiohttpHandler") -> web.StreamResponse:
         prepared, handler.prepared = handler.prepared, None
         async with self._router.serving(request, prepared) as answer:
             del prepared
@@ -67,7 +69,7 @@ class GeneralServer(web.Server):
                 else _whole(answer)
             )
             # What is left of a body would have to be read before the next request.
-            if self._router.load.is_stopping or not request.content.is_eof():
+            if self._router.service.load.is_stopping or not request.content.is_eof():
                 response.force_close()
             if answer.stream:
                 response.force_close()
@@ -79,8 +81,10 @@ class GeneralServer(web.Server):
         return response
 
 
-class GeneralHandler(web.RequestHandler):
-    def __init__(self, server: GeneralServer, on_answered: Callable[[bool], None]) -> None:
+class AiohttpHandler(web.RequestHandler):
+    """Serves the requests that one connection lends it, and says when each has been answered."""
+
+    def __init__(self, server: AiohttpServer, on_answered: Callable[[bool], None]) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 import msgspec
 
+from kvstore.fronts.statuses import status_of
 from kvstore.model.problems import Problem, Unauthorized
 
 JSON = "application/json"
@@ -31,14 +32,15 @@ def answer(content: object, *, as_msgpack: bool = False) -> Answer:
 
 
 def problem_fields(problem: Problem) -> dict[str, object]:
-    return {"status": problem.status, "code": problem.code, "detail": problem.detail, **problem.facts}
+    return {"status": status_of(problem), "code": problem.code, "detail": problem.detail, **problem.facts}
 
 
 def problem_answer(problem: Problem, headers: dict[str, str] | None = None) -> Answer:
-    fields = {"type": "about:blank", "title": HTTPStatus(problem.status).phrase, **problem_fields(problem)}
+    status = status_of(problem)
+    fields = {"type": "about:blank", "title": HTTPStatus(status).phrase, **problem_fields(problem)}
     headers = {"Content-Type": "application/problem+json", **NO_STORE, **(headers or {})}
-    if problem.status == HTTPStatus.SERVICE_UNAVAILABLE:
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
         headers["Retry-After"] = "1"
     elif isinstance(problem, Unauthorized):
         headers["WWW-Authenticate"] = "Bearer"
-    return Answer(problem.status, headers, msgspec.json.encode(fields) + b"\n")
+    return Answer(status, headers, msgspec.json.encode(fields) + b"\n")

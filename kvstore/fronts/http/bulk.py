@@ -1,84 +1,65 @@
 """`/v1/keys`, `/v1/export` and `/v1/import`: many keys, a page at a time."""
 
 from kvstore.fronts.http.answers import Answer, answer
-from kvstore.fronts.http.batch import OPERATION_BYTES
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.params import is_true
+from kvstore.fronts.http.requests import consistency_of
 from kvstore.fronts.http.results import described, item_of
-from kvstore.listing.pages import KeyPage, Listing
-from kvstore.model.limits import (
-    BATCH_BYTES_MAX,
-    BATCH_OPERATIONS_MAX,
-    IMPORTED_SIBLINGS_MAX,
-    PARTITIONS_ALLOWED_FOR,
-    SIBLING_BYTES_FACTOR,
-)
+from kvstore.model import limits
 from kvstore.model.outlines import Outline
 from kvstore.model.problems import BadRequest
-from kvstore.model.stats import Stats
-from kvstore.service.fences import Fences
-from kvstore.service.imports import Import, run_import
-from kvstore.service.service import Service
+from kvstore.service import Listing
+from kvstore.service.imports import Import
 
 PAGE_DEFAULT = 1000
 _RANGE_PARAMETERS = ("prefix", "start", "end", "limit", "cursor")
-_IMPORT_OUTLINE = Outline(records=BATCH_OPERATIONS_MAX, siblings=IMPORTED_SIBLINGS_MAX)
+_IMPORT_OUTLINE = Outline(records=limits.BATCH_OPERATIONS_MAX, siblings=limits.IMPORTED_SIBLINGS_MAX)
 
 
-class BulkRoutes:
-    def __init__(self, service: Service, fences: Fences, stats: Stats) -> None:
-        self._service = service
-        self._fences = fences
-        self._stats = stats
-
-    async def keys(self, exchange: Exchange) -> Answer:
-        query = exchange.query((*_RANGE_PARAMETERS, "order", "values"))
-        listing = _listing(query)
-        items, cursor = await self._page(exchange, listing, query)
-        page: dict[str, object] = {"keys": [key.decode() for key, _ in items], "cursor": cursor}
-        if listing.values:
-            page["items"] = [
-                {"key": key.decode(), **item_of(its, self._service.context(key, its), "strict", self._stats)}
-                for key, its in items
-            ]
-        return answer(page)
-
-    async def delete(self, exchange: Exchange) -> Answer:
-        query = exchange.query((*_RANGE_PARAMETERS, "all", "w"))
-        if not (is_true(query, "all") or query.get("prefix")):
-            raise BadRequest("name a prefix, or pass all=true to delete keys of every prefix")
-        deleted, cursor = await self._service.delete_page(
-            exchange.grant,
-            _listing(query),
-            query.get("cursor", ""),
-            query.get("limit") or PAGE_DEFAULT,
-            self._service.quorum("w", query.get("w"), "strict"),
-            exchange.headers.attempt,
-        )
-        return answer({"deleted": deleted, "cursor": cursor})
-
-    async def export(self, exchange: Exchange) -> Answer:
-        query = exchange.query(("prefix", "limit", "cursor"))
-        items, cursor = await self._page(exchange, Listing(query.get("prefix", ""), values=True), query)
-        records = [
-            {"key": key.decode(), "siblings": list(map(described, its.versions))} for key, its in items
+async def list_keys(exchange: Exchange) -> Answer:
+    service, query = exchange.service, exchange.query((*_RANGE_PARAMETERS, "order", "values"))
+    listing = _listing(query)
+    items, cursor = await service.page(exchange.grant, listing, *_cursor_and_limit(query))
+    page: dict[str, object] = {"keys": [key.decode() for key, _ in items], "cursor": cursor}
+    if listing.values:
+        page["items"] = [
+            {"key": key.decode(), **item_of(its, service.context(key, its), "strict", service.stats)}
+            for key, its in items
         ]
-        return answer({"records": records, "cursor": cursor, "source": self._fences.source()})
+    return answer(page)
 
-    async def import_(self, exchange: Exchange) -> Answer:
-        exchange.query()
-        largest = self._service.value_bytes_max * SIBLING_BYTES_FACTOR * PARTITIONS_ALLOWED_FOR
-        limit = max(BATCH_BYTES_MAX, largest * 4 // 3)
-        request = await exchange.parsed_body(Import, limit, "the import", _IMPORT_OUTLINE)
-        size, count = exchange.held_bytes, len(request.records)
-        async with self._service.admission.large.turn(count, size):
-            exchange.hold(count * OPERATION_BYTES)
-            attempt = exchange.headers.attempt
-            return answer(await run_import(self._service, self._fences, exchange.grant, request, attempt))
 
-    async def _page(self, exchange: Exchange, listing: Listing, query: dict[str, str]) -> KeyPage:
-        cursor, limit = query.get("cursor", ""), query.get("limit") or PAGE_DEFAULT
-        return await self._service.page(exchange.grant, listing, cursor, limit)
+async def delete_keys(exchange: Exchange) -> Answer:
+    query = exchange.query((*_RANGE_PARAMETERS, "all", "w"))
+    if not (is_true(query, "all") or query.get("prefix")):
+        raise BadRequest("name a prefix, or pass all=true to delete keys of every prefix")
+    consistency = consistency_of("w", query.get("w"), "strict")
+    deleted, cursor = await exchange.service.delete_page(
+        exchange.grant, _listing(query), *_cursor_and_limit(query), consistency, exchange.headers.attempt
+    )
+    return answer({"deleted": deleted, "cursor": cursor})
+
+
+async def export_page(exchange: Exchange) -> Answer:
+    service, query = exchange.service, exchange.query(("prefix", "limit", "cursor"))
+    listing = Listing(query.get("prefix", ""), values=True)
+    items, cursor = await service.page(exchange.grant, listing, *_cursor_and_limit(query))
+    records = [{"key": key.decode(), "siblings": list(map(described, its.versions))} for key, its in items]
+    return answer({"records": records, "cursor": cursor, "source": service.export_source()})
+
+
+async def import_page(exchange: Exchange) -> Answer:
+    exchange.query()
+    service = exchange.service
+    largest = service.value_bytes_max * limits.SIBLING_BYTES_FACTOR * limits.PARTITIONS_ALLOWED_FOR
+    body_bytes_max = max(limits.BATCH_BYTES_MAX, largest * 4 // 3)
+    page = await exchange.parsed_body(Import, body_bytes_max, "the import", _IMPORT_OUTLINE)
+    return answer(await service.import_page(exchange.grant, page, exchange.share, exchange.headers.attempt))
+
+
+def _cursor_and_limit(query: dict[str, str]) -> tuple[str, int]:
+    limit = limits.whole_number("limit", query.get("limit") or PAGE_DEFAULT, limits.PAGE_KEYS_MAX)
+    return query.get("cursor", ""), limit
 
 
 def _listing(query: dict[str, str]) -> Listing:
@@ -86,11 +67,5 @@ def _listing(query: dict[str, str]) -> Listing:
         raise BadRequest("order must be asc or desc")
     prefix, start, end = (query.get(name, "") for name in ("prefix", "start", "end"))
     values = is_true(query, "values")
-    return Listing(
-        prefix,
-        start,
-        end,
-        query.get("order") == "desc",
-        values,
-        bool(start or end or values or "order" in query),
-    )
+    is_sorted = bool(start or end or values or "order" in query)
+    return Listing(prefix, start, end, query.get("order") == "desc", values, is_sorted)

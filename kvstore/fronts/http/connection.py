@@ -15,21 +15,17 @@ from http import HTTPStatus
 from time import monotonic, time
 from typing import cast
 
-from kvstore.atomic.proposer import Atomic
 from kvstore.fronts.http import exchange, guards, kv
 from kvstore.fronts.http.access import grant_of
-from kvstore.fronts.http.aiohttp_server import SLICE_BYTES, GeneralHandler, GeneralServer
+from kvstore.fronts.http.aiohttp_server import SLICE_BYTES, AiohttpHandler, AiohttpServer
 from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
 from kvstore.fronts.http.headers import Headers
-from kvstore.fronts.http.request_head import LEAN_LINE, Head, may_become_a_head, parse_head
+from kvstore.fronts.http.request_head import FAST_LINE, Head, may_become_a_head, parse_head
 from kvstore.fronts.http.router import Router
 from kvstore.fronts.listener import Connection
-from kvstore.model.atomic import Effect
 from kvstore.model.grants import Role
-from kvstore.model.problems import Problem
-from kvstore.replication.reads import Read, Reading
-from kvstore.replication.writes import Write, Written
-from kvstore.service.admission import overloaded
+from kvstore.model.problems import Overloaded, overloaded
+from kvstore.service.requests import Outcome, Request
 
 UNREAD_BYTES_MAX = 128 << 10  # Of pipelined requests, before the node stops reading.
 BODY_PATIENCE_S = 1.0  # A small body that takes longer is left to aiohttp, with its time-out.
@@ -42,21 +38,21 @@ _METHODS = {b"GET": "GET", b"PUT": "PUT", b"DELETE": "DELETE"}
 
 
 class HttpConnection(Connection):
+    """Runs one request at a time, on the fast path or through aiohttp."""
+
     _transport: asyncio.Transport
-    _read: Read
-    _read_condition: kv.ReadCondition | None
-    _write: Write | Atomic
+    _running: tuple[Request, Headers]
 
     def __init__(
-        self, router: Router, general: GeneralServer, on_closed: Callable[[Connection], None]
+        self, router: Router, aiohttp: AiohttpServer, on_closed: Callable[[Connection], None]
     ) -> None:
-        self._router, self._general, self._on_closed = router, general, on_closed
-        self._keys, self._admission = router.keys, router.admission
+        self._router, self._aiohttp, self._on_closed = router, aiohttp, on_closed
+        self._service, self._load = router.service, router.service.load
         self._unread = b""
         self._known_lines, self._known_head = b"", Head(None)  # Most requests repeat the last one's headers.
-        self._handler: GeneralHandler | None = None
+        self._handler: AiohttpHandler | None = None
         self._lent_bytes = 0  # How many more belong to the request that aiohttp has.
-        self._request = b""  # The one that runs here.
+        self._request = b""  # The bytes of the one that runs on the fast path.
         self._method = ""
         self._is_open = self._reading_paused = False
         self._is_half_closed = False  # The client will send no more, and may still want its answers.
@@ -137,7 +133,7 @@ class HttpConnection(Connection):
                 if not may_become_a_head(unread):
                     self._lend(TO_THE_END)
                 break
-            line = LEAN_LINE.match(unread)
+            line = FAST_LINE.match(unread)
             if line is None:
                 body_bytes, headers = parse_head(unread[:head_end]).body_bytes, None
             else:
@@ -145,7 +141,7 @@ class HttpConnection(Connection):
                     self._known_lines, self._known_head = lines, parse_head(unread[:head_end])
                 body_bytes, headers = self._known_head
             end = TO_THE_END if body_bytes is None else head_end + body_bytes
-            if line and headers and not self._router.load.is_stopping:
+            if line and headers and not self._load.is_stopping:
                 if len(unread) < end and patient:
                     break
                 if len(unread) >= end and self._start(line.groups(b""), headers, unread[head_end:end]):
@@ -159,61 +155,39 @@ class HttpConnection(Connection):
 
     def _start(self, line: tuple[bytes, ...], headers: Headers, body: bytes) -> bool:
         """Whether the request has been taken: started, or refused for overload."""
-        router, method, tail, query = self._router, _METHODS[line[0]], line[1].decode(), line[2].decode()
+        method, tail, query = _METHODS[line[0]], line[1].decode(), line[2].decode()
         self._method, self.active_at = method, monotonic()
         is_get = method == "GET"
-        queue = self._admission.reads if is_get else self._admission.writes
         try:
-            grant = grant_of(router.access, headers, Role.READ if is_get else Role.WRITE)
+            grant = grant_of(self._router.access, headers, Role.READ if is_get else Role.WRITE)
             if headers.guards:
                 guards.check_guards(headers.guards, guards.OF_A_READ if is_get else guards.OF_A_WRITE)
-        except Problem:
-            return False
-        if is_get and not router.key_budget.has_room:
-            return False
-        if not queue.enter():
+            request = (
+                kv.read_request(tail, query)
+                if is_get
+                else kv.write_request(tail, query, headers, body if method == "PUT" else None)
+            )
+            if not self._service.try_start(grant, request, self._on_outcome):
+                return False
+        except Overloaded:
             self._send(_OVERLOADED)
             return True
-        try:
-            if is_get:
-                self._read_condition = kv.read_condition_in(headers)
-                self._read = self._keys.start_read(grant, tail, query)
-                self._read.on_done = self._end_read
-                router.key_budget.enter()
-            else:
-                self._write = self._keys.start_write(
-                    grant, tail, query, headers, body if method == "PUT" else None
-                )
-                self._write.on_done = self._end_write
-        except BaseException as error:
-            queue.running -= 1
-            if isinstance(error, Exception):
-                return False  # aiohttp meets it again, and answers and counts it.
-            raise
-        self.is_busy = True
-        router.load.requests += 1
+        except Exception:
+            return False  # aiohttp meets it again, and answers and counts it.
+        self.is_busy, self._running = True, (request, headers)
+        self._load.requests += 1
         return True
 
-    def _end_read(self, outcome: Reading | Problem) -> None:
-        now = monotonic()
-        self._admission.reads.leave(now - self.active_at, now)
-        self._router.load.requests -= 1
-        answer = self._keys.answer_read(self._read, outcome, self._read_condition)
-        del self._read
-        self._router.key_budget.leave(len(answer.body))
-        if len(answer.body) <= SMALL_ANSWER_BYTES:
+    def _on_outcome(self, outcome: Outcome) -> None:
+        self._load.requests -= 1
+        request, headers = self._running
+        del self._running
+        answer = self._router.keys.answer(request, headers, outcome)
+        if len(answer.body) <= SMALL_ANSWER_BYTES or self._method != "GET":
             self._end(answer)
         elif self._is_open:
             self._unread, size, self._request = self._request + self._unread, len(self._request), b""
             self._lend(size, answer)
-
-    def _end_write(self, outcome: Written | Effect | Problem) -> None:
-        now = monotonic()
-        self._admission.writes.leave(now - self.active_at, now)
-        self._router.load.requests -= 1
-        answer = self._keys.answer_write(self._write, outcome)
-        del self._write
-        self._end(answer)
 
     def _end(self, answer: Answer) -> None:
         self.is_busy, self._request = False, b""
@@ -224,7 +198,7 @@ class HttpConnection(Connection):
     def _send(self, answer: Answer) -> None:
         started, self.active_at = self.active_at, monotonic()
         status = answer.status
-        self._router.count(kv.ROUTE, self._method, status, self.active_at - started)
+        self._router.counts.count(kv.ROUTE, self._method, status, self.active_at - started)
         if self._is_open and not self._transport.is_closing():
             lines = "\r\n".join(map(": ".join, answer.headers.items()))
             length = "" if status in (204, 304) else f"Content-Length: {len(answer.body)}\r\n"
@@ -235,7 +209,7 @@ class HttpConnection(Connection):
     def _lend(self, size: int, answer: Answer | None = None) -> None:
         """Give aiohttp the next `size` bytes. With `answer`, it only sends that, at the client's pace."""
         if self._handler is None:
-            self._handler = GeneralHandler(self._general, self._take_back)
+            self._handler = AiohttpHandler(self._aiohttp, self._take_back)
             self._handler.connection_made(self._transport)
             if self._stalled_at:
                 self._handler.pause_writing()

@@ -1,8 +1,7 @@
 """One request that aiohttp serves: its body, and its part of the node's memory."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
@@ -15,11 +14,12 @@ from aiohttp.http import HttpProcessingError
 
 from kvstore.fronts.http.headers import Headers
 from kvstore.fronts.http.params import query_of
+from kvstore.fronts.statuses import SlowRequest
 from kvstore.model.grants import Grant
 from kvstore.model.outlines import Outline
-from kvstore.model.problems import BadRequest, SlowRequest, TooLarge
-from kvstore.service.admission import SMALL_BYTES_MAX, LargeRequests, SmallRequests, overloaded
-from kvstore.service.load import Load
+from kvstore.model.problems import BadRequest, TooLarge
+from kvstore.service import Service
+from kvstore.service.load import Share
 
 CLIENT_PATIENCE_S = 30.0
 FIRST_INSPECTION_BYTES = 256 << 10
@@ -28,22 +28,24 @@ T = TypeVar("T")
 
 
 class HangUps(Protocol):
+    """The part of a connection that ends a waiting request when its client leaves."""
+
     cancel_on_hang_up: "asyncio.Task[object] | None"
     is_half_closed: bool
 
 
 @dataclass(slots=True)
 class Exchange:
+    """What a route's handler is given."""
+
     request: web.BaseRequest
     tail: str  # The raw path after the route's own part.
     raw_query: str
     headers: Headers
     grant: Grant
-    load: Load
-    large: LargeRequests
-    held_bytes: int = 0
+    service: Service
+    share: Share
     body_s: float = 0  # How long the client took to send it.
-    answer: bytes = b""  # Kept here, so that its id stays its own for as long as `load` counts it.
     is_waiting: bool = False
     updates: AsyncGenerator[object, None] | None = None  # Those of a watch, to be closed with the request.
 
@@ -58,44 +60,8 @@ class Exchange:
     def query(self, allowed: Collection[str] = ()) -> dict[str, str]:
         return query_of(self.raw_query, allowed) if self.raw_query else {}
 
-    @contextmanager
-    def admitted(self, queue: SmallRequests) -> Iterator[None]:
-        if not queue.enter():
-            raise overloaded()
-        started = monotonic()
-        try:
-            yield
-        finally:
-            queue.leave(monotonic() - started, monotonic())
-
-    def hold(self, size: int) -> None:
-        """Count bytes against the node's limit until this request ends."""
-        self.load.check_room(size, self.held_bytes)
-        self.load.held_bytes += size
-        self.held_bytes += size
-
-    def hold_answer(self, body: bytes) -> None:
-        """Count a large answer until the last request that sends these very bytes has ended."""
-        if id(body) not in self.load.senders:
-            self.load.check_room(len(body), self.held_bytes)
-            self.load.held_bytes += len(body)
-        self.load.senders[id(body)] += 1
-        self.answer = body
-
-    def _let_go_of_the_answer(self) -> None:
-        senders, body, self.answer = self.load.senders, self.answer, b""
-        senders[id(body)] -= 1
-        if not senders[id(body)]:
-            del senders[id(body)]
-            self.held_bytes += len(body)  # The last sender releases it with its own.
-
     async def end(self) -> None:
-        if self.answer:
-            self._let_go_of_the_answer()
-        self.load.held_bytes -= self.held_bytes
-        self.load.released_bytes += self.held_bytes
-        if self.request.transport is None or self.request.transport.is_closing():
-            self.load.abandoned_bytes += self.held_bytes
+        self.share.release(has_hung_up=self.request.transport is None or self.request.transport.is_closing())
         if self.is_waiting:
             cast(HangUps, self.request.protocol).cancel_on_hang_up = None
         if self.updates:
@@ -108,9 +74,7 @@ class Exchange:
         """
         content, stated = self.request.content, self.request.content_length or 0
         _check_size(stated, limit, what)
-        if stated > SMALL_BYTES_MAX:
-            self.large.check_room()
-            self.load.check_room(stated, self.held_bytes)
+        self.service.check_room_for(stated, self.share.held_bytes)
         try:
             if content.is_eof():  # A small body arrives with its headers, and needs no timer.
                 body = content.read_nowait()
@@ -124,8 +88,8 @@ class Exchange:
         except (OSError, HttpProcessingError, web.RequestPayloadError) as error:
             raise BadRequest("the body was cut off or badly framed") from error
         _check_size(len(body), limit, what)
-        if not self.held_bytes:
-            self.hold(len(body))
+        if not self.share.held_bytes:
+            self.share.hold(len(body))
         return body
 
     @property
@@ -151,12 +115,11 @@ class Exchange:
         if expects and request.version == HttpVersion11 and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         inspect_at = FIRST_INSPECTION_BYTES
-        with (
-            BytesIO() as body
-        ):  # Closed, since aiohttp keeps the error of a lost connection, and so this frame.
+        # Closed, since aiohttp keeps the error of a lost connection, and so this frame.
+        with BytesIO() as body:
             async for chunk in request.content.iter_any():
-                _check_size(self.held_bytes + len(chunk), limit, what)
-                self.hold(len(chunk))
+                _check_size(self.share.held_bytes + len(chunk), limit, what)
+                self.share.hold(len(chunk))
                 body.write(chunk)
                 if inspect and body.tell() >= inspect_at:
                     inspect(body.getvalue())

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import msgspec
 
 from kvstore.fronts.http.guards import guards_among
+from kvstore.fronts.http.tags import tags_of
 from kvstore.model import attempts
+from kvstore.model.changes import Tags
 from kvstore.model.problems import BadRequest, NotImplementedYet
 
 _SINGLE = ("authorization", "content-type", "host", "kv-context", "kv-expires", "origin")
@@ -13,6 +15,8 @@ FORWARDING = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forw
 
 
 class Headers(msgspec.Struct, gc=False):
+    """What a request's headers ask for."""
+
     host: str
     origin: str | None
     is_same_origin: bool  # By the browser's own word, which holds also where a proxy has changed Host.
@@ -22,7 +26,7 @@ class Headers(msgspec.Struct, gc=False):
     content_type: str
     content_encoding: str
     expires: str | None
-    if_match: str | None
+    if_match: Tags | None
     if_none_match: str | None
     guards: tuple[str, ...]  # The names of the headers that the route must honour or refuse.
     last_event_id: str
@@ -55,7 +59,7 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         content_type=found.get("content-type", ""),
         content_encoding=found.get("content-encoding", ""),
         expires=found.get("kv-expires"),
-        if_match=found.get("if-match"),
+        if_match=tags_of("If-Match", found.get("if-match")),
         if_none_match=found.get("if-none-match"),
         guards=guards_among(found),
         last_event_id=found.get("last-event-id", ""),

@@ -13,14 +13,14 @@ HEAD_BYTES_MAX = 8000
 HEADERS_MAX = 32
 
 # Only what leaves no room for two readings. All else is aiohttp's to accept or refuse.
-LEAN_LINE = re.compile(rb"(GET|PUT|DELETE) /v1/kv/([!\"$->@-~]+)(?:\?([!\"$-~]*))? HTTP/1\.1\r\n")
+FAST_LINE = re.compile(rb"(GET|PUT|DELETE) /v1/kv/([!\"$->@-~]+)(?:\?([!\"$-~]*))? HTTP/1\.1\r\n")
 _PLAIN_LINES = re.compile(rb"(?:[A-Za-z0-9-]+:[ -~]*\r\n)+\r\n")
-_NOT_LEAN = {b"expect", b"origin", b"proxy-connection"}
+_NOT_FAST = {b"expect", b"origin", b"proxy-connection"}
 
 
 class Head(NamedTuple):
     body_bytes: int | None  # None if only aiohttp can tell where the request ends.
-    headers: Headers | None = None  # None unless the lean front may serve it.
+    headers: Headers | None = None  # None unless the fast path may serve it.
 
 
 class _Collector:
@@ -61,7 +61,7 @@ def parse_head(head: bytes) -> Head:
         body_bytes > SMALL_BYTES_MAX
         or not len(collector.lines) == len(values) <= HEADERS_MAX
         or b"host" not in values
-        or not _NOT_LEAN.isdisjoint(values)
+        or not _NOT_FAST.isdisjoint(values)
         or values.get(b"connection", b"keep-alive").lower() != b"keep-alive"
         or not _PLAIN_LINES.fullmatch(head, head.index(b"\n") + 1)
     ):

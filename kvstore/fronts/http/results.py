@@ -4,13 +4,12 @@ from datetime import timedelta
 from functools import lru_cache
 
 from kvstore.fronts.http.answers import problem_fields
-from kvstore.model.atomic import Effect, Refusal
+from kvstore.fronts.http.tags import etag
+from kvstore.model.changes import Effect, Verdict
 from kvstore.model.problems import KeyNotFound, NotANumber, OutOfRange, PreconditionFailed, Problem, Siblings
 from kvstore.model.stats import Stats
-from kvstore.model.tags import etag
 from kvstore.model.versions import Version
-from kvstore.replication.reads import Reading
-from kvstore.replication.writes import Written
+from kvstore.service import Reading, Written
 from kvstore.service.imports import EPOCH
 
 
@@ -69,12 +68,12 @@ def item_of(reading: Reading | Effect, context: str, quorum: str, stats: Stats) 
 def why_refused(effect: Effect, context: str, stats: Stats) -> Problem:
     stats.atomic_refusals += 1
     current = {"etag": etag(effect.versions[0].tag)} if len(effect.versions) == 1 else {}
-    match effect.refusal:
-        case Refusal.NO_SINGLE_VALUE:
+    match effect.verdict:
+        case Verdict.NO_SINGLE_VALUE:
             return why_no_value(effect, context, stats)
-        case Refusal.NOT_A_NUMBER:
+        case Verdict.NOT_A_NUMBER:
             return NotANumber("the value is not a whole number of 64 bits in decimal text", **current)
-        case Refusal.OUT_OF_RANGE:
+        case Verdict.OUT_OF_RANGE:
             return OutOfRange("the result would pass a bound, or 64 bits; nothing was changed", **current)
     state = ("is absent", "has a value", "has siblings")[min(2, len(effect.versions))]
     return PreconditionFailed(

@@ -14,26 +14,21 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from cluster.ports import Offload
 from kvstore.fronts.access import Access
-from kvstore.fronts.http import kv
+from kvstore.fronts.counts import RequestCounts
+from kvstore.fronts.http import admin, bulk, kv, views
 from kvstore.fronts.http.access import grant_of, presented
-from kvstore.fronts.http.admin import AdminRoute
-from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, answer, problem_answer
+from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
 from kvstore.fronts.http.batch import BatchRoute
-from kvstore.fronts.http.bulk import BulkRoutes
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.guards import ETAG_CONDITIONS, OF_A_READ, OF_A_WRITE, check_guards
 from kvstore.fronts.http.headers import headers_of
-from kvstore.fronts.http.views import ViewRoutes
 from kvstore.fronts.http.watch import WatchRoutes
+from kvstore.fronts.statuses import MethodNotAllowed, NoRoute
 from kvstore.model.grants import Role
-from kvstore.model.problems import Forbidden, MethodNotAllowed, NoRoute, NotReady, Problem, Unauthorized
-from kvstore.process.metrics import Metrics
-from kvstore.process.node import Node
-from kvstore.service.fences import Fences
-from kvstore.service.fetch_budget import FetchBudget
-from kvstore.service.load import Load
+from kvstore.model.problems import Forbidden, Problem, Unauthorized
+from kvstore.service import Service
+from kvstore.service.load import Share
 
 Handler = Callable[[Exchange], Awaitable[Answer]]
 
@@ -42,62 +37,46 @@ _SCHEME_AND_HOST = re.compile(r"^https?://[^/?#]*", re.IGNORECASE)  # As a proxy
 
 
 class Endpoint(NamedTuple):
+    """One method of a route, and the least role that it needs."""
+
     handler: Handler
     role: Role
-    budget: FetchBudget | None = None  # For a route that fetches values.
-    guards: frozenset[str] = frozenset()  # Those that it honours. Any other is refused.
+    guards: frozenset[str] = frozenset()  # The conditional headers that it honours. Any other is refused.
 
 
 class Router:
-    def __init__(self, node: Node, access: Access, load: Load, metrics: Metrics, offload: Offload) -> None:
-        self._stats = node.stats
-        self._mesh, self._latency, service = node.mesh, node.latency, node.service
-        self.access, self.admission, self.load = access, service.admission, load
-        self.keys = keys = kv.KeyRoutes(service, node.stats)
-        bulk = BulkRoutes(service, Fences(node.mesh, node.agreement), node.stats)
-        views = ViewRoutes(node, offload)
-        write = Endpoint(keys.write, Role.WRITE, guards=OF_A_WRITE)
-        new_budget = partial(FetchBudget, node.settings.request_timeout_s)
-        self.key_budget = new_budget()
-        watch = WatchRoutes(service, access, node.stats)
-        get = partial(watch.polled, partial(_run, Endpoint(keys.get, Role.READ, self.key_budget)))
+    """The table of routes."""
+
+    def __init__(self, service: Service, access: Access, counts: RequestCounts, metrics: Handler) -> None:
+        self.service, self.access, self.counts = service, access, counts
+        self.keys = keys = kv.KeyRoutes(service)
+        write, watch = Endpoint(keys.write, Role.WRITE, OF_A_WRITE), WatchRoutes(service, access)
+        get = partial(watch.polled, keys.get)
         # A path that ends in a slash takes all that follows it.
         self._routes: dict[str, dict[str, Endpoint]] = {
             kv.ROUTE: {**_readable(get, guards=OF_A_READ), "PUT": write, "DELETE": write},
-            "/v1/increment/": {"POST": Endpoint(keys.increment, Role.WRITE, guards=ETAG_CONDITIONS)},
-            "/v1/touch/": {"POST": Endpoint(keys.touch, Role.WRITE, new_budget(), ETAG_CONDITIONS)},
+            "/v1/increment/": {"POST": Endpoint(keys.increment, Role.WRITE, ETAG_CONDITIONS)},
+            "/v1/touch/": {"POST": Endpoint(keys.touch, Role.WRITE, ETAG_CONDITIONS)},
             "/v1/local/": _readable(keys.get_local, guards=OF_A_READ),
             "/v1/locate/": _readable(views.locate),
-            "/v1/admin/": {"POST": Endpoint(AdminRoute(node).post, Role.ADMIN)},
-            "/v1/batch": {
-                "POST": Endpoint(BatchRoute(service, access, node.stats).post, Role.READ, new_budget())
-            },
-            "/v1/keys": {
-                **_readable(bulk.keys, budget=new_budget()),
-                "DELETE": Endpoint(bulk.delete, Role.WRITE),
-            },
+            "/v1/admin/": {"POST": Endpoint(admin.run_command, Role.ADMIN)},
+            "/v1/batch": {"POST": Endpoint(BatchRoute(service, access).post, Role.READ)},
+            "/v1/keys": {**_readable(bulk.list_keys), "DELETE": Endpoint(bulk.delete_keys, Role.WRITE)},
             "/v1/watch": {"GET": Endpoint(watch.get, Role.READ)},
-            "/v1/export": _readable(bulk.export, budget=new_budget()),
-            "/v1/import": {"POST": Endpoint(bulk.import_, Role.WRITE)},
+            "/v1/export": _readable(bulk.export_page),
+            "/v1/import": {"POST": Endpoint(bulk.import_page, Role.WRITE)},
             "/v1/status": _readable(views.status, Role.METRICS),
             "/v1/token": _readable(views.token, Role.METRICS),
             "/v1/ring": _readable(views.ring),
-            "/metrics": _readable(metrics.get, Role.METRICS),
+            "/metrics": _readable(metrics, Role.METRICS),
             "/openapi.json": _readable(views.openapi),
             "/healthz": _readable(views.healthz, Role.NONE),
-            "/readyz": _readable(self._readyz, Role.NONE),
+            "/readyz": _readable(views.readyz, Role.NONE),
             "/": _readable(views.home, Role.NONE),
             "/ui": _readable(views.ui, Role.NONE),
             "/ui/": _readable(views.ui, Role.NONE),
         }
         self._open_ended = [route for route in self._routes if route.endswith("/") and route != "/"]
-
-    def count(self, route: str, method: str, status: int, took_s: float | None, client_s: float = 0) -> None:
-        self._stats.requests[route, method, status] += 1
-        if took_s is not None:
-            self._stats.request_seconds[route].observe(took_s)
-            if took_s > self._latency.slow_request_s:
-                self._latency.log_slow_request(f"{method} {route} ({status})", took_s, client_s)
 
     @asynccontextmanager
     async def serving(self, request: web.BaseRequest, prepared: Answer | None) -> AsyncIterator[Answer]:
@@ -109,25 +88,21 @@ class Router:
         endpoint = self._routes[route].get(request.method) if route else None
         exchange = headers = None
         answered = 0.0
-        self.load.requests += 1
+        self.service.load.requests += 1
         try:
             try:
                 headers = headers_of(request.raw_headers)
                 grant = grant_of(self.access, headers, endpoint.role if endpoint else Role.NONE)
                 if endpoint:
                     check_guards(headers.guards, endpoint.guards)
+                tail, raw_query = _tail_and_query(path[len(route) :], raw_query, route)
                 exchange = Exchange(
-                    request,
-                    *_tail_and_query(path[len(route) :], raw_query, route),
-                    headers,
-                    grant,
-                    self.load,
-                    self.admission.large,
+                    request, tail, raw_query, headers, grant, self.service, Share(self.service.load)
                 )
-                result = prepared or (await _run(endpoint, exchange) if endpoint else self._refuse(route))
+                result = prepared or (await endpoint.handler(exchange) if endpoint else self._refuse(route))
                 # Not for a POST, since `overloaded` promises that nothing was changed.
                 if len(result.body) > SMALL_ANSWER_BYTES and request.method != "POST":
-                    exchange.hold_answer(result.body)
+                    exchange.share.hold_answer(result.body)
             except Problem as problem:
                 result = problem_answer(problem)
                 if headers and isinstance(problem, Unauthorized | Forbidden):
@@ -142,11 +117,11 @@ class Router:
             status = HUNG_UP if status == HTTPStatus.INTERNAL_SERVER_ERROR else status
             raise
         finally:
-            self.load.requests -= 1
+            self.service.load.requests -= 1
             took_s = None if exchange and exchange.is_waiting else monotonic() - started
             client_s = (answered and monotonic() - answered) + (exchange.body_s if exchange else 0)
             # A client must not be able to invent labels.
-            self.count(route, request.method if endpoint else "other", status, took_s, client_s)
+            self.counts.count(route, request.method if endpoint else "other", status, took_s, client_s)
             if exchange:
                 await exchange.end()
 
@@ -155,13 +130,6 @@ class Router:
             raise NoRoute("there is no such route; keys are under /v1/kv/, and /openapi.json lists the rest")
         allowed = ", ".join(self._routes[route])
         return problem_answer(MethodNotAllowed(f"this route takes {allowed}"), {"Allow": allowed})
-
-    async def _readyz(self, exchange: Exchange) -> Answer:
-        if self.load.is_stopping:
-            raise NotReady("the node is stopping; use another")
-        if obstacle := self._mesh.why_not_serving():
-            raise NotReady(obstacle)
-        return answer({"status": "ready"})
 
 
 def _tail_and_query(tail: str, raw_query: str, route: str) -> tuple[str, str]:
@@ -174,23 +142,7 @@ def _tail_and_query(tail: str, raw_query: str, route: str) -> tuple[str, str]:
     return key.removeprefix("key=").replace("+", "%20"), "&".join(parts)
 
 
-async def _run(endpoint: Endpoint, exchange: Exchange) -> Answer:
-    budget, size = endpoint.budget, 0
-    if budget and not budget.enter():
-        await budget.wait()
-    try:
-        result = await endpoint.handler(exchange)
-        size = len(result.body)
-    finally:
-        if budget:
-            budget.leave(size)
-    return result
-
-
 def _readable(
-    handler: Handler,
-    role: Role = Role.READ,
-    budget: FetchBudget | None = None,
-    guards: frozenset[str] = frozenset(),
+    handler: Handler, role: Role = Role.READ, guards: frozenset[str] = frozenset()
 ) -> dict[str, Endpoint]:
-    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, budget, guards))
+    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, guards))

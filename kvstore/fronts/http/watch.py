@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from functools import partial
+from http import HTTPStatus
 from time import monotonic
 
 import msgspec
@@ -16,13 +17,11 @@ from kvstore.fronts.http.kv import WAITING_GET_PARAMETERS
 from kvstore.fronts.http.params import is_true, key_in_path, seconds_in
 from kvstore.fronts.http.results import described
 from kvstore.fronts.http.shared_reads import SharedReads
+from kvstore.fronts.http.tags import etag
+from kvstore.fronts.statuses import status_of
 from kvstore.model.grants import Role
 from kvstore.model.problems import CursorExpired, NotReady, Problem
-from kvstore.model.stats import Stats
-from kvstore.model.tags import etag
-from kvstore.service.service import Service
-from kvstore.watch.channels import Event
-from kvstore.watch.stream import Update
+from kvstore.service import Event, Service, Update
 
 WAIT_S_MAX = 300
 HEARTBEAT_S = 45  # Below the minute after which proxies give up on a silent answer.
@@ -33,15 +32,17 @@ _HEADERS = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no", **NO
 
 
 class WatchRoutes:
-    def __init__(self, service: Service, access: Access, stats: Stats) -> None:
+    """The handlers that wait for changes."""
+
+    def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
-        self._stats = stats
+        self._stats = service.stats
         self._sending = _Sending()
         self._reads = SharedReads()
 
     async def get(self, exchange: Exchange) -> Answer:
-        """What may pass is no error, since a browser gives up for good on any status but 200."""
+        """A passing failure ends the stream with status 200, since on any other a browser gives up."""
         query = exchange.query(("prefix", "initial", "cursor", "heartbeat"))
         cursor, initial = exchange.headers.last_event_id or query.get("cursor", ""), is_true(query, "initial")
         heartbeat_s = seconds_in(query, "heartbeat", 1, HEARTBEAT_S) if "heartbeat" in query else HEARTBEAT_S
@@ -54,7 +55,7 @@ class WatchRoutes:
             exchange.updates = updates
             first = [await anext(updates)]
         except Problem as problem:
-            if problem.status != NotReady.status:
+            if status_of(problem) != HTTPStatus.SERVICE_UNAVAILABLE:
                 raise
             return Answer(200, _HEADERS, _farewell(problem))
         return Answer(
@@ -92,7 +93,7 @@ class WatchRoutes:
                                     exchange.raw_query = "quorum=strict"  # A smaller one could miss it.
                                 if (answer := await get_again()).status != unchanged:
                                     return answer
-                    if self._service.watches.is_closed:  # An early answer is no failure for a proxy.
+                    if not self._service.takes_watches:  # An early answer is no failure for a proxy.
                         break
                     await asyncio.sleep(POLL_S)  # The key's own owners may still answer.
                     answer = await get_again()
@@ -100,14 +101,14 @@ class WatchRoutes:
 
     def _read(self, get: Callable[[Exchange], Awaitable[Answer]], exchange: Exchange) -> Awaitable[Answer]:
         """The grant is checked here, since the read may run under that of another poll."""
-        key = self._service.key(exchange.grant, key_in_path(exchange.tail), Role.READ)
+        key = self._service.check_key(exchange.grant, key_in_path(exchange.tail), Role.READ)
         query, headers = exchange.query(WAITING_GET_PARAMETERS), exchange.headers
         request = (
             key,
             query.get("r"),
             query.get("w"),
             query.get("quorum"),
-            headers.if_match,
+            str(headers.if_match),
             headers.if_none_match,
         )
         return self._reads.answer(request, partial(get, exchange))

@@ -1,24 +1,31 @@
 """What each command means for the store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from kvstore.atomic.proposer import Atomic
+from cluster.tasks import Tasks
 from kvstore.fronts.access import Access
+from kvstore.fronts.counts import RequestCounts
+from kvstore.fronts.memcached import items
+from kvstore.fronts.memcached.changes import Append, Claim, Count
 from kvstore.fronts.memcached.commands import Command, Outcome, Result, Status, stored_key
 from kvstore.fronts.memcached.statistics import Statistics
-from kvstore.listing.pages import Listing
-from kvstore.model import items
-from kvstore.model.atomic import KEEP, PAST, Change, Condition, Effect, Refusal
+from kvstore.model.changes import (
+    EXPIRED_TTL_MS,
+    Change,
+    Condition,
+    Effect,
+    Remove,
+    Replace,
+    Touch,
+    Ttl,
+    Verdict,
+)
 from kvstore.model.grants import Grant, Role
 from kvstore.model.problems import DiskFull, Overloaded, Problem, Siblings, time_unknown
 from kvstore.model.versions import Version
-from kvstore.process.node import Node
-from kvstore.replication.quorum import LINEARIZABLE
-from kvstore.replication.reads import Allowance, Read, Reading
-from kvstore.replication.writes import Write, Written
-from kvstore.service.delayed_delete import DelayedFlush
-from kvstore.service.fetch_budget import FetchBudget
-from kvstore.service.load import Load
+from kvstore.service import Allowance, Listing, Reading, Service, Written, requests
+from kvstore.service.delayed_delete import DelayedDelete
+from kvstore.service.requests import STRICT, Apply, Get, Put, Request
 
 RELATIVE_S_MAX = 30 * 24 * 3600  # A larger expiry time is a date.
 FLUSH_PAGE_KEYS = 500
@@ -27,37 +34,58 @@ _ABSENT, _NOT_STORED, _CHANGED = Result(Status.ABSENT), Result(Status.NOT_STORED
 
 
 class Backend:
-    def __init__(self, node: Node, access: Access, load: Load, prefix: str) -> None:
-        self.service, self.tasks, self.access, self.load = node.service, node.tasks, access, load
-        self.budget = FetchBudget(node.settings.request_timeout_s)
-        self.statistics = Statistics(node)
-        self._clock, self._prefix = node.clock, prefix
-        self._delayed_flush = DelayedFlush(node, prefix)
+    """Turns commands into requests to the service, and their outcomes into Memcached's terms."""
 
-    def start(self, command: Command, grant: Grant, allowance: Allowance | None) -> Read | Write | Atomic:
-        """For a command on a key. Raises a `Problem` for what it can tell at once."""
+    def __init__(
+        self,
+        service: Service,
+        access: Access,
+        counts: RequestCounts,
+        tasks: Tasks,
+        flush: DelayedDelete,
+        prefix: str,
+    ) -> None:
+        self.service, self.access, self.tasks, self.load = service, access, tasks, service.load
+        self.statistics = Statistics(service, counts)
+        self._cluster, self._delayed_flush, self._prefix = service.cluster, flush, prefix
+
+    def try_start(
+        self,
+        command: Command,
+        grant: Grant,
+        on_done: Callable[[requests.Outcome], None],
+        allowance: Allowance | None,
+    ) -> bool:
+        """As `Service.try_start`, for a command on a key."""
         try:
-            return self._start(command, grant, allowance)
+            return self.service.try_start(grant, self._request(command), on_done, allowance)
         except DiskFull as full:
-            if not command.is_a_set:
-                raise
-            cause = full.detail.partition(", so ")[0]
-            command.refusal = DiskFull(f"{cause}, so the item is not stored; delete keys or add space")
-            return self._start(command, grant, allowance)
+            _refuse_a_set(command, full)
+            return self.service.try_start(grant, self._request(command), on_done, allowance)
 
-    def _start(self, command: Command, grant: Grant, allowance: Allowance | None) -> Read | Write | Atomic:
-        service, key = self.service, self._prefix + stored_key(command.key)
+    async def run(self, command: Command, grant: Grant) -> Outcome:
+        """Wait for the command's turn, and run it."""
+        try:
+            result = await self.service.run(grant, self._request(command))
+        except DiskFull as full:
+            _refuse_a_set(command, full)
+            result = await self.service.run(grant, self._request(command))
+        return self.outcome_of(command, result)
+
+    def _request(self, command: Command) -> Request:
+        key = self._prefix + stored_key(command.key)
         if command.deletes_the_old_value:
-            condition = Condition("*" if command.cas is None else [command.cas - 1])
-            return service.change(grant, key, Change("delete", condition))
+            return Apply(
+                key, Remove(condition=Condition("*" if command.cas is None else [command.cas - 1])), STRICT
+            )
         if command.op == "get":
-            return service.get(grant, key, LINEARIZABLE, allowance)
+            return Get(key, STRICT)
         if command.op == "set":
-            version = service.version(command.value, items.content_type_of(command.flags))
-            return service.overwrite(grant, key, version, self._ttl_ms(command.exptime or 0))
-        return service.change(grant, key, self._change(command))
+            content_type = items.content_type_of(command.flags)
+            return Put(key, command.value, STRICT, content_type, ttl_ms=self._ttl_ms(command.exptime))
+        return Apply(key, self._change(command), STRICT)
 
-    def outcome_of(self, command: Command, ended: Reading | Written | Effect | Problem) -> Outcome:
+    def outcome_of(self, command: Command, ended: requests.Outcome) -> Outcome:
         if isinstance(ended, Reading):
             return self._item(ended.versions)
         if isinstance(ended, Written):
@@ -66,17 +94,20 @@ class Backend:
             return ended
         if command.refusal:
             return command.refusal
-        if ended.refusal:
+        if ended.is_refused:
             return _refused(command, ended)
-        return Result() if command.op == "delete" else self._item(ended.versions, ended.has_claimed)
+        return (
+            Result() if command.op == "delete" else self._item(ended.versions, ended.verdict is Verdict.WON)
+        )
 
-    async def flush(self, command: Command, grant: Grant) -> None:
-        """As in memcached, it takes the place of a delayed one."""
+    async def flush(self, command: Command, grant: Grant) -> Outcome:
+        """As in memcached, a flush takes the place of a delayed one."""
         grant.check(Role.WRITE, self._prefix.encode())
-        delay_ms = self._ttl_ms(command.exptime or 0)
+        delay_ms = self._ttl_ms(command.exptime) or 0
         await self._delayed_flush.schedule(delay_ms)
         if delay_ms <= 0:
             await self._delete_all(grant)
+        return Result()
 
     async def _delete_all(self, grant: Grant) -> None:
         cursor: str | None = ""
@@ -93,48 +124,44 @@ class Backend:
 
     def _change(self, command: Command) -> Change:
         op, cas = command.op, command.cas
-        ttl_ms = KEEP if command.exptime is None else self._ttl_ms(command.exptime)
-        creation_ttl_ms = None if command.creation_exptime is None else self._ttl_ms(command.creation_exptime)
+        ttl: Ttl = "keep" if command.exptime is None else self._ttl_ms(command.exptime)
+        creates, initial_ttl = command.creation_exptime is not None, self._ttl_ms(command.creation_exptime)
         # A cas value is the tag plus one. Some commands take 0 for no condition.
         same = Condition([cas - 1]) if cas is not None and (cas or op in ("cas", "delete")) else None
         match op:
             case "delete":
-                return Change("delete", same or Condition("*"))
+                return Remove(condition=same or Condition("*"))
             case "touch":
-                return Change("touch", None, ttl_ms)
+                return Touch(ttl)
             case "claim":
-                within_ms = self._ttl_ms(command.claim_within_s)
-                return Change(
-                    "claim", None, ttl_ms, creation_ttl_ms=creation_ttl_ms, claim_within_ms=within_ms
-                )
+                within_ms = self._ttl_ms(command.claim_within_s) or 0
+                return Claim(within_ms, ttl=ttl, creates=creates, initial_ttl=initial_ttl)
             case "append" | "prepend":
-                return Change(op, same, KEEP, command.value, most=self.service.value_bytes_max)
+                return Append(command.value, op == "prepend", self.service.value_bytes_max, condition=same)
             case "incr" | "decr":
-                return Change(
-                    "count",
-                    same,
-                    ttl_ms,
+                return Count(
+                    command.delta,
+                    op == "decr",
                     command.value,
-                    by=command.delta,
-                    is_downwards=op == "decr",
-                    creation_ttl_ms=creation_ttl_ms,
+                    condition=same,
+                    ttl=ttl,
+                    creates=creates,
+                    initial_ttl=initial_ttl,
                 )
         condition = Condition(None, "*") if op == "add" else same or Condition("*")
-        return Change(
-            "put",
-            condition,
-            0 if ttl_ms == KEEP else ttl_ms,
-            command.value,
-            items.content_type_of(command.flags),
-        )
+        content_type = items.content_type_of(command.flags)
+        return Replace(command.value, self._ttl_ms(command.exptime), content_type, condition=condition)
 
-    def _ttl_ms(self, exptime: int) -> int:
+    def _ttl_ms(self, exptime: int | None) -> int | None:
+        """None means no deadline."""
+        if not exptime:
+            return None
         if exptime <= RELATIVE_S_MAX:
-            return PAST if exptime < 0 else 1000 * exptime
-        if not self._clock.known:
+            return EXPIRED_TTL_MS if exptime < 0 else 1000 * exptime
+        if self._cluster.time_us() is None:
             raise time_unknown()
-        left_ms = 1000 * exptime - self._clock.now_ms()
-        return left_ms if left_ms > 0 else PAST
+        left_ms = 1000 * exptime - self._cluster.now_ms()
+        return left_ms if left_ms > 0 else EXPIRED_TTL_MS
 
     def _item(self, versions: Sequence[Version], has_claimed: bool = False) -> Outcome:
         if len(versions) != 1:
@@ -142,7 +169,7 @@ class Backend:
         version = versions[0]
         result = Result(Status.DONE, version.value, 0, version.tag + 1)
         if version.expires_ms:
-            result.ttl_s = max(0, -((self._clock.now_ms() - version.expires_ms) // 1000))
+            result.ttl_s = max(0, -((self._cluster.now_ms() - version.expires_ms) // 1000))
         if version.content_type:
             result.flags = items.flags_in(version.content_type)
             if version.content_type.endswith(items.CLAIMED):
@@ -152,14 +179,21 @@ class Backend:
         return result
 
 
+def _refuse_a_set(command: Command, full: DiskFull) -> None:
+    """Make a `set` that has no room delete the old value instead. Any other command just fails."""
+    if not command.is_a_set:
+        raise full
+    command.refusal = DiskFull(f"{full.cause}, so the item is not stored", "delete keys or add space")
+
+
 def _refused(command: Command, effect: Effect) -> Outcome:
-    if command.op == "add" or effect.refusal is Refusal.OUT_OF_RANGE:
+    if command.op == "add" or effect.verdict is Verdict.OUT_OF_RANGE:
         return _NOT_STORED
     if not effect.versions:
         return _NOT_STORED if command.op in ("replace", "append", "prepend") else _ABSENT
-    if effect.refusal is Refusal.NO_SINGLE_VALUE:
+    if effect.verdict is Verdict.NO_SINGLE_VALUE:
         return _siblings()
-    return Result(Status.NOT_A_NUMBER) if effect.refusal is Refusal.NOT_A_NUMBER else _CHANGED
+    return Result(Status.NOT_A_NUMBER) if effect.verdict is Verdict.NOT_A_NUMBER else _CHANGED
 
 
 def _siblings() -> Siblings:

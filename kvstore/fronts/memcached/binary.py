@@ -14,7 +14,7 @@ from kvstore.fronts.memcached.commands import (
     Status,
     Unread,
 )
-from kvstore.model.problems import Problem, TooLarge
+from kvstore.model.problems import Forbidden, Problem, TooLarge, Unauthorized
 
 MAGIC = 0x80
 NO_CREATION = 0xFFFFFFFF
@@ -142,7 +142,8 @@ class _Reply:
             return self._packet(_TOO_LARGE, b"Too large.")
         if isinstance(outcome, Problem):
             return self._packet(
-                _REFUSED if outcome.status in (401, 403) else _FAILED, outcome.detail.encode()
+                _REFUSED if isinstance(outcome, Unauthorized | Forbidden) else _FAILED,
+                outcome.detail.encode(),
             )
         if shape.returns:
             return self._retrieved(outcome, is_quiet)

@@ -181,6 +181,5 @@ class MemcachedConnection(Connection):
         if size > LOG_IN_BYTES_MAX and not self._pipeline.grant:
             raise Unauthorized("unauthenticated")
         if size > SMALL_BYTES_MAX:
-            self._backend.service.admission.large.check_room()
-            self._backend.load.check_room(size, self._held_bytes)
+            self._backend.service.check_room_for(size, self._held_bytes)
             self._reserved_bytes = size

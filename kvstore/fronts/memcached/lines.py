@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from kvstore.fronts.memcached.commands import Command, Outcome, Parser, Unread
-from kvstore.model.problems import Problem, TooLarge, Unauthorized
+from kvstore.model.problems import BadRequest, Forbidden, Problem, TooLarge, Unauthorized
 
 BAD_FORMAT = b"CLIENT_ERROR bad command line format"
 NOT_A_NUMBER = b"CLIENT_ERROR cannot increment or decrement non-numeric value"
@@ -47,7 +47,7 @@ def error_line(problem: Problem) -> bytes:
         return b"SERVER_ERROR object too large for cache\r\n"
     if isinstance(problem, Unauthorized):
         return b"CLIENT_ERROR %b\r\n" % problem.detail.encode()
-    side = "CLIENT" if problem.status in (400, 403) else "SERVER"
+    side = "CLIENT" if isinstance(problem, BadRequest | Forbidden) else "SERVER"
     return f"{side}_ERROR {problem.code}: {' '.join(problem.detail.split())[:400]}\r\n".encode()
 
 

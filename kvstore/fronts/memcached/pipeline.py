@@ -10,12 +10,10 @@ from msgspec import Struct
 
 from kvstore.fronts.memcached.backend import Backend
 from kvstore.fronts.memcached.commands import Command, Outcome, Result
-from kvstore.model.atomic import Effect
 from kvstore.model.grants import Grant, Role
-from kvstore.model.problems import Forbidden, Problem, TooLarge, Unauthorized
-from kvstore.replication.reads import Allowance, Reading
-from kvstore.replication.writes import Written
-from kvstore.service.admission import SMALL_BYTES_MAX, SmallRequests, overloaded
+from kvstore.model.problems import Forbidden, Overloaded, Problem, TooLarge, Unauthorized
+from kvstore.service import Allowance, requests
+from kvstore.service.admission import SMALL_BYTES_MAX
 
 COMMANDS_MAX = 256
 TOUCHES_MAX = 32  # Their values come into memory before any limit can see them.
@@ -32,9 +30,10 @@ class _Job(Struct, gc=False):
 
 
 class Pipeline:
+    """The commands of one connection that have been taken and not yet answered."""
+
     def __init__(self, backend: Backend, client: object, on_progress: Callable[[], None]) -> None:
         self._backend, self._client, self._on_progress = backend, client, on_progress
-        self._admission = backend.service.admission
         self._loop = asyncio.get_running_loop()
         self.jobs: deque[_Job] = deque()
         self._keys: set[bytes] = set()
@@ -74,8 +73,7 @@ class Pipeline:
             self._run_without_a_key(job)
             return True
         if len(command.value) > SMALL_BYTES_MAX:
-            self.held_bytes += len(command.value)
-            self._backend.tasks.spawn(self._run_in_turn(job))
+            self._queue_up(job)
         elif not self._run_small(job, self._allowance if jobs else None):
             return False
         jobs.append(job)
@@ -112,41 +110,27 @@ class Pipeline:
 
     def _run_small(self, job: _Job, allowance: Allowance | None) -> bool:
         """Without an allowance it is the first, and is refused where others would wait."""
-        backend, is_get = self._backend, job.command.op == "get"
-        queue = self._admission.reads if is_get else self._admission.writes
-        if is_get and not backend.budget.enter():
-            if not allowance:
-                self._backend.tasks.spawn(self._run_in_turn(job))
-            return not allowance
-        if not queue.enter():
-            if is_get:
-                backend.budget.leave(0)
-            if not allowance:
-                self._end(job, overloaded())
-            return not allowance
         try:
-            operation = backend.start(job.command, self.grant or backend.access.anonymous, allowance)
+            if self._backend.try_start(job.command, self._grant(), partial(self._on_done, job), allowance):
+                self._backend.load.requests += 1
+            elif allowance:
+                return False
+            else:
+                self._queue_up(job)
         except Problem as problem:
-            queue.running -= 1
-            if is_get:
-                backend.budget.leave(0)
+            if allowance and isinstance(problem, Overloaded):
+                return False
             self._end(job, problem.with_traceback(None))
-        else:
-            operation.on_done = partial(self._on_done, job, queue)
-            backend.load.requests += 1
         return True
 
-    def _on_done(self, job: _Job, queue: SmallRequests, ended: Reading | Written | Effect | Problem) -> None:
-        backend, now = self._backend, monotonic()
-        queue.leave(now - job.started, now)
+    def _on_done(self, job: _Job, ended: requests.Outcome) -> None:
+        backend = self._backend
         backend.load.requests -= 1
         outcome = backend.outcome_of(job.command, ended)
         size = len(outcome.value) if isinstance(outcome, Result) else -1
-        if job.command.op == "get":
-            backend.budget.leave(size)
         if 0 <= size <= SMALL_BYTES_MAX:
             job.outcome = outcome
-            backend.statistics.count(job.command.op, outcome, now - job.started)
+            backend.statistics.count(job.command.op, outcome, monotonic() - job.started)
         elif job.command.op == "get" and isinstance(outcome, TooLarge):
             job.is_put_off = True
         else:
@@ -161,12 +145,16 @@ class Pipeline:
         self._is_due = False
         self._on_progress()
 
+    def _queue_up(self, job: _Job) -> None:
+        """Give a task to a command that may have to wait: a flush, a large value, or a large read."""
+        self.held_bytes += len(job.command.value)
+        self._backend.tasks.spawn(self._run_in_turn(job))
+
     async def _run_in_turn(self, job: _Job) -> None:
-        """A flush, a large value, or a read while answers are large."""
         backend, command = self._backend, job.command
         backend.load.requests += 1
         try:
-            outcome = await self._outcome_in_turn(command)
+            outcome = await (backend.flush if command.op == "flush" else backend.run)(command, self._grant())
         except Problem as problem:
             outcome = problem.with_traceback(None)
         finally:
@@ -175,22 +163,6 @@ class Pipeline:
         command.value = b""
         self._end(job, outcome)
         self._on_progress()
-
-    async def _outcome_in_turn(self, command: Command) -> Outcome:
-        backend, outcome = self._backend, None
-        if command.op == "flush":
-            await backend.flush(command, self._grant())
-            return _DONE
-        if command.op != "get":
-            async with self._admission.large.turn(1, len(command.value)):
-                return backend.outcome_of(command, await backend.start(command, self._grant(), None).ended())
-        if not backend.budget.enter():
-            await backend.budget.wait()
-        try:
-            outcome = backend.outcome_of(command, await backend.start(command, self._grant(), None).ended())
-        finally:
-            backend.budget.leave(len(outcome.value) if isinstance(outcome, Result) else 0)
-        return outcome
 
     def _run_without_a_key(self, job: _Job) -> None:
         command = job.command
@@ -205,7 +177,7 @@ class Pipeline:
         elif command.op == "stats":
             self._end(job, self._backend.statistics.report(command.value))
         else:
-            self._backend.tasks.spawn(self._run_in_turn(job))
+            self._queue_up(job)
 
     def _log_in(self, job: _Job) -> None:
         """The password is the token. The name is ignored."""

@@ -4,41 +4,40 @@ import os
 import time
 from collections import Counter
 
-from cluster.placement.ring import CELLS
+from kvstore.fronts.counts import RequestCounts
 from kvstore.fronts.memcached.commands import STORES, VERSION, Op, Outcome, Result, Status
+from kvstore.fronts.statuses import status_of
 from kvstore.model.problems import Problem
-from kvstore.process.node import Node
+from kvstore.service import Service
 
 ROUTE = "memcached"
 HIT, MISS, CHANGED = 200, 404, 412  # The metrics give the status that HTTP would.
 
 
 class Statistics:
-    def __init__(self, node: Node) -> None:
-        self._node, self._latency = node, node.latency
-        self._requests, self._durations = node.stats.requests, node.stats.request_seconds[ROUTE]
+    """Counts commands, connections and bytes."""
+
+    def __init__(self, service: Service, counts: RequestCounts) -> None:
+        self._service, self._counts, self._requests = service, counts, counts.requests
         self._started = time.monotonic()
         self._at_reset: Counter[tuple[str, str, int]] = Counter()
         self.connections = self.total_connections = self.bytes_read = self.bytes_written = 0
 
     def count(self, op: Op, outcome: Outcome, took_s: float) -> None:
         if isinstance(outcome, Problem):
-            status = outcome.status
+            status = status_of(outcome)
         else:
             status = (
                 HIT if outcome.status is Status.DONE else MISS if outcome.status is Status.ABSENT else CHANGED
             )
-        self._requests[ROUTE, op, status] += 1
-        self._durations.observe(took_s)
-        if took_s > self._latency.slow_request_s:
-            self._latency.log_slow_request(f"the Memcached command {op} ({status})", took_s)
+        self._counts.count(ROUTE, op, status, took_s)
 
     def report(self, group: bytes) -> Result:
         match group:
             case b"":
                 return Result(stats=self._general())
             case b"settings":
-                size = self._node.settings.value_bytes_max
+                size = self._service.value_bytes_max
                 return Result(
                     stats={"item_size_max": size, "evictions": "off", "cas_enabled": "yes", "num_threads": 1}
                 )
@@ -51,7 +50,8 @@ class Statistics:
         return Result(Status.ABSENT)
 
     def _general(self) -> dict[str, object]:
-        counts, records, times = self._requests - self._at_reset, self._node.records, os.times()
+        counts, times = self._requests - self._at_reset, os.times()
+        keys, stored_bytes = self._service.cluster.holdings()
 
         def total(*ops: str, status: int = 0) -> int:
             return sum(
@@ -63,7 +63,7 @@ class Statistics:
         return {
             "pid": os.getpid(),
             "uptime": int(time.monotonic() - self._started),
-            "time": int(self._node.clock.now_s()),
+            "time": self._service.cluster.now_ms() // 1000,
             "version": VERSION.decode(),
             "pointer_size": 64,
             "rusage_user": f"{times.user:.6f}",
@@ -85,8 +85,8 @@ class Statistics:
             "limit_maxbytes": 0,
             "accepting_conns": 1,
             "threads": 1,
-            "bytes": records.tree.size([(0, CELLS)]),
-            "curr_items": records.live_keys,
+            "bytes": stored_bytes,
+            "curr_items": keys,
             "total_items": total(*STORES, status=HIT),
             "evictions": 0,
         }

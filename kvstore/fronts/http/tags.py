@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from kvstore.model.atomic import Condition, Tags
+from kvstore.model.changes import Condition, Tags
 from kvstore.model.problems import BadRequest
 from kvstore.model.versions import Version
 
@@ -18,18 +18,18 @@ def etag(tag: int) -> str:
 
 
 def is_current(if_none_match: str, live: Sequence[Version]) -> bool:
-    """For a read. Whatever else the text holds matches nothing, and so costs only the whole answer."""
+    """Whether a read can answer 304. Text that is no ETag matches nothing, and so is not refused."""
     return bool(live) if if_none_match == "*" else len(live) == 1 and f"{live[0].tag:016x}" in if_none_match
 
 
-def condition_of(if_match: str | None, if_none_match: str | None) -> Condition | None:
+def condition_of(if_match: Tags | None, if_none_match: str | None) -> Condition | None:
+    """The condition of a write. If-None-Match also compares weak tags."""
     if if_match is None and if_none_match is None:
         return None
-    weak_too = if_none_match and if_none_match.replace('W/"', '"')
-    return Condition(_tags_of("If-Match", if_match), _tags_of("If-None-Match", weak_too))
+    return Condition(if_match, tags_of("If-None-Match", if_none_match and if_none_match.replace('W/"', '"')))
 
 
-def _tags_of(name: str, text: str | None) -> Tags | None:
+def tags_of(name: str, text: str | None) -> Tags | None:
     """A tag that this store cannot have made matches nothing."""
     if text is None:
         return None

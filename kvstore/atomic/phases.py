@@ -1,6 +1,7 @@
 """The three rounds of one attempt to change a key. Many keys share each call, as in plain requests."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from kvstore.atomic.acceptor import ACCEPT, COMMIT, PREPARE, Accept, Prepare, Promise
+from kvstore.model.problems import Problem
 from kvstore.model.stats import Stats
 from kvstore.replication.cadence import LaterRoundCadence
 from kvstore.replication.calls import Rows
@@ -23,25 +25,50 @@ T = TypeVar("T")
 class Attempt(Operation[bool]):
     """One ballot for one key. Its outcome says whether it was committed, or lost to a rival."""
 
-    __slots__ = ("ballot", "on_accepted", "on_promised", "record", "watermark")
-
-    on_promised: Callable[["Attempt", list[Promise]], None]
-    on_accepted: Callable[["Attempt"], None]
+    __slots__ = ("ballot", "record", "watermark")
 
     def __init__(self, key: bytes, deadline: float, ballot: int, watermark: int) -> None:
         Operation.__init__(self, key, LINEARIZABLE, deadline)
         self.ballot = ballot
         self.watermark = watermark  # Owners raise theirs to this before they promise.
-        self.record = b""  # What is to be accepted, and then what is to be committed.
+        self.record = b""  # What the next round carries.
+
+    def carry(self, record: bytes) -> None:
+        self.record, self.size = record, len(record)
 
 
-def _pass_on(on_answers: OnAnswers[T], node: NodeId, reply: Sequence[T | None] | CallFailed) -> None:
-    on_answers(
-        node, reply if isinstance(reply, CallFailed) else [refusal() if it is None else it for it in reply]
-    )
+class Vote(Step[Attempt, T]):
+    """A round whose answers the proposer waits for."""
+
+    def __init__(self, mesh: Mesh, stats: Stats) -> None:
+        super().__init__(mesh, stats)
+        self._answers: dict[Attempt, asyncio.Future[list[T]]] = {}
+
+    async def run(self, attempt: Attempt) -> list[T]:
+        """The answers of a majority. Raises the `Problem` that kept it from answering."""
+
+        def on_failure(problem: bool | Problem) -> None:
+            if isinstance(problem, Problem) and not answers.done():
+                answers.set_exception(problem.copy())
+
+        answers: asyncio.Future[list[T]] = self.mesh.loop.create_future()
+        self._answers[attempt] = answers
+        attempt.on_done = on_failure
+        self.submit(attempt)
+        try:
+            return await answers
+        finally:
+            del self._answers[attempt]
+
+    def decided(self, tallies: list[Tally[Attempt, T]]) -> None:
+        for tally in tallies:
+            if (answers := self._answers.get(tally.subject)) and not answers.done():
+                answers.set_result(list(tally.answers.values()))
 
 
-class Preparing(Step[Attempt, Promise]):
+class Preparing(Vote[Promise]):
+    """Asks owners to refuse lower ballots from now on, and for their records."""
+
     def ask(
         self,
         node: NodeId,
@@ -55,17 +82,11 @@ class Preparing(Step[Attempt, Promise]):
         prepare = Prepare(ballots, max(attempt.watermark for attempt in operations))
         self.mesh.peers.call(node, PREPARE, prepare, partial(_pass_on, on_answers), epoch, deadline)
 
-    def decided(self, tallies: list[Tally[Attempt, Promise]]) -> None:
-        for tally in tallies:
-            tally.subject.on_promised(tally.subject, list(tally.answers.values()))
 
+class Accepting(Vote[int]):
+    """Has owners sync a proposal where no read looks. Each answers with a rival's ballot, or 0."""
 
-class Accepting(Step[Attempt, int]):
     cadence = LaterRoundCadence
-
-    def __init__(self, mesh: Mesh, stats: Stats, on_rival: Callable[[int], None]) -> None:
-        super().__init__(mesh, stats)
-        self._on_rival = on_rival
 
     def ask(
         self,
@@ -79,17 +100,9 @@ class Accepting(Step[Attempt, int]):
         accept = Accept([(it.position, it.ballot) for it in operations], [it.record for it in operations])
         self.mesh.peers.call(node, ACCEPT, accept, partial(_pass_on, on_answers), epoch, deadline)
 
-    def decided(self, tallies: list[Tally[Attempt, int]]) -> None:
-        for tally in tallies:
-            if rival := max(tally.answers.values()):
-                self._on_rival(rival)
-                tally.subject.conclude(False)
-            else:
-                tally.subject.on_accepted(tally.subject)
-
 
 class Committing(Step[Attempt, int]):
-    """An owner that misses a commit gets it by anti-entropy, or with the key's next one."""
+    """Has owners sync a chosen state into their records. One that misses it gets it by anti-entropy."""
 
     asks_every_owner = True
     cadence = LaterRoundCadence
@@ -109,3 +122,9 @@ class Committing(Step[Attempt, int]):
     def decided(self, tallies: list[Tally[Attempt, int]]) -> None:
         for tally in tallies:
             tally.subject.conclude(True)
+
+
+def _pass_on(on_answers: OnAnswers[T], node: NodeId, reply: Sequence[T | None] | CallFailed) -> None:
+    on_answers(
+        node, reply if isinstance(reply, CallFailed) else [refusal() if it is None else it for it in reply]
+    )

@@ -1,0 +1,48 @@
+"""The HTTP status of each problem. The metrics use it for every front, so that they can be compared."""
+
+from kvstore.model import problems
+from kvstore.model.problems import Problem
+
+
+class NoRoute(Problem):
+    code = "no_route"
+
+
+class MethodNotAllowed(Problem):
+    code = "method_not_allowed"
+
+
+class SlowRequest(Problem):
+    code = "slow_request"
+
+
+class ContextRequired(Problem):
+    code = "context_required"
+
+
+PROBLEMS_BY_STATUS: dict[int, tuple[type[Problem], ...]] = {
+    400: (problems.BadRequest, problems.BadContext),
+    401: (problems.Unauthorized,),
+    403: (problems.Forbidden,),
+    404: (problems.KeyNotFound, NoRoute),
+    405: (MethodNotAllowed,),
+    408: (SlowRequest,),
+    409: (problems.Siblings, problems.TooManySiblings, problems.Refused, problems.NotANumber),
+    410: (problems.CursorExpired,),
+    412: (problems.PreconditionFailed, problems.OutOfRange),
+    413: (problems.TooLarge,),
+    428: (ContextRequired,),
+    501: (problems.NotImplementedYet,),
+    503: (
+        problems.NotReady,
+        problems.Overloaded,
+        problems.LateAttempt,
+        problems.DiskFull,
+        problems.QuorumFailed,
+    ),
+}
+_STATUSES = {kind: status for status, kinds in PROBLEMS_BY_STATUS.items() for kind in kinds}
+
+
+def status_of(problem: Problem) -> int:
+    return _STATUSES[type(problem)]
