@@ -21,14 +21,15 @@ def start(node, call, tag, attempt=None):
 
 
 def request_for(call, tag, attempt):
-    key, condition, ttl_ms = call.key, None, call.ttl_s and 1000 * call.ttl_s
+    key, condition = call.key, None
+    ttl_ms = call.ttl_s if call.ttl_s in (None, "keep") else 1000 * call.ttl_s
     if call.condition is not None:
         conditions = {ABSENT: Condition(if_none_match="*"), PRESENT: Condition("*")}
         condition = conditions.get(call.condition) or Condition([tag])
     match call.kind:
         case "get" | "peek":
             return Get(key)
-        case "put" if condition:
+        case "put" if condition or ttl_ms == "keep":
             return Apply(key, Replace(b"%d" % call.value, ttl_ms, condition=condition), attempt=attempt)
         case "put":
             return Put(key, b"%d" % call.value, attempt=attempt, ttl_ms=ttl_ms)
