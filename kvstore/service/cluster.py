@@ -15,6 +15,7 @@ from kvstore.admin.status import Observer
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import RATE_MAX, RATE_MIN, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.problems import QuorumFailed, Refused
+from kvstore.service.fields import stated
 from kvstore.service.keys import Keys
 from kvstore.storage.records import Records
 
@@ -95,18 +96,18 @@ class Abort(Command):
         await admin.abort()
 
 
-class Repair(Command):
+class StartRepair(Command):
     """Start anti-entropy on every member."""
 
-    scrub: bool = False
-    accept_loss: bool = False
+    scrub: Annotated[bool, stated("Also read all stored data, to find rot.")] = False
+    accept_loss: Annotated[bool, stated("Serve what is left of damaged keys with no other copy.")] = False
 
     async def run(self, admin: Admin) -> None:
         await admin.repair(scrub=self.scrub, accept_loss=self.accept_loss)
 
 
 class Agreed(Struct):
-    """The epoch after a command, and its plan if it moves data."""
+    """The epoch after a command, and its plan if it moves data. `/v1/status` shows the progress."""
 
     epoch: int
     plan: Plan | None
@@ -135,12 +136,13 @@ class Arc(Struct):
 
 
 class RingView(Struct):
-    """The ring that is in force."""
+    """The ring in force. Tokens ascend; a key belongs to the first at or above its own, wrapping round."""
 
     epoch: int
     replicas: int
     nodes: list[RingMember]
-    tokens: Raw  # A list of `Arc` in JSON, which is made once for each topology.
+    # Encoded ahead, once for each topology.
+    tokens: Annotated[Raw, stated(type="array", items=json.schema(Arc)["$defs"]["Arc"])]
 
 
 class Location(Struct):

@@ -10,11 +10,13 @@ import msgspec
 from cluster.membership.clock import AgreedClock
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant, Role
+from kvstore.model.limits import BATCH_OPERATIONS_MAX, IMPORTED_SIBLINGS_MAX
 from kvstore.model.problems import BadRequest, Problem, TooLarge, time_unknown
 from kvstore.model.versions import Clock, Version
 from kvstore.replication.reads import Allowance, Reading
 from kvstore.replication.writes import all_written
 from kvstore.service.fences import Fences, Source
+from kvstore.service.fields import Key, Label, stated
 from kvstore.service.keys import Keys
 from kvstore.service.requests import STRICT, Get
 
@@ -30,8 +32,8 @@ class Sibling(msgspec.Struct, forbid_unknown_fields=True):
     """One value of an exported key."""
 
     value: bytes
-    content_type: str | None = None
-    content_encoding: str | None = None
+    content_type: Label | None = None
+    content_encoding: Label | None = None
     written_at: _Moment | None = None
     expires_at: _Moment | None = None
 
@@ -39,14 +41,14 @@ class Sibling(msgspec.Struct, forbid_unknown_fields=True):
 class Imported(msgspec.Struct, forbid_unknown_fields=True):
     """An exported key with all its values."""
 
-    key: str
-    siblings: Annotated[list[Sibling], msgspec.Meta(min_length=1)]
+    key: Key
+    siblings: Annotated[list[Sibling], msgspec.Meta(min_length=1), stated(maxItems=IMPORTED_SIBLINGS_MAX)]
 
 
 class Import(msgspec.Struct, forbid_unknown_fields=True):
     """A page of records to store. Without `overwrite`, keys that have a value are skipped."""
 
-    records: list[Imported]
+    records: Annotated[list[Imported], stated(maxItems=BATCH_OPERATIONS_MAX)]
     overwrite: bool = False
     source: Source | None = None
 

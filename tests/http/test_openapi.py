@@ -1,9 +1,12 @@
 """`/openapi.json` against a running cluster, with requests that schemathesis draws from it."""
 
+import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 from kvstore.fronts.http.admin import COMMANDS
+from kvstore.fronts.http.router import Router
 from tests.support.processes import Cluster
 
 CONFIG = """
@@ -20,13 +23,13 @@ response_schema_conformance.enabled = true
 
 # A value has whatever type it was stored with, even a malformed one.
 [[operations]]
-include-operation-id = ["get", "getLocal", "increment", "touch"]
+include-operation-id = ["get", "head", "getLocal", "increment", "touch"]
 checks.content_type_conformance.enabled = false
 parameters = { wait = "0" }
 
-# A watch never ends.
+# A watch never ends, and schemathesis would take the dashboard for the answer of the redirect to it.
 [[operations]]
-include-operation-id = "watch"
+include-operation-id = ["watch", "home", "homeHead"]
 enabled = false
 
 [[operations]]
@@ -60,9 +63,36 @@ def test_every_answer_fits_the_description(tmp_path):
             assert cluster[0].metric(f"kvstore_requests_total{{{labels}}}") > 2 * (method == "PUT")
 
 
-def test_every_admin_command_is_described_with_its_fields(cluster):
+def test_every_route_and_method_is_described(cluster):
     paths = cluster[0].http.get("/openapi.json").json()["paths"]
+    described = {
+        (re.sub(r"{\w+}$|(?<=^/v1/admin/)\w+", "", path), method.upper())
+        for path, methods in paths.items()
+        for method in methods
+    }
+    routes = Router(Mock(), Mock(), Mock(), Mock())._routes
+    assert described == {(route, method) for route, methods in routes.items() for method in methods}
+    operations = [operation for methods in paths.values() for operation in methods.values()]
+    assert len({operation["operationId"] for operation in operations}) == len(operations)
+    assert [
+        it["name"] for operation in operations for it in operation["parameters"] if not it["description"]
+    ] == []
+    local = paths["/v1/local/{key}"]["get"]
+    assert {"If-Match", "If-None-Match"} <= {it["name"] for it in local["parameters"]}
+    assert {"304", "412"} <= set(local["responses"])
+
+
+def test_every_admin_command_is_described_with_its_fields(cluster):
+    document = cluster[0].http.get("/openapi.json").json()
     for name, command in COMMANDS.items():
-        body = paths[f"/v1/admin/{name}"]["post"].get("requestBody")
-        fields = body["content"]["application/json"]["schema"]["properties"] if body else {}
-        assert set(fields) == set(command.__struct_fields__)
+        body = document["paths"][f"/v1/admin/{name}"]["post"]["requestBody"]["content"]["application/json"]
+        schema = document["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]
+        assert set(schema["properties"]) == set(command.__struct_fields__)
+
+
+def test_every_reference_leads_somewhere(cluster):
+    """Two types with one name would break theirs."""
+    answer = cluster[0].http.get("/openapi.json")
+    references = re.findall(r'"#/components/(\w+)/([^"]+)"', answer.text)
+    components = answer.json()["components"]
+    assert references and [name for kind, name in references if name not in components[kind]] == []

@@ -5,7 +5,7 @@ import logging
 
 from msgspec import to_builtins
 
-from kvstore.fronts.http.answers import Answer, answer
+from kvstore.fronts.http.answers import Encoded, answer
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.statuses import NoRoute
 from kvstore.service import cluster
@@ -20,11 +20,11 @@ COMMANDS: dict[str, type[cluster.Command]] = {
     "plan": cluster.WhatIf,
     "throttle": cluster.SetRate,
     "abort": cluster.Abort,
-    "repair": cluster.Repair,
+    "repair": cluster.StartRepair,
 }
 
 
-async def run_command(exchange: Exchange) -> Answer:
+async def run_command(exchange: Exchange) -> Encoded[cluster.Agreed]:
     if exchange.tail not in COMMANDS:
         raise NoRoute(f"there is no such admin command; there are {', '.join(COMMANDS)}")
     exchange.query()

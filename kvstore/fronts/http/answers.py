@@ -2,18 +2,21 @@
 
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from typing import Generic, TypeVar, cast
 
 import msgspec
 
+from kvstore.fronts.http.shapes import Facts, Failure, ProblemDetails
 from kvstore.fronts.statuses import status_of
 from kvstore.model.problems import Problem, Unauthorized
 
 JSON = "application/json"
 MSGPACK = "application/msgpack"
+PROBLEM_JSON = "application/problem+json"
 NO_STORE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 SMALL_ANSWER_BYTES = 32 << 10  # The socket takes this much at once, however slow the client is.
 
-
+T = TypeVar("T")
 Send = Callable[[bytes], Awaitable[None]]
 
 
@@ -26,19 +29,25 @@ class Answer(msgspec.Struct, gc=False):
     stream: Callable[[Send], Awaitable[None]] | None = None  # Sends the body, for as long as that takes.
 
 
-def answer(content: object, *, as_msgpack: bool = False) -> Answer:
+class Encoded(Answer, Generic[T], gc=False):
+    """An answer whose body is a `T`. The API's description reads that from a handler's return type."""
+
+
+def answer(content: T, *, as_msgpack: bool = False) -> Encoded[T]:
     body = msgspec.msgpack.encode(content) if as_msgpack else msgspec.json.encode(content) + b"\n"
-    return Answer(200, {"Content-Type": MSGPACK if as_msgpack else JSON, **NO_STORE}, body)
+    return Encoded(200, {"Content-Type": MSGPACK if as_msgpack else JSON, **NO_STORE}, body)
 
 
-def problem_fields(problem: Problem) -> dict[str, object]:
-    return {"status": status_of(problem), "code": problem.code, "detail": problem.detail, **problem.facts}
+def problem_fields(problem: Problem) -> Failure:
+    facts = cast(Facts, problem.facts)
+    return {"status": status_of(problem), "code": problem.code, "detail": problem.detail, **facts}
 
 
 def problem_answer(problem: Problem, headers: dict[str, str] | None = None) -> Answer:
     status = status_of(problem)
-    fields = {"type": "about:blank", "title": HTTPStatus(status).phrase, **problem_fields(problem)}
-    headers = {"Content-Type": "application/problem+json", **NO_STORE, **(headers or {})}
+    title = HTTPStatus(status).phrase
+    fields: ProblemDetails = {"type": "about:blank", "title": title, **problem_fields(problem)}
+    headers = {"Content-Type": PROBLEM_JSON, **NO_STORE, **(headers or {})}
     if status == HTTPStatus.SERVICE_UNAVAILABLE:
         headers["Retry-After"] = "1"
     elif isinstance(problem, Unauthorized):

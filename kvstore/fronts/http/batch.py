@@ -1,16 +1,17 @@
 """`/v1/batch`: many operations in one request."""
 
-from typing import Literal, assert_never
+from typing import Annotated, Literal, assert_never
 
 import msgspec
 
 from kvstore.fronts.access import Access
 from kvstore.fronts.http import requests
-from kvstore.fronts.http.answers import Answer, answer, problem_fields
+from kvstore.fronts.http.answers import Encoded, answer
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.params import needs_context
 from kvstore.fronts.http.requests import WriteOptions, consistency_of
-from kvstore.fronts.http.results import item_of, quorum_met, why_refused
+from kvstore.fronts.http.results import failed, item_of, quorum_met, why_refused
+from kvstore.fronts.http.shapes import Int64, QuorumMode, QuorumSize, Result, Results, Ttl
 from kvstore.fronts.http.tags import condition_of, etag, is_current, tags_of
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.changes import Effect
@@ -18,8 +19,10 @@ from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX
 from kvstore.model.outlines import Outline
 from kvstore.model.problems import BadRequest, Forbidden, Problem
 from kvstore.service import Service, Written
+from kvstore.service.fields import Key, Label, stated
 from kvstore.service.requests import Consistency, Get, Outcome, Request
 
+PARAMETERS = ("r", "w", "quorum", "context")
 _OUTLINE = Outline(ops=BATCH_OPERATIONS_MAX)
 
 
@@ -27,21 +30,21 @@ class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     """One operation of a batch. Its r, w and quorum default to those in the query."""
 
     op: Literal["get", "put", "delete", "increment", "touch"]
-    key: str
+    key: Key
     value: bytes | None = None
     text: str | None = None
     context: str | None = None
     if_match: str | None = None
     if_none_match: str | None = None
-    content_type: str | None = None
-    content_encoding: str | None = None
-    ttl: int | float | Literal["keep", "none"] | None = None
-    by: int | None = None
-    min: int | None = None
-    max: int | None = None
-    r: int | str | None = None
-    w: int | str | None = None
-    quorum: str | None = None
+    content_type: Label | None = None
+    content_encoding: Label | None = None
+    ttl: Ttl | float | Literal["keep", "none"] | None = None
+    by: Int64 | None = None
+    min: Int64 | None = None
+    max: Int64 | None = None
+    r: QuorumSize | None = None
+    w: QuorumSize | None = None
+    quorum: QuorumMode | None = None
 
     def check_fields(self) -> None:
         if (self.value is not None) + (self.text is not None) != (self.op == "put"):
@@ -59,7 +62,7 @@ class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 class Batch(msgspec.Struct, forbid_unknown_fields=True):
     """Operations that each succeed or fail alone. Those on one key run in their order."""
 
-    ops: list[Op]
+    ops: Annotated[list[Op], stated(maxItems=BATCH_OPERATIONS_MAX)]
 
 
 class _Translator:
@@ -111,27 +114,27 @@ class BatchRoute:
     def __init__(self, service: Service, access: Access) -> None:
         self._service, self._access, self._stats = service, access, service.stats
 
-    async def post(self, exchange: Exchange) -> Answer:
-        request_of = _Translator(exchange.query(("r", "w", "quorum", "context")), exchange.headers.attempt)
+    async def post(self, exchange: Exchange) -> Encoded[Results]:
+        request_of = _Translator(exchange.query(PARAMETERS), exchange.headers.attempt)
         ops = (await exchange.parsed_body(Batch, BATCH_BYTES_MAX, "the batch", _OUTLINE)).ops
         outcomes = await self._service.batch(exchange.grant, list(map(request_of, ops)), exchange.share)
         results = [self._result(exchange, op, outcome) for op, outcome in zip(ops, outcomes, strict=True)]
         return answer({"results": results}, as_msgpack=exchange.speaks_msgpack)
 
-    def _result(self, exchange: Exchange, op: Op, outcome: Outcome) -> dict[str, object]:
+    def _result(self, exchange: Exchange, op: Op, outcome: Outcome) -> Result:
         if isinstance(outcome, Forbidden):
             self._access.log_refusal(
                 exchange.grant, exchange.request.remote, f"a batch's {op.op}", outcome.detail
             )
         if isinstance(outcome, Problem):
-            return problem_fields(outcome)
+            return failed(outcome)
         context = self._service.context(op.key.encode(), outcome)
         quorum = quorum_met(outcome, self._stats)
-        result: dict[str, object] = {"status": 204, "context": context, "quorum": quorum}
+        result: Result = {"status": 204, "context": context, "quorum": quorum}
         if isinstance(outcome, Written):
             return result | {"etag": etag(outcome.tag)} if op.op == "put" else result
         if isinstance(outcome, Effect) and outcome.is_refused:
-            return {**problem_fields(why_refused(outcome, context, self._stats)), "quorum": quorum}
+            return failed(why_refused(outcome, context, self._stats)) | {"quorum": quorum}
         if len(outcome.versions) == 1:
             result["etag"] = etag(outcome.versions[0].tag)
         if isinstance(outcome, Effect) and op.op in ("put", "delete"):

@@ -1,26 +1,30 @@
 """`/v1/keys`, `/v1/export` and `/v1/import`: many keys, a page at a time."""
 
-from kvstore.fronts.http.answers import Answer, answer
+from kvstore.fronts.http.answers import Encoded, answer
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.params import is_true
 from kvstore.fronts.http.requests import consistency_of
 from kvstore.fronts.http.results import described, item_of
+from kvstore.fronts.http.shapes import Deleted, Exported, ExportPage, KeyPage
 from kvstore.model import limits
 from kvstore.model.outlines import Outline
 from kvstore.model.problems import BadRequest
 from kvstore.service import Listing
-from kvstore.service.imports import Import
+from kvstore.service.imports import Counts, Import
 
 PAGE_DEFAULT = 1000
 _RANGE_PARAMETERS = ("prefix", "start", "end", "limit", "cursor")
+LIST_PARAMETERS = (*_RANGE_PARAMETERS, "order", "values")
+DELETE_PARAMETERS = (*_RANGE_PARAMETERS, "all", "w")
+EXPORT_PARAMETERS = ("prefix", "limit", "cursor")
 _IMPORT_OUTLINE = Outline(records=limits.BATCH_OPERATIONS_MAX, siblings=limits.IMPORTED_SIBLINGS_MAX)
 
 
-async def list_keys(exchange: Exchange) -> Answer:
-    service, query = exchange.service, exchange.query((*_RANGE_PARAMETERS, "order", "values"))
+async def list_keys(exchange: Exchange) -> Encoded[KeyPage]:
+    service, query = exchange.service, exchange.query(LIST_PARAMETERS)
     listing = _listing(query)
     items, cursor = await service.page(exchange.grant, listing, *_cursor_and_limit(query))
-    page: dict[str, object] = {"keys": [key.decode() for key, _ in items], "cursor": cursor}
+    page: KeyPage = {"keys": [key.decode() for key, _ in items], "cursor": cursor}
     if listing.values:
         page["items"] = [
             {"key": key.decode(), **item_of(its, service.context(key, its), "strict", service.stats)}
@@ -29,8 +33,8 @@ async def list_keys(exchange: Exchange) -> Answer:
     return answer(page)
 
 
-async def delete_keys(exchange: Exchange) -> Answer:
-    query = exchange.query((*_RANGE_PARAMETERS, "all", "w"))
+async def delete_keys(exchange: Exchange) -> Encoded[Deleted]:
+    query = exchange.query(DELETE_PARAMETERS)
     if not (is_true(query, "all") or query.get("prefix")):
         raise BadRequest("name a prefix, or pass all=true to delete keys of every prefix")
     consistency = consistency_of("w", query.get("w"), "strict")
@@ -40,15 +44,15 @@ async def delete_keys(exchange: Exchange) -> Answer:
     return answer({"deleted": deleted, "cursor": cursor})
 
 
-async def export_page(exchange: Exchange) -> Answer:
-    service, query = exchange.service, exchange.query(("prefix", "limit", "cursor"))
+async def export_page(exchange: Exchange) -> Encoded[ExportPage]:
+    service, query = exchange.service, exchange.query(EXPORT_PARAMETERS)
     listing = Listing(query.get("prefix", ""), values=True)
     items, cursor = await service.page(exchange.grant, listing, *_cursor_and_limit(query))
-    records = [{"key": key.decode(), "siblings": list(map(described, its.versions))} for key, its in items]
+    records = [Exported(key=key.decode(), siblings=list(map(described, its.versions))) for key, its in items]
     return answer({"records": records, "cursor": cursor, "source": service.export_source()})
 
 
-async def import_page(exchange: Exchange) -> Answer:
+async def import_page(exchange: Exchange) -> Encoded[Counts]:
     exchange.query()
     service = exchange.service
     largest = service.value_bytes_max * limits.SIBLING_BYTES_FACTOR * limits.PARTITIONS_ALLOWED_FOR

@@ -21,10 +21,10 @@ from kvstore.service.requests import DEFAULT, Apply, Consistency, Delete, Get, O
 ROUTE = "/v1/kv/"
 _GET_PARAMETERS = ("r", "w", "quorum")
 WAITING_GET_PARAMETERS = (*_GET_PARAMETERS, "wait")
-_DELETE_PARAMETERS = (*_GET_PARAMETERS, "context")
-_PUT_PARAMETERS = (*_DELETE_PARAMETERS, "ttl")
-_TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl")
-_INCREMENT_PARAMETERS = (*_TOUCH_PARAMETERS, "by", "min", "max")
+DELETE_PARAMETERS = (*_GET_PARAMETERS, "context")
+PUT_PARAMETERS = (*DELETE_PARAMETERS, "ttl")
+TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl")
+INCREMENT_PARAMETERS = (*TOUCH_PARAMETERS, "by", "min", "max")
 
 
 class Query(NamedTuple):
@@ -52,7 +52,7 @@ def read_request(tail: str, raw_query: str, allowed: tuple[str, ...] = _GET_PARA
 
 def write_request(tail: str, raw_query: str, headers: Headers, value: bytes | None) -> Put | Delete | Apply:
     """A PUT, or with no value a DELETE."""
-    key, allowed = key_in_path(tail), _DELETE_PARAMETERS if value is None else _PUT_PARAMETERS
+    key, allowed = key_in_path(tail), DELETE_PARAMETERS if value is None else PUT_PARAMETERS
     query = _query(raw_query, allowed) if raw_query else _NO_QUERY
     options = _options(query, headers)
     if value is None:
@@ -99,12 +99,12 @@ class KeyRoutes:
         )
 
     async def increment(self, exchange: Exchange) -> Answer:
-        key, given, options = await _bodiless(exchange, _INCREMENT_PARAMETERS)
+        key, given, options = await _bodiless(exchange, INCREMENT_PARAMETERS)
         by, least, most, ttl = (given.get(name) or None for name in ("by", "min", "max", "ttl"))
         return await self._run(exchange, requests.increment(key, by, least, most, ttl, options))
 
     async def touch(self, exchange: Exchange) -> Answer:
-        key, given, options = await _bodiless(exchange, _TOUCH_PARAMETERS)
+        key, given, options = await _bodiless(exchange, TOUCH_PARAMETERS)
         return await self._run(exchange, requests.touch(key, given.get("ttl"), options))
 
     def answer(self, request: Request, headers: Headers, outcome: Outcome) -> Answer:

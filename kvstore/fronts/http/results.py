@@ -2,8 +2,10 @@
 
 from datetime import timedelta
 from functools import lru_cache
+from typing import cast
 
 from kvstore.fronts.http.answers import problem_fields
+from kvstore.fronts.http.shapes import Result, Value
 from kvstore.fronts.http.tags import etag
 from kvstore.model.changes import Effect, Verdict
 from kvstore.model.problems import KeyNotFound, NotANumber, OutOfRange, PreconditionFailed, Problem, Siblings
@@ -23,7 +25,7 @@ def _whole_second(second: int) -> str:
     return (EPOCH + timedelta(seconds=second)).isoformat()[:19]
 
 
-def described(version: Version) -> dict[str, object]:
+def described(version: Version) -> Value:
     return {
         "value": version.value,
         "content_type": version.content_type or None,
@@ -51,17 +53,21 @@ def why_no_value(reading: Reading | Effect, context: str, stats: Stats) -> Probl
     )
 
 
-def item_of(reading: Reading | Effect, context: str, quorum: str, stats: Stats) -> dict[str, object]:
+def failed(problem: Problem) -> Result:
+    return cast(Result, problem_fields(problem))
+
+
+def item_of(reading: Reading | Effect, context: str, quorum: str, stats: Stats) -> Result:
     """What a batch or a listing says of a key that it has read."""
     if len(reading.versions) != 1:
-        return {**problem_fields(why_no_value(reading, context, stats)), "quorum": quorum}
+        return failed(why_no_value(reading, context, stats)) | {"quorum": quorum}
     version = reading.versions[0]
     return {
         "status": 200,
         "context": context,
         "quorum": quorum,
         "etag": etag(version.tag),
-        **described(version),
+        **described(version),  # type: ignore[typeddict-item]  # mypy wants the optional keys too.
     }
 
 

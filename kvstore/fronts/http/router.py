@@ -5,24 +5,25 @@ It routes on the raw path, because a general router would normalise or decode ke
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from http import HTTPStatus
+from itertools import chain
 from time import monotonic
-from typing import NamedTuple
 
 from aiohttp import web
 
 from kvstore.fronts.access import Access
 from kvstore.fronts.counts import RequestCounts
-from kvstore.fronts.http import admin, bulk, kv, views
+from kvstore.fronts.http import kv
 from kvstore.fronts.http.access import grant_of, presented
 from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
 from kvstore.fronts.http.batch import BatchRoute
+from kvstore.fronts.http.endpoints import Endpoint, Handler
 from kvstore.fronts.http.exchange import Exchange
-from kvstore.fronts.http.guards import ETAG_CONDITIONS, OF_A_READ, OF_A_WRITE, check_guards
+from kvstore.fronts.http.guards import check_guards
 from kvstore.fronts.http.headers import headers_of
+from kvstore.fronts.http.routes import table_of
 from kvstore.fronts.http.watch import WatchRoutes
 from kvstore.fronts.statuses import MethodNotAllowed, NoRoute
 from kvstore.model.grants import Role
@@ -30,52 +31,20 @@ from kvstore.model.problems import Forbidden, Problem, Unauthorized
 from kvstore.service import Service
 from kvstore.service.load import Share
 
-Handler = Callable[[Exchange], Awaitable[Answer]]
-
 HUNG_UP = 499  # Counted for a client that left before its answer, as nginx does.
 _SCHEME_AND_HOST = re.compile(r"^https?://[^/?#]*", re.IGNORECASE)  # As a proxy may send them.
 
 
-class Endpoint(NamedTuple):
-    """One method of a route, and the least role that it needs."""
-
-    handler: Handler
-    role: Role
-    guards: frozenset[str] = frozenset()  # The conditional headers that it honours. Any other is refused.
-
-
 class Router:
-    """The table of routes."""
+    """Serves the table of routes, and counts the requests."""
 
     def __init__(self, service: Service, access: Access, counts: RequestCounts, metrics: Handler) -> None:
         self.service, self.access, self.counts = service, access, counts
-        self.keys = keys = kv.KeyRoutes(service)
-        write, watch = Endpoint(keys.write, Role.WRITE, OF_A_WRITE), WatchRoutes(service, access)
-        get = partial(watch.polled, keys.get)
-        # A path that ends in a slash takes all that follows it.
-        self._routes: dict[str, dict[str, Endpoint]] = {
-            kv.ROUTE: {**_readable(get, guards=OF_A_READ), "PUT": write, "DELETE": write},
-            "/v1/increment/": {"POST": Endpoint(keys.increment, Role.WRITE, ETAG_CONDITIONS)},
-            "/v1/touch/": {"POST": Endpoint(keys.touch, Role.WRITE, ETAG_CONDITIONS)},
-            "/v1/local/": _readable(keys.get_local, guards=OF_A_READ),
-            "/v1/locate/": _readable(views.locate),
-            "/v1/admin/": {"POST": Endpoint(admin.run_command, Role.ADMIN)},
-            "/v1/batch": {"POST": Endpoint(BatchRoute(service, access).post, Role.READ)},
-            "/v1/keys": {**_readable(bulk.list_keys), "DELETE": Endpoint(bulk.delete_keys, Role.WRITE)},
-            "/v1/watch": {"GET": Endpoint(watch.get, Role.READ)},
-            "/v1/export": _readable(bulk.export_page),
-            "/v1/import": {"POST": Endpoint(bulk.import_page, Role.WRITE)},
-            "/v1/status": _readable(views.status, Role.METRICS),
-            "/v1/token": _readable(views.token, Role.METRICS),
-            "/v1/ring": _readable(views.ring),
-            "/metrics": _readable(metrics, Role.METRICS),
-            "/openapi.json": _readable(views.openapi),
-            "/healthz": _readable(views.healthz, Role.NONE),
-            "/readyz": _readable(views.readyz, Role.NONE),
-            "/": _readable(views.home, Role.NONE),
-            "/ui": _readable(views.ui, Role.NONE),
-            "/ui/": _readable(views.ui, Role.NONE),
-        }
+        self.keys = kv.KeyRoutes(service)
+        table = table_of(self.keys, WatchRoutes(service, access), BatchRoute(service, access), metrics)
+        self._routes: dict[str, dict[str, Endpoint]] = {}
+        for endpoint in chain(*table.values()):
+            self._routes.setdefault(endpoint.route, {}).update(dict.fromkeys(endpoint.methods, endpoint))
         self._open_ended = [route for route in self._routes if route.endswith("/") and route != "/"]
 
     @asynccontextmanager
@@ -140,9 +109,3 @@ def _tail_and_query(tail: str, raw_query: str, route: str) -> tuple[str, str]:
         return tail, raw_query
     parts.remove(key)
     return key.removeprefix("key=").replace("+", "%20"), "&".join(parts)
-
-
-def _readable(
-    handler: Handler, role: Role = Role.READ, guards: frozenset[str] = frozenset()
-) -> dict[str, Endpoint]:
-    return dict.fromkeys(("GET", "HEAD"), Endpoint(handler, role, guards))

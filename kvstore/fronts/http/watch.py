@@ -23,6 +23,7 @@ from kvstore.model.grants import Role
 from kvstore.model.problems import CursorExpired, NotReady, Problem
 from kvstore.service import Event, Service, Update
 
+PARAMETERS = ("prefix", "initial", "cursor", "heartbeat")
 WAIT_S_MAX = 300
 HEARTBEAT_S = 45  # Below the minute after which proxies give up on a silent answer.
 RETRY_MS = 500
@@ -43,7 +44,7 @@ class WatchRoutes:
 
     async def get(self, exchange: Exchange) -> Answer:
         """A passing failure ends the stream with status 200, since on any other a browser gives up."""
-        query = exchange.query(("prefix", "initial", "cursor", "heartbeat"))
+        query = exchange.query(PARAMETERS)
         cursor, initial = exchange.headers.last_event_id or query.get("cursor", ""), is_true(query, "initial")
         heartbeat_s = seconds_in(query, "heartbeat", 1, HEARTBEAT_S) if "heartbeat" in query else HEARTBEAT_S
         generation = self._access.generation
