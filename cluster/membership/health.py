@@ -24,6 +24,11 @@ class Rumour(NamedTuple):
     suspected: bool
     address: str
 
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        """A later incarnation overrules an earlier one, and within one, a suspicion overrules."""
+        return self.incarnation, self.suspected
+
 
 @dataclass(slots=True)
 class _Belief:
@@ -62,9 +67,9 @@ class HealthTable:
                 self._times_told[rumour.node] = 0
             return False
         belief = self._beliefs.get(rumour.node)
-        if belief is None or rumour[1:3] <= belief.rumour[1:3]:
+        if belief is None or rumour.precedence <= belief.rumour.precedence:
             return False
-        first_contact = belief.rumour.incarnation == 0 and belief.rumour[2:] == rumour[2:]
+        first_contact = belief.rumour == rumour._replace(incarnation=0)
         self._beliefs[rumour.node] = _Belief(rumour, "suspect" if rumour.suspected else "up")
         if rumour.suspected and belief.health == "down":
             self._beliefs[rumour.node].health = "down"

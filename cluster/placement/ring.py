@@ -16,6 +16,8 @@ from msgspec import Struct
 CELL_BITS = 20
 CELLS = 1 << CELL_BITS
 CELL_SHIFT = 64 - CELL_BITS
+TOKEN_BYTES = 8
+KEY_PART = slice(TOKEN_BYTES, None)  # Of a position, for loops in which calling `key_at` costs too much.
 
 NodeId = int
 Span = tuple[int, int]  # Cells from the first number up to, but not including, the second.
@@ -27,21 +29,27 @@ def token_of(key: bytes) -> int:
 
 def position_of(key: bytes) -> bytes:
     """The token followed by the key. Positions sort in ring order, so an arc is one range scan."""
-    return mmh3.mmh3_x64_128_utupledigest(key)[0].to_bytes(8) + key
+    return mmh3.mmh3_x64_128_utupledigest(key)[0].to_bytes(TOKEN_BYTES) + key
 
 
 def key_at(position: bytes) -> bytes:
-    return position[8:]
+    return position[KEY_PART]
 
 
 def cell_at(position: bytes) -> int:
+    """The first `CELL_BITS` bits of the position's token."""
     return position[0] << 12 | position[1] << 4 | position[2] >> 4
+
+
+def cell_of_bound(bound: bytes) -> int:
+    """The cell in which a scan's bound lies. Unlike a position, a bound may be shorter than a token."""
+    return cell_at(bound.ljust(TOKEN_BYTES, b"\0"))
 
 
 def cell_start(cell: int) -> bytes:
     """A bound below every position of this cell and above those of all earlier cells."""
     # Keys are UTF-8, which has no byte 0xFF.
-    return (cell << CELL_SHIFT).to_bytes(8) if cell < CELLS else b"\xff" * 9
+    return (cell << CELL_SHIFT).to_bytes(TOKEN_BYTES) if cell < CELLS else b"\xff" * (TOKEN_BYTES + 1)
 
 
 def last_token_of(cell: int) -> int:

@@ -10,8 +10,8 @@ from cluster.membership.clock import AgreedClock
 from kvstore.model.encoding import decode, encode
 from kvstore.model.stats import Stats
 from kvstore.model.versions import released
-from kvstore.storage.disk import RECORDS
-from kvstore.storage.hints import Hint, Hints
+from kvstore.storage.disk import AFTER_SPACE, RECORDS
+from kvstore.storage.hints import Hint, Hints, target_and_position
 from kvstore.storage.records import Edit, Records
 from kvstore.storage.store import Store
 
@@ -43,9 +43,9 @@ class Expirer:
             if old and (new := encode(released(decode(old), passed_ms))) != old:
                 size += len(old)
                 if stored_at.startswith(RECORDS):
-                    edits[stored_at] = (stored_at[1:], old, new)
+                    edits[stored_at] = (stored_at[AFTER_SPACE], old, new)
                 else:
-                    hints.append((int.from_bytes(stored_at[1:9]), stored_at[9:], new))
+                    hints.append((*target_and_position(stored_at[AFTER_SPACE]), new))
             if len(done) >= STEP_RECORDS or size >= STEP_BYTES:
                 break
         if done:

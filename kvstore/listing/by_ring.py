@@ -11,7 +11,16 @@ from typing import NamedTuple
 from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.moves.records import Row
-from cluster.placement.ring import CELLS, NodeId, cell_at, cell_start, key_at, overlap, spans_of
+from cluster.placement.ring import (
+    CELLS,
+    TOKEN_BYTES,
+    NodeId,
+    cell_of_bound,
+    cell_start,
+    key_at,
+    overlap,
+    spans_of,
+)
 from cluster.rpc.methods import Message, Method
 from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.problems import NotReady, time_unknown
@@ -80,7 +89,7 @@ class RingLister:
         self, cursor: bytes, prefix: bytes, limit: int, values: bool, deadline: float
     ) -> "_Gathering":
         topology, placements = self._mesh.membership.topology, self._placements()
-        spans = list(islice(spans_of(*topology.rings, start=_cell_of(cursor)), ARCS_PER_PAGE))
+        spans = list(islice(spans_of(*topology.rings, start=cell_of_bound(cursor)), ARCS_PER_PAGE))
         first_cells: dict[Needs, int] = {}
         for start, _ in spans:
             first_cells.setdefault(placements.needs(start, STRICT), start)
@@ -113,7 +122,7 @@ class RingLister:
 
     def _scan(self, scan: Scan) -> Scanned:
         """It stops short of damage, so that the other owners can go on from there."""
-        doubted = overlap([(_cell_of(scan.start), CELLS)], self._damage.spans)
+        doubted = overlap([(cell_of_bound(scan.start), CELLS)], self._damage.spans)
         end = min(scan.end, cell_start(doubted[0][0])) if doubted else scan.end
         if doubted and end <= scan.start:
             raise refusal()
@@ -131,7 +140,7 @@ class RingLister:
                     return Scanned(rows, position)
                 last = position
                 scanned_bytes += len(data)
-                if position.startswith(scan.prefix, 8):
+                if position.startswith(scan.prefix, TOKEN_BYTES):
                     rows.append((position, data if scan.with_values else without_values(data)))
                     reply_bytes += len(rows[-1][1])
         except CallFailed as failure:
@@ -171,10 +180,6 @@ class _Gathering:
 
     def unmet(self) -> Tally[None, None] | None:
         return next((t for t in self._tallies if t.is_open and cell_start(t.cell) < self.end), None)
-
-
-def _cell_of(cursor: bytes) -> int:
-    return cell_at(cursor.ljust(3, b"\0"))
 
 
 def without_values(data: bytes) -> bytes:

@@ -3,7 +3,7 @@
 import base64
 from typing import NamedTuple
 
-from cluster.placement.ring import key_at
+from cluster.placement.ring import TOKEN_BYTES, key_at
 from kvstore.listing.by_key import AFTER_EVERY_KEY, Range, SortedLister
 from kvstore.listing.by_ring import RingLister
 from kvstore.model.limits import KEY_BYTES_MAX
@@ -85,11 +85,8 @@ def _parsed(text: str) -> tuple[bytes, bytes]:
         data = base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except ValueError:
         data = b""
-    kind, place = data[:1], data[1:]
-    if (
-        not {BY_RING: 8, ASCENDING: 1, DESCENDING: 1}.get(kind, len(data) + 1)
-        <= len(place)
-        <= 8 + KEY_BYTES_MAX
-    ):
+    kind, place = data[: len(BY_RING)], data[len(BY_RING) :]
+    shortest = {BY_RING: TOKEN_BYTES, ASCENDING: 1, DESCENDING: 1}.get(kind)
+    if shortest is None or not shortest <= len(place) <= TOKEN_BYTES + KEY_BYTES_MAX:
         raise BadRequest("the cursor is damaged; send the one from the last page unchanged")
     return kind, place

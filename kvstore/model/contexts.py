@@ -21,8 +21,9 @@ NONE = "none"
 LENGTH_MAX = 4096
 
 _DOT = struct.Struct(">QQ")
+_FORMAT_AT, _VECTOR_LENGTH_AT, _DOTS_AT = 0, 1, 2
 _SIGNATURE_BYTES = 8
-_ENTRIES_MAX = (LENGTH_MAX * 3 // 4 - 2 - _SIGNATURE_BYTES) // _DOT.size - 1
+_ENTRIES_MAX = (LENGTH_MAX * 3 // 4 - _DOTS_AT - _SIGNATURE_BYTES) // _DOT.size - 1
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _PLAIN_PREFIX = bytes([FORMAT, 0])
 
@@ -44,13 +45,13 @@ def parse(token: str, key: bytes, cluster_key: bytes) -> Clock:
     except ValueError:
         data = b""
     body, signature = data[:-_SIGNATURE_BYTES], data[-_SIGNATURE_BYTES:]
-    if not hmac.compare_digest(signature, _sign(body, key, cluster_key)) or body[0] != FORMAT:
+    if not hmac.compare_digest(signature, _sign(body, key, cluster_key)) or body[_FORMAT_AT] != FORMAT:
         raise BadContext(
             "the context is empty, damaged, or belongs to another key or cluster; "
             "read the key and send back its KV-Context unchanged, or send 'none'"
         )
-    floor, *entries = _DOT.iter_unpack(body[2:])
-    return Clock.of(floor, entries[: body[1]], entries[body[1] :])
+    floor, *entries = _DOT.iter_unpack(body[_DOTS_AT:])
+    return Clock.of(floor, entries[: body[_VECTOR_LENGTH_AT]], entries[body[_VECTOR_LENGTH_AT] :])
 
 
 def _sign(body: bytes, key: bytes, cluster_key: bytes) -> bytes:

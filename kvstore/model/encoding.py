@@ -11,7 +11,7 @@ import struct
 import msgspec
 
 from kvstore.model import versions
-from kvstore.model.versions import RELEASED, Gap, Record
+from kvstore.model.versions import RELEASED, Gap, Record, Slot
 
 FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_GAPS = 1, 2, 3
 REGISTER = 0
@@ -23,6 +23,9 @@ HAS_PURGEABLE = 4  # Has, or will have, something to purge.
 SPARE_ENTRIES_MAX = 8  # A clock with no more dead entries than this is not worth a purge.
 
 _HEADER = struct.Struct(">BBBQ")
+_FORMAT_AT, FLAGS_AT = 0, 2
+_STAMP, _BODY = slice(FLAGS_AT + 1, _HEADER.size), slice(_HEADER.size, None)
+_BEFORE_GAPS = slice(Slot._fields.index("gaps"))  # The fields of a slot that format 2 has.
 _PREFIXES = tuple(bytes([format_, REGISTER]) for format_ in (FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_GAPS))
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Record).decode
@@ -45,14 +48,14 @@ def encode(record: Record) -> bytes:
             flags |= LIVE
     if slot is None:
         return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode((clock, cancelled, live))
-    format_, fields = (FORMAT_WITH_GAPS, slot) if slot.gaps else (FORMAT_WITH_SLOT, slot[:-1])
+    format_, fields = (FORMAT_WITH_GAPS, slot) if slot.gaps else (FORMAT_WITH_SLOT, slot[_BEFORE_GAPS])
     header = _HEADER.pack(format_, REGISTER, flags & ~PLAIN, max(highest, slot.dot[0]))
     return header + _encode((clock, cancelled, live, fields))
 
 
 def is_lasting_overwrite(data: bytes) -> bool:
     """Whether the record is one value with no deadline, and nothing else."""
-    return data[2] == LIVE | PLAIN
+    return data[FLAGS_AT] == LIVE | PLAIN
 
 
 def gaps_in(data: bytes) -> tuple[Gap, ...]:
@@ -71,33 +74,34 @@ def decode(data: bytes | None) -> Record:
         return versions.EMPTY
     if not data.startswith(_PREFIXES):
         raise ValueError("unknown record format")
-    return _decode(data[11:] if len(data) < 4096 else memoryview(data)[11:])
+    return _decode(data[_BODY] if len(data) < 4096 else memoryview(data)[_BODY])
 
 
 def holds_a_value(data: bytes) -> bool:
     """As a version, or as a part of a proposal."""
-    if data[2] & LIVE or data[0] == FORMAT:
-        return bool(data[2] & LIVE)
+    if data[FLAGS_AT] & LIVE or data[_FORMAT_AT] == FORMAT:
+        return bool(data[FLAGS_AT] & LIVE)
     slot = decode(data).slot
-    return bool(slot and slot.proposal and any(v.expires_ms != RELEASED for v in slot.proposal[2]))
+    proposed = Record(*slot.proposal).versions if slot and slot.proposal else ()
+    return any(version.expires_ms != RELEASED for version in proposed)
 
 
 def first_deadline(data: bytes | None) -> int:
     """Of the values that have not been released; 0 if there is none."""
-    if data is None or ~data[2] & (LIVE | HAS_PURGEABLE):
+    if data is None or ~data[FLAGS_AT] & (LIVE | HAS_PURGEABLE):
         return 0
     return min((v.expires_ms for v in decode(data).versions if v.expires_ms > RELEASED), default=0)
 
 
 def highest_stamp(data: bytes) -> int:
-    return int.from_bytes(data[3:11])
+    return int.from_bytes(data[_STAMP])
 
 
 def merge_encoded(a: bytes | None, b: bytes) -> bytes:
     if a is None or a == b:
         return b
-    if a[2] & b[2] & PLAIN and a[3:11] != b[3:11]:
-        return a if a[3:11] > b[3:11] else b
+    if a[FLAGS_AT] & b[FLAGS_AT] & PLAIN and a[_STAMP] != b[_STAMP]:
+        return a if a[_STAMP] > b[_STAMP] else b
     first, second = decode(a), decode(b)
     merged = versions.merge(first, second)
     return b if merged == second else a if merged == first else encode(merged)

@@ -38,7 +38,13 @@ class Version(NamedTuple):
         return ~self.attempt if self.attempt < 0 else tag_of(self.dot)
 
     def without_value(self) -> "Version":
-        return Version(self.dot, self.attempt, b"", *self[3:])
+        dot, attempt, _, content_type, content_encoding, written_ms, expires_ms = self
+        return Version(dot, attempt, b"", content_type, content_encoding, written_ms, expires_ms)
+
+    def with_dot(self, dot: Dot, attempt: int) -> "Version":
+        """Does what `_replace` would, which is too slow for every write."""
+        _, _, value, content_type, content_encoding, written_ms, expires_ms = self
+        return Version(dot, attempt, value, content_type, content_encoding, written_ms, expires_ms)
 
     def released(self) -> "Version":
         """It keeps its deadline in place of the time of writing, for the purge."""
@@ -132,6 +138,9 @@ class Record(NamedTuple):
     def visible(self, now_ms: int) -> list[Version]:
         return [version for version in self.versions if not 0 < version.expires_ms <= now_ms]
 
+    def without_slot(self) -> "Record":
+        return Record(self.clock, self.cancelled, self.versions)
+
 
 EMPTY = Record()
 
@@ -142,7 +151,7 @@ def merge(a: Record, b: Record) -> Record:
         return merged
     slot = _higher_slot(a.slot, b.slot)
     if slot and slot.proposal and _merge_states(merged, Record(*slot.proposal)) == merged:
-        slot = Slot(*slot[:3])
+        slot = Slot(slot.ballot, slot.dot, slot.origins)
     return Record(merged.clock, merged.cancelled, merged.versions, slot)
 
 
@@ -152,7 +161,7 @@ def proposed_state(record: Record) -> Record:
     If the proposal was not chosen, an overwrite that it passed over may have been read. So that comes after.
     """
     if not (record.slot and record.slot.proposal):
-        return Record(*record[:3])
+        return record.without_slot()
     proposal = Record(*record.slot.proposal)
     if unseen := passed_over(record, record.slot.gaps):
         stamp, actor = proposal.clock.floor
@@ -186,9 +195,9 @@ def _higher_slot(a: Slot | None, b: Slot | None) -> Slot | None:
 def _merge_states(a: Record, b: Record) -> Record:
     if not (a.cancelled or a.clock.vector or a.clock.dots or b.cancelled or b.clock.vector or b.clock.dots):
         if a.clock.floor != b.clock.floor:
-            return Record(*(a if a.clock.floor > b.clock.floor else b)[:3])
+            return (a if a.clock.floor > b.clock.floor else b).without_slot()
         if a.versions == b.versions:
-            return Record(*a[:3])
+            return a.without_slot()
     cancelled = {*a.cancelled, *b.cancelled}
     in_b = {version.dot: version for version in b.versions}
     versions = [v for v in a.versions if v.dot in in_b or not b.clock.covers(v.dot)]
@@ -213,7 +222,7 @@ def _later_form(a: Version, b: Version) -> Version:
 
 def overwritten(dot: Dot, version: Version | None) -> Record:
     """A write without a context. With no version, it is a delete."""
-    return Record(Clock(dot), (), (Version(dot, *version[1:]),) if version else ())
+    return Record(Clock(dot), (), (version.with_dot(dot, version.attempt),) if version else ())
 
 
 def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[int] = ()) -> Record:

@@ -8,14 +8,14 @@ from msgspec import Meta
 
 from cluster.errors import CallFailed
 from cluster.moves.records import Row
-from cluster.placement.ring import NodeId
+from cluster.placement.ring import TOKEN_BYTES, NodeId
 from cluster.rpc.methods import Message, Method
 from kvstore.model.versions import Clock, Dot, Version
 from kvstore.storage.damage import refusal
 
 T = TypeVar("T")
 
-Position = Annotated[bytes, Meta(min_length=9)]
+Position = Annotated[bytes, Meta(min_length=TOKEN_BYTES + 1)]
 Stamp = Annotated[int, Meta(ge=0, le=1 << 62)]
 Target = Annotated[NodeId, Meta(ge=0)]
 

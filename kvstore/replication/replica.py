@@ -62,7 +62,7 @@ class Replica:
             if version.dot == NO_DOT:
                 actor = self._own_actor() if mint.as_owner else self._rng.getrandbits(63)
                 dot = (max(least, held.clock.highest, seen.highest) + 1, actor)
-                version = Version(dot, version.attempt or mint.attempt, *version[2:])
+                version = version.with_dot(dot, version.attempt or mint.attempt)
                 record = versions.updated(held, seen, version, cancelled)
             else:
                 record = versions.merge(held, versions.updated(versions.EMPTY, seen, version, cancelled))

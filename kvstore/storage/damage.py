@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from cluster.errors import CallFailed, Reason
-from cluster.placement.ring import CELLS, Span, cell_at, joined, overlap, without
+from cluster.placement.ring import CELLS, Span, cell_of_bound, joined, overlap, without
 from kvstore.model.stats import Stats
-from kvstore.storage.disk import RECORDS, KeyRange, Loss, end_of
+from kvstore.storage.disk import AFTER_SPACE, RECORDS, KeyRange, Loss, end_of
 from kvstore.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -113,5 +113,5 @@ def _cells_of(keys: KeyRange) -> Span | None:
     start, end = keys
     if end <= RECORDS or start >= end_of(RECORDS):
         return None
-    first = cell_at(start[1:].ljust(3, b"\0")) if start > RECORDS else 0
-    return first, cell_at(end[1:].ljust(3, b"\0")) + 1 if end < end_of(RECORDS) else CELLS
+    first = cell_of_bound(start[AFTER_SPACE]) if start > RECORDS else 0
+    return first, cell_of_bound(end[AFTER_SPACE]) + 1 if end < end_of(RECORDS) else CELLS

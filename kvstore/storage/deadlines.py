@@ -7,6 +7,8 @@ from kvstore.model.encoding import first_deadline
 from kvstore.storage.disk import DEADLINES, Change
 from kvstore.storage.store import Store
 
+_TIME_BYTES = 8
+
 
 class Deadlines:
     """An entry may outlive its value. That costs one look at the key when it is due."""
@@ -34,12 +36,12 @@ class Deadlines:
         if self._earliest_ms > until_ms:
             return
         earliest_ms = inf
-        for entry, _ in self._store.scan(DEADLINES, int(self._earliest_ms).to_bytes(8)):
-            deadline_ms = int.from_bytes(entry[:8])
+        for entry, _ in self._store.scan(DEADLINES, int(self._earliest_ms).to_bytes(_TIME_BYTES)):
+            deadline_ms = int.from_bytes(entry[:_TIME_BYTES])
             self._earliest_ms = earliest_ms = min(earliest_ms, deadline_ms)
             if deadline_ms > until_ms:
                 return
-            yield deadline_ms, entry[8:]
+            yield deadline_ms, entry[_TIME_BYTES:]
         self._earliest_ms = earliest_ms
 
     def forget(self, entries: list[tuple[int, bytes]]) -> None:
@@ -50,4 +52,4 @@ class Deadlines:
 
 
 def _entry(deadline_ms: int, stored_at: bytes) -> bytes:
-    return DEADLINES + deadline_ms.to_bytes(8) + stored_at
+    return DEADLINES + deadline_ms.to_bytes(_TIME_BYTES) + stored_at

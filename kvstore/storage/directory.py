@@ -30,6 +30,7 @@ DAMAGED_TABLES = "damaged"
 OLD_MENDING_MARK = " mending"  # An earlier release put it after the format while it mended damage.
 NEXT_DATABASE = "db.next"
 WORKSHOP_PREFIX = "workshop-"
+_CHECKSUM_BYTES = 4
 
 
 class DirectoryError(Exception):
@@ -58,15 +59,15 @@ def flush_drive_cache(handle: int) -> None:
 
 
 def sealed(content: bytes) -> bytes:
-    return content + zlib.crc32(content).to_bytes(4)
+    return content + zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
 
 
 def unsealed(path: Path) -> bytes | None:
     """What was `sealed` into a file, unless that is missing or damaged."""
     with suppress(OSError):
         data = path.read_bytes()
-        if len(data) > 4 and sealed(data[:-4]) == data:
-            return data[:-4]
+        if (content := data[:-_CHECKSUM_BYTES]) and sealed(content) == data:
+            return content
     return None
 
 

@@ -23,6 +23,7 @@ RECORDS = b"r"  # + position
 STATE = b"s"  # + name: what the node knows of itself and its cluster.
 MILESTONES = b"t"  # + number: written by the engine's driver, to show that no file has gone missing.
 
+AFTER_SPACE = slice(1, None)  # A stored key without the byte of its space.
 DATA_SPACES = (CHANGES, PURGEABLE, DEADLINES, HINTS, HINT_TOTALS, JOURNAL, INDEX, LEAVES, MARKS, RECORDS)
 EVERY_KEY = (b"", b"\xff")
 LOSS = STATE + b"loss"

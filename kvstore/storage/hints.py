@@ -19,11 +19,17 @@ Hint = tuple[NodeId, bytes, bytes]  # The target, the position and the record.
 RECOUNT_RECORDS = 2000
 RECOUNT_BYTES = 4 << 20
 
+_TARGET_BYTES = 8
 _Totals = tuple[dict[NodeId, int], int]
 
 
 def _key(target: NodeId, position: bytes) -> bytes:
-    return HINTS + target.to_bytes(8) + position
+    return HINTS + target.to_bytes(_TARGET_BYTES) + position
+
+
+def target_and_position(key: bytes) -> tuple[NodeId, bytes]:
+    """The parts of a hint's stored key, which is given without the byte of its space."""
+    return int.from_bytes(key[:_TARGET_BYTES]), key[_TARGET_BYTES:]
 
 
 class Hints:
@@ -106,9 +112,9 @@ class Hints:
         self._store.write([(HINTS + key, None) for key in sorted(ghosts)])
         for key, record in rows:
             if key not in ghosts:
-                target = int.from_bytes(key[:8])
+                target, position = target_and_position(key)
                 counts[target] = counts.get(target, 0) + 1
-                size += len(key) - 8 + len(record)
+                size += len(position) + len(record)
         self._recounted, self._recount_from = (counts, size), rows[-1][0] + b"\0"
         return False
 

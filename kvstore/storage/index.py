@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from cluster.moves.records import first_batch
 from cluster.placement.ring import CELLS, cell_at, cell_start, key_at
-from kvstore.model.encoding import HAS_PURGEABLE, LIVE, PLAIN
+from kvstore.model.encoding import FLAGS_AT, HAS_PURGEABLE, LIVE, PLAIN
 from kvstore.storage.damage import Damage
 from kvstore.storage.deadlines import Deadlines
 from kvstore.storage.disk import INDEX, MARKS, RECORDS, Change
@@ -44,8 +44,8 @@ class KeyIndex:
             rows = first_batch(self._store.scan(RECORDS, built_below), BUILD_RECORDS, BUILD_BYTES)
             changes: list[Change] = []
             for position, record in rows:
-                if record[2] & LIVE:
-                    changes.append((INDEX + key_at(position), entry_for(record[2])))
+                if record[FLAGS_AT] & LIVE:
+                    changes.append((INDEX + key_at(position), entry_for(record[FLAGS_AT])))
                     self._deadlines.add_changes(changes, RECORDS + position, None, record)
             built_below = rows[-1][0] + b"\0" if rows else _END
             self._store.write([*changes, (BUILT_BELOW, built_below)])

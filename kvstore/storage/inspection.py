@@ -19,7 +19,7 @@ from rocksdict import Rdict
 
 from kvstore.storage import engine
 from kvstore.storage.directory import DataDirectory, flush_drive_cache, sealed, sync_file, unsealed
-from kvstore.storage.disk import MILESTONES, STATE, DiskDamaged, DiskError, whole
+from kvstore.storage.disk import AFTER_SPACE, MILESTONES, STATE, DiskDamaged, DiskError, whole
 
 SYNCED_FILE = "SYNCED"
 MILESTONE_BYTES = 1 << 20  # Far less than a memtable, so that every table that one becomes has some.
@@ -70,7 +70,7 @@ def milestone_key(number: int) -> bytes:
 
 
 def milestones(database: Rdict) -> list[int]:
-    return [int.from_bytes(key[1:]) for key, _ in engine.scan(database, *whole(MILESTONES))]
+    return [int.from_bytes(key[AFTER_SPACE]) for key, _ in engine.scan(database, *whole(MILESTONES))]
 
 
 def check_whole(directory: DataDirectory) -> None:

@@ -5,8 +5,16 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from cluster.errors import CallFailed, Reason
 from cluster.moves.hashtree import HashTree, digest_of
 from cluster.moves.records import Row, first_batch
-from cluster.placement.ring import CELLS, Span, cell_at, cell_start
-from kvstore.model.encoding import HAS_PURGEABLE, LIVE, decode, has_dead_entries, holds_a_value, merge_encoded
+from cluster.placement.ring import CELLS, KEY_PART, TOKEN_BYTES, Span, cell_at, cell_start, key_at
+from kvstore.model.encoding import (
+    FLAGS_AT,
+    HAS_PURGEABLE,
+    LIVE,
+    decode,
+    has_dead_entries,
+    holds_a_value,
+    merge_encoded,
+)
 from kvstore.model.versions import RELEASED
 from kvstore.storage.changelog import ChangeLog
 from kvstore.storage.damage import Damage, refusal
@@ -40,7 +48,7 @@ def check_rows(rows: Sequence[Row]) -> None:
     """Keep what this release cannot read out of the store."""
     try:
         for position, record in rows:
-            if len(position) <= 8:
+            if len(position) <= TOKEN_BYTES:
                 raise ValueError("a position has no key")
             decode(record)
     except ValueError as error:
@@ -127,7 +135,7 @@ class Records:
     def announce(self, rows: Sequence[Row]) -> None:
         self._damage.check_counted()
         if self._is_level_2():
-            self._store.write([self.changes.entry([position[8:] for position, _ in rows])])
+            self._store.write([self.changes.entry([key_at(position) for position, _ in rows])])
 
     def discard(self, rows: Sequence[Row]) -> None:
         self.apply([(position, record, None) for position, record in rows], is_news=False)
@@ -148,7 +156,9 @@ class Records:
         changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]
         # Until a recount has begun, the log may be damaged. It is then thrown away.
         if is_news and self._is_level_2() and self._counted_below != b"":
-            keys = [position[8:] for position, old, new in edits if new or (old and old[2] & LIVE)]
+            keys = [
+                position[KEY_PART] for position, old, new in edits if new or (old and old[FLAGS_AT] & LIVE)
+            ]
             if keys:
                 changes.append(self.changes.entry(keys))
         if self._counted_below is not None:
@@ -183,18 +193,18 @@ class Records:
         for position, old, new in edits:
             digest = size = old_flags = new_flags = 0
             if new is not None:
-                digest, size, new_flags = digest_of(position, new), len(position) + len(new), new[2]
+                digest, size, new_flags = digest_of(position, new), len(position) + len(new), new[FLAGS_AT]
             if old is not None:
                 digest = (digest - digest_of(position, old)) & _MASK
                 size -= len(position) + len(old)
-                old_flags = old[2]
+                old_flags = old[FLAGS_AT]
                 if size < 0 and not new_flags & LIVE:
                     self.freed_bytes -= size
             words += (cell_at(position), digest, size & _MASK)
             if new_flags != old_flags:
                 live_keys += (new_flags & LIVE) - (old_flags & LIVE)
                 if is_indexed and (entry := entry_for(new_flags)) != entry_for(old_flags):
-                    changes.append((INDEX + position[8:], entry))
+                    changes.append((INDEX + position[KEY_PART], entry))
             if (new_flags | old_flags) & HAS_PURGEABLE:
                 self.deadlines.add_changes(changes, RECORDS + position, old, new)
             if new_flags & HAS_PURGEABLE:

@@ -13,6 +13,11 @@ from kvstore.storage.store import Store
 
 CHANGES_PER_PAGE = 3000  # A start replays at most twice this for each page.
 
+# The parts of a stored page.
+_SEQUENCE = slice(0, 8)
+_DIGESTS = slice(_SEQUENCE.stop, _SEQUENCE.stop + PAGE_CELLS * 8)
+_SIZES = slice(_DIGESTS.stop, None)
+
 assert sys.byteorder == "little", "the tree is stored as little-endian words"
 
 
@@ -26,10 +31,10 @@ class TreeLog:
         self._saved_at = [0] * PAGES  # The last journal entry that each page includes.
 
     def load(self) -> None:
-        for page, data in self._store.scan(LEAVES):
-            self._saved_at[page[0]] = int.from_bytes(data[:8])
-            self.tree.digests.load_page(page[0], data[8 : 8 + PAGE_CELLS * 8])
-            self.tree.sizes.load_page(page[0], data[8 + PAGE_CELLS * 8 :])
+        for (page,), data in self._store.scan(LEAVES):
+            self._saved_at[page] = int.from_bytes(data[_SEQUENCE])
+            self.tree.digests.load_page(page, data[_DIGESTS])
+            self.tree.sizes.load_page(page, data[_SIZES])
         for sequence, entry in self._store.scan(JOURNAL):
             self._sequence = int.from_bytes(sequence)
             self.live_keys, *words = array("Q", entry)

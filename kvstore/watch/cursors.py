@@ -16,6 +16,9 @@ from kvstore.model.problems import BadRequest, CursorExpired
 from kvstore.watch.logs import Offset
 
 FORMAT = b"\x04"  # Listings have the lower numbers.
+_CHECKSUM_BYTES = 4
+_CLUSTER = slice(len(FORMAT), len(FORMAT) + _CHECKSUM_BYTES)
+_CURSOR = slice(_CLUSTER.stop, -_CHECKSUM_BYTES)
 
 
 class Checkpoint(NamedTuple):
@@ -53,12 +56,12 @@ def text_of(cursor: Cursor, cluster_id: str) -> bytes:
 def parse(text: str, cluster_id: str) -> Cursor:
     try:
         data = base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
-        if not data.startswith(FORMAT) or _checksum(data[:-4]) != data[-4:]:
+        if not data.startswith(FORMAT) or not data.endswith(_checksum(data[:-_CHECKSUM_BYTES])):
             raise ValueError
-        cursor = msgspec.msgpack.decode(data[5:-4], type=Cursor)
+        cursor = msgspec.msgpack.decode(data[_CURSOR], type=Cursor)
     except ValueError:
         raise BadRequest("the cursor is damaged; send the id of an event unchanged") from None
-    if data[1:5] != _checksum(cluster_id.encode()):
+    if data[_CLUSTER] != _checksum(cluster_id.encode()):
         raise expired("the cursor is from another cluster")
     return cursor
 
@@ -68,4 +71,4 @@ def expired(cause: str) -> CursorExpired:
 
 
 def _checksum(data: bytes) -> bytes:
-    return crc32(data).to_bytes(4)
+    return crc32(data).to_bytes(_CHECKSUM_BYTES)
