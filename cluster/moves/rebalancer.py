@@ -76,19 +76,21 @@ class Rebalancer:
         total = self._bytes_total
         move = self._membership.topology.move
         done = total if self._done_move == move else min(total, self._records.tree.size(self._spans))
-        speed = (self._throttle.bytes_paid - self._paid_before) / max(0.1, self._loop.time() - self._started)
+        speed = (self._throttle.bytes_transferred - self._transferred_before) / max(
+            0.1, self._loop.time() - self._started
+        )
         return Progress(move, done, total, min(speed, self._throttle.rate()), self._last_error)
 
     def _reset(self) -> None:
         self._spans: list[Span] = []
         self._bytes_total = 0
         self._last_error: str | None = None
-        self._started, self._paid_before = self._loop.time(), self._throttle.bytes_paid
+        self._started, self._transferred_before = self._loop.time(), self._throttle.bytes_transferred
 
     def _on_topology(self, previous: Topology) -> None:
         topology = self._membership.topology
         if topology.rate != previous.rate:
-            self._started, self._paid_before = self._loop.time(), self._throttle.bytes_paid
+            self._started, self._transferred_before = self._loop.time(), self._throttle.bytes_transferred
         if not (self._membership.belongs or self._membership.removed):
             # Purges go on without a joiner that was dropped, so what it copied could revive deleted keys.
             # None runs while a joiner waits, so one that is only planned anew keeps what it has.

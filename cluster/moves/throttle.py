@@ -12,7 +12,7 @@ CHUNK_BYTES_MAX = 128 << 10  # A source serves no client while it reads a chunk.
 class Throttle:
     def __init__(self, rate: Callable[[], int]) -> None:
         self.rate = rate
-        self.bytes_paid = 0
+        self.bytes_transferred = 0
         self._loop = asyncio.get_running_loop()
         self._credit = 0.0
         self._refilled_at = self._loop.time()
@@ -23,7 +23,7 @@ class Throttle:
     def pay(self, size: int) -> None:
         self._refill()
         self._credit -= size
-        self.bytes_paid += size
+        self.bytes_transferred += size
 
     async def wait(self) -> None:
         self._refill()

@@ -75,7 +75,7 @@ class Metrics(Collector):
         warnings = GaugeMetricFamily(
             "kvstore_warning", "1 for each warning of the cluster.", labels=["code", "member"]
         )
-        for labels in node.lookout.warnings:
+        for labels in node.warning_monitor.warnings:
             warnings.add_metric(labels, 1)
         yield warnings
         yield _histogram("sync", "Time of a sync to disk.", {(): node.latency.sync_seconds}, [])
@@ -114,14 +114,18 @@ class Metrics(Collector):
             ("mended_records", "Records fetched after damage.", stats.mended_records),
             ("ghosts_dropped", "Purged records that damage had brought back.", stats.ghosts_dropped),
             ("scrubs", "Finished scrubs.", stats.scrubs),
-            ("transfer_received_bytes", "Records received for ring changes.", self._node.throttle.bytes_paid),
+            (
+                "transfer_received_bytes",
+                "Records received for ring changes.",
+                self._node.throttle.bytes_transferred,
+            ),
         ]
 
     def _gauges(self) -> list[tuple[str, str, float]]:
         node, topology = self._node, self._node.membership.topology
         return [
             ("ready", "1 while the node can coordinate requests.", not node.mesh.why_not_serving()),
-            ("warnings", "How many warnings the cluster has.", len(node.lookout.warnings)),
+            ("warnings", "How many warnings the cluster has.", len(node.warning_monitor.warnings)),
             ("epoch", "The newest epoch that the node knows.", topology.epoch),
             ("level", "The cluster's feature level.", topology.level),
             ("clock_known", "1 while the node may set and judge deadlines.", node.clock.known),

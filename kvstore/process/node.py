@@ -28,7 +28,7 @@ from cluster.rpc.peers import Peers
 from cluster.tasks import Tasks
 from kvstore.admin.commands import Admin
 from kvstore.admin.latency import Latency
-from kvstore.admin.lookout import Lookout
+from kvstore.admin.monitor import WarningMonitor
 from kvstore.admin.report import Report
 from kvstore.admin.status import Observer
 from kvstore.admin.traffic import WINDOW_S, Traffic
@@ -155,7 +155,7 @@ class Node:
         self._scrubber = Scrubber(peers, store, stats, tasks, settings.scrub_interval_s)
 
         self.observer = Observer(mesh, env, self._report, self._rate)
-        self.lookout = Lookout(self.observer)
+        self.warning_monitor = WarningMonitor(self.observer)
         # Adds what the process knows.
         self.examine: Callable[[Report, Vitals], None] = lambda report, vitals: None
         self._started = self._loop.time()

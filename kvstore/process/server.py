@@ -14,7 +14,7 @@ import uvloop
 from cluster.errors import CallFailed
 from cluster.ports import Environment, synced
 from cluster.rpc.links import WebSocketNetwork
-from kvstore.admin import lookout
+from kvstore.admin import monitor
 from kvstore.admin.report import Report
 from kvstore.admin.vitals import Vitals
 from kvstore.fronts.access import Access
@@ -137,7 +137,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         node.store.save("join", ",".join(settings.join).encode())
         stack.push_async_callback(_stop_node, node)
         node.start()
-        node.tasks.every(lookout.INTERVAL_S, node.lookout.run)
+        node.tasks.every(monitor.INTERVAL_S, node.warning_monitor.run)
         node.tasks.spawn(_measure_lag(node))
         node.tasks.spawn(_compact_when_shrunk(node))
         node.tasks.spawn(give_back_memory(load))

@@ -85,9 +85,9 @@ class Replica:
     def _own_actor(self) -> int:
         """A clock entry vouches for all its actor's earlier dots, so it ends when any may be forgotten.
 
-        That is after a lapse of the disk, and in a new epoch, in which this node may drop an arc.
+        That is after a disk error or damage, and in a new epoch, in which this node may drop an arc.
         """
-        era = (self._records.lapses, self._membership.topology.epoch)
+        era = (self._records.reloads, self._membership.topology.epoch)
         if self._actor_era != era:
             self._actor, self._actor_era = self._rng.getrandbits(63), era
         return self._actor

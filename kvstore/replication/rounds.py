@@ -165,13 +165,13 @@ class Round(Generic[Op, Answer]):
         for node in needs.placement.owners:
             if node not in responsive and self._mesh.is_responsive(node):
                 responsive.add(node)
-        is_calm = responsive.issuperset(needs.placement.owners)
-        if is_calm and (known := self._step.usual_choices.get(needs)):
+        all_respond = responsive.issuperset(needs.placement.owners)
+        if all_respond and (known := self._step.usual_choices.get(needs)):
             return known
         sample: Tally[None, Answer] = Tally(None, cell, needs)
         sample.choose(self._mesh, self._first_owners(needs))
         choice = () if sample.stand_ins else sample.asked
-        if is_calm:
+        if all_respond:
             self._step.usual_choices[needs] = choice
         return choice
 

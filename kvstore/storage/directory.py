@@ -29,7 +29,7 @@ DATABASE = "db"
 DAMAGED_TABLES = "damaged"
 OLD_MENDING_MARK = " mending"  # An earlier release put it after the format while it mended damage.
 NEXT_DATABASE = "db.next"
-WORKSHOP_PREFIX = "workshop-"
+SCRATCH_PREFIX = "workshop-"
 _CHECKSUM_BYTES = 4
 
 
@@ -93,21 +93,21 @@ class DataDirectory:
             file.write(b"probe")
             sync_file(file.fileno())
 
-    def new_workshop(self) -> Path:
+    def new_scratch_folder(self) -> Path:
         """A folder for work on copies of the database. What a crash leaves in it goes at the next start."""
-        return Path(tempfile.mkdtemp(prefix=WORKSHOP_PREFIX, dir=self.path))
+        return Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self.path))
 
-    def replace_database(self, new: Path, workshop: Path) -> None:
+    def replace_database(self, new: Path, scratch: Path) -> None:
         new.rename(self.path / NEXT_DATABASE)
         self._sync()
-        self.database.rename(workshop / "replaced")
+        self.database.rename(scratch / "replaced")
         self.finish_replacing()
 
     def prepare(self) -> None:
         self._check_format()
         self.finish_replacing()
-        for workshop in self.path.glob(f"{WORKSHOP_PREFIX}*"):
-            shutil.rmtree(workshop, ignore_errors=True)
+        for scratch in self.path.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(scratch, ignore_errors=True)
         if not self.database.exists():
             self.database.mkdir()  # RocksDB would make it too, but not sync its entry.
             self._sync()

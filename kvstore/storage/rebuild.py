@@ -35,12 +35,12 @@ class Rebuild:
         self._waiting_bytes = 0
         with ExitStack() as unless_started:
             try:
-                self._workshop = directory.new_workshop()
-                unless_started.callback(shutil.rmtree, self._workshop, ignore_errors=True)
-                link_files(directory.database, self._workshop / OLD)
+                self._scratch = directory.new_scratch_folder()
+                unless_started.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+                link_files(directory.database, self._scratch / OLD)
                 if directory.read_node_file():
-                    shutil.copy(directory.path / NODE_FILE, self._workshop)
-                self._worker = Worker("salvage", self._workshop)
+                    shutil.copy(directory.path / NODE_FILE, self._scratch)
+                self._worker = Worker("salvage", self._scratch)
             except OSError as error:
                 raise DiskError(str(error)) from error
             unless_started.pop_all()
@@ -58,28 +58,28 @@ class Rebuild:
         self._waiting_bytes += size
 
     def has(self, key: bytes) -> bool:
-        with engine.open_database(self._workshop / NEW, writable=False) as new:
+        with engine.open_database(self._scratch / NEW, writable=False) as new:
             return new.get(key) is not None
 
     def put_in_place(self) -> None:
         try:
-            with engine.open_database(self._workshop / NEW, writable=True) as new:
+            with engine.open_database(self._scratch / NEW, writable=True) as new:
                 for changes, ranges in self._writes:
                     new.write(batch_of(changes, ranges))
                 new.flush()
             self._keep_damaged_tables()
-            self._directory.replace_database(self._workshop / NEW, self._workshop)
+            self._directory.replace_database(self._scratch / NEW, self._scratch)
         except Exception as error:
             raise engine.translated(error) from error
 
     def _keep_damaged_tables(self) -> None:
         kept = self._directory.path / DAMAGED_TABLES
         shutil.rmtree(kept, ignore_errors=True)
-        for table in (self._workshop / SET_ASIDE).glob("*.sst"):
+        for table in (self._scratch / SET_ASIDE).glob("*.sst"):
             kept.mkdir(exist_ok=True)
             table.rename(kept / table.name)
 
     def abandon(self) -> None:
         """Also after success, when only the old files are left."""
         self._worker.stop()
-        shutil.rmtree(self._workshop, ignore_errors=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -73,7 +73,7 @@ class Records:
         self.index = KeyIndex(store, damage, self.deadlines, is_level_2)
         self.changes = ChangeLog(store)
         self.watermark = int.from_bytes(store.load("watermark") or b"")  # No higher stamp was ever purged.
-        self.lapses = 0  # How often this node may have lost records that others still hold.
+        self.reloads = 0  # At each, this node may have lost records that others still hold.
         self.freed_bytes = 0
         self._counted_below: bytes | None = None  # During a recount, the tree has only positions below this.
         self._reload()
@@ -227,7 +227,7 @@ class Records:
         return min(times, default=now_ms)
 
     def _reload(self) -> None:
-        self.lapses += 1
+        self.reloads += 1
         self._log = TreeLog(self._store)
         self._counted_below = None
         try:

@@ -302,16 +302,16 @@ class RocksDisk:
         workers: list[Worker] = []
 
         def verify() -> int:
-            workshop = self._directory.new_workshop()
+            scratch = self._directory.new_scratch_folder()
             try:
-                os.link(self._path / name, workshop / name)
-                size = file_bytes(workshop)
-                workers.append(Worker("verify", workshop))
+                os.link(self._path / name, scratch / name)
+                size = file_bytes(scratch)
+                workers.append(Worker("verify", scratch))
                 if failure := workers[0].wait():
                     raise failure
                 return size
             finally:
-                shutil.rmtree(workshop, ignore_errors=True)
+                shutil.rmtree(scratch, ignore_errors=True)
 
         try:
             return await asyncio.to_thread(verify)

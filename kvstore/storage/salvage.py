@@ -26,7 +26,7 @@ from kvstore.storage.directory import DataDirectory
 from kvstore.storage.disk import EVERY_KEY, LOSS, MILESTONES, DiskDamaged, DiskError, Loss
 from kvstore.storage.inspection import check_whole, lost_writes
 
-OLD, NEW, REPAIRED = "old", "new", "repaired"  # Folders of the workshop.
+OLD, NEW, REPAIRED = "old", "new", "repaired"  # Folders in the scratch folder.
 SET_ASIDE = f"{REPAIRED}/lost"
 BATCH_BYTES = 1 << 20
 KEY_PRECISION_BYTES = 17  # A key's space, a hint's target and a token.
@@ -44,11 +44,11 @@ def link_files(source: Path, target: Path) -> None:
 
 
 class Worker:
-    """The process that does a job of this module in a workshop. It ends if the node does."""
+    """The process that does a job of this module in a scratch folder. It ends if the node does."""
 
-    def __init__(self, job: str, workshop: Path) -> None:
+    def __init__(self, job: str, scratch: Path) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, job, str(workshop)],
+            [sys.executable, "-P", "-m", __name__, job, str(scratch)],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -66,15 +66,15 @@ class Worker:
         self._process.kill()
 
 
-def _salvage(workshop: Path) -> None:
-    node = DataDirectory(workshop).read_node_file()
+def _salvage(scratch: Path) -> None:
+    node = DataDirectory(scratch).read_node_file()
     state = node.state if node else {}
     loss = Loss("", [])
     with suppress(DiskDamaged):  # The copying finds that block again.
-        if cause := lost_writes(workshop / OLD, state.keys(), filters=False):
+        if cause := lost_writes(scratch / OLD, state.keys(), filters=False):
             loss = Loss(cause, [EVERY_KEY])
-    with engine.open_database(workshop / NEW, writable=True) as new:
-        _write_all(new, _readable(workshop, loss))
+    with engine.open_database(scratch / NEW, writable=True) as new:
+        _write_all(new, _readable(scratch, loss))
         if any(start < MILESTONES + b"\xff" and end > MILESTONES for start, end in loss.ranges):
             loss.ranges.append(EVERY_KEY)  # Without the milestones, a lost file cannot be ruled out.
         earlier = [new.get(LOSS), state.get(LOSS)]
@@ -82,20 +82,20 @@ def _salvage(workshop: Path) -> None:
             if new.get(name) is None or any(start <= name < end for start, end in loss.ranges):
                 new.put(name, value)
         loss.ranges += chain(*(msgspec.msgpack.decode(it, type=Loss).ranges for it in earlier if it))
-        loss.cause = loss.cause.replace(f"{workshop / OLD}/", "") or "a table's index or filter was damaged"
+        loss.cause = loss.cause.replace(f"{scratch / OLD}/", "") or "a table's index or filter was damaged"
         new.put(LOSS, msgspec.msgpack.encode(loss))
         new.flush()
 
 
-def _readable(workshop: Path, loss: Loss) -> Iterator[tuple[bytes, bytes]]:
+def _readable(scratch: Path, loss: Loss) -> Iterator[tuple[bytes, bytes]]:
     """In key order. Each range that the database itself cannot give is added to `loss`."""
     with ExitStack() as stack:
-        repaired = cache(lambda: stack.enter_context(_repair(workshop)))
+        repaired = cache(lambda: stack.enter_context(_repair(scratch)))
         old = None
         # After a lost file only the repair finds every table. It will do unless it has set one aside.
-        if not loss.ranges or (repaired() is not None and any((workshop / SET_ASIDE).glob("*.sst"))):
+        if not loss.ranges or (repaired() is not None and any((scratch / SET_ASIDE).glob("*.sst"))):
             with suppress(DiskError):
-                old = stack.enter_context(_open_as_it_is(workshop / OLD))
+                old = stack.enter_context(_open_as_it_is(scratch / OLD))
         start, end = EVERY_KEY
         while start < end:
             try:
@@ -149,10 +149,10 @@ def _first_readable_after(database: Rdict, bad: bytes) -> bytes:
     return key_of(high)
 
 
-def _repair(workshop: Path) -> Rdict:
+def _repair(scratch: Path) -> Rdict:
     """Only scan the result: a single read of it may meet an older table first."""
-    path = workshop / REPAIRED
-    link_files(workshop / OLD, path)
+    path = scratch / REPAIRED
+    link_files(scratch / OLD, path)
     if any(path.glob("*.[sl][so][tg]")):
         Rdict.repair(str(path), engine.engine_options(filters=False))
     else:
@@ -174,13 +174,13 @@ def _write_all(database: Rdict, rows: Iterator[tuple[bytes, bytes]]) -> None:
     database.write(batch, unlogged)
 
 
-def _verify(workshop: Path) -> None:
+def _verify(scratch: Path) -> None:
     """RocksDB's repair reads every block of a table, and sets the table aside if one is bad."""
     os.nice(10)
-    tables = list(workshop.glob("*.sst"))
+    tables = list(scratch.glob("*.sst"))
     for table in tables:
         _drop_from_page_cache(table)
-    Rdict.repair(str(workshop), engine.engine_options())
+    Rdict.repair(str(scratch), engine.engine_options())
     if bad := [table.name for table in tables if not table.exists()]:
         raise DiskDamaged(f"the table {bad[0]} fails its checksum")
 
@@ -198,14 +198,14 @@ def _replay_log(data_directory: Path) -> None:
     engine.open_database(directory.database, writable=True, compacting=False).close()
 
 
-def _main(job: str, workshop: str) -> None:
+def _main(job: str, scratch: str) -> None:
     def end_with_the_node() -> None:
         os.read(0, 1)
         os._exit(1)
 
     threading.Thread(target=end_with_the_node, daemon=True).start()
     try:
-        {"salvage": _salvage, "verify": _verify, "replay": _replay_log}[job](Path(workshop))
+        {"salvage": _salvage, "verify": _verify, "replay": _replay_log}[job](Path(scratch))
     except DiskDamaged as error:
         print(error, file=sys.stderr)
         sys.exit(DAMAGED_STATUS)

@@ -147,8 +147,8 @@ class Stream:
             if (self.cursor.lost or self._owed) and self._feed.place.cursor.epoch != self._epoch:
                 return None  # Lost logs may have come to share an arc, and owed ones may have gone.
             is_due = loop.time() >= self._owed_since + OWED_CHECK_S
-            can_pay = is_due and any(map(self._feed.follows, self._owed))
-            if can_pay or self._feed.place.jumps != self._jumps:
+            owed_log_is_back = is_due and any(map(self._feed.follows, self._owed))
+            if owed_log_is_back or self._feed.place.jumps != self._jumps:
                 return None
             if loop.time() >= heartbeat_at:
                 return Update((), self._advanced())

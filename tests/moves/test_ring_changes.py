@@ -118,11 +118,11 @@ async def test_a_joiner_that_is_killed_fetches_little_again(world):
     nodes = await loaded(world, 3, keys)
     joiner = world.machine("a").start()
     await world.until(lambda: held_bytes(joiner) > 300_000)
-    fetched = joiner.node.throttle.bytes_paid
+    fetched = joiner.node.throttle.bytes_transferred
     joiner.restart()
     await check_placed(world, keys=keys)
-    assert fetched + joiner.node.throttle.bytes_paid <= 1.05 * held_bytes(joiner)
-    assert [node.node.throttle.bytes_paid for node in nodes] == [0, 0, 0]
+    assert fetched + joiner.node.throttle.bytes_transferred <= 1.05 * held_bytes(joiner)
+    assert [node.node.throttle.bytes_transferred for node in nodes] == [0, 0, 0]
 
 
 @scenario(rebalance_rate=10_000)

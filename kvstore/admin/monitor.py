@@ -14,7 +14,7 @@ INTERVAL_S = 2.0
 INTERVAL_S_EACH = 0.2  # For each member, since every node asks all of them.
 
 
-class Lookout:
+class WarningMonitor:
     """Keeps the cluster's current warnings for the metrics, and logs each when it appears or clears."""
 
     def __init__(self, observer: Observer) -> None:
