@@ -2,12 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
 from typing import TypeVar
 
-from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
-from cluster.placement.ring import NodeId
 from kvstore.atomic.acceptor import ACCEPT, COMMIT, PREPARE, Accept, Prepare, Promise
 from kvstore.model.problems import Problem
 from kvstore.model.stats import Stats
@@ -15,7 +12,7 @@ from kvstore.replication.cadence import LaterRoundCadence
 from kvstore.replication.calls import Rows
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import LINEARIZABLE
-from kvstore.replication.rounds import OnAnswers, Step
+from kvstore.replication.rounds import Answers, Call, Step
 from kvstore.replication.tally import Tally
 from kvstore.storage.damage import refusal
 
@@ -69,18 +66,10 @@ class Vote(Step[Attempt, T]):
 class Preparing(Vote[Promise]):
     """Asks owners to refuse lower ballots from now on, and for their records."""
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[Attempt],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[Promise],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        ballots = [(attempt.position, attempt.ballot) for attempt in operations]
-        prepare = Prepare(ballots, max(attempt.watermark for attempt in operations))
-        self.mesh.peers.call(node, PREPARE, prepare, partial(_pass_on, on_answers), epoch, deadline)
+    def ask(self, call: Call[Attempt, Promise]) -> None:
+        ballots = [(attempt.position, attempt.ballot) for attempt in call.operations]
+        prepare = Prepare(ballots, max(attempt.watermark for attempt in call.operations))
+        self.send(call, PREPARE, prepare, _answers_in)
 
 
 class Accepting(Vote[int]):
@@ -88,17 +77,10 @@ class Accepting(Vote[int]):
 
     cadence = LaterRoundCadence
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[Attempt],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[int],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        accept = Accept([(it.position, it.ballot) for it in operations], [it.record for it in operations])
-        self.mesh.peers.call(node, ACCEPT, accept, partial(_pass_on, on_answers), epoch, deadline)
+    def ask(self, call: Call[Attempt, int]) -> None:
+        ballots = [(attempt.position, attempt.ballot) for attempt in call.operations]
+        accept = Accept(ballots, [attempt.record for attempt in call.operations])
+        self.send(call, ACCEPT, accept, _answers_in)
 
 
 class Committing(Step[Attempt, int]):
@@ -107,24 +89,14 @@ class Committing(Step[Attempt, int]):
     asks_every_owner = True
     cadence = LaterRoundCadence
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[Attempt],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[int],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        rows = Rows([(attempt.position, attempt.record) for attempt in operations])
-        self.mesh.peers.call(node, COMMIT, rows, partial(_pass_on, on_answers), epoch, deadline)
+    def ask(self, call: Call[Attempt, int]) -> None:
+        rows = Rows([(attempt.position, attempt.record) for attempt in call.operations])
+        self.send(call, COMMIT, rows, _answers_in)
 
     def decided(self, tallies: list[Tally[Attempt, int]]) -> None:
         for tally in tallies:
             tally.subject.conclude(True)
 
 
-def _pass_on(on_answers: OnAnswers[T], node: NodeId, reply: Sequence[T | None] | CallFailed) -> None:
-    on_answers(
-        node, reply if isinstance(reply, CallFailed) else [refusal() if it is None else it for it in reply]
-    )
+def _answers_in(reply: Sequence[T | None]) -> Answers[T]:
+    return [refusal() if it is None else it for it in reply]

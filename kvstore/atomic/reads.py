@@ -7,9 +7,7 @@ nothing.
 
 from functools import partial, reduce
 
-from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
-from cluster.placement.ring import NodeId
 from kvstore.atomic.acceptor import READ_SYNCED, SyncedCopies
 from kvstore.atomic.proposer import Atomic
 from kvstore.atomic.routing import AtomicRouter
@@ -23,7 +21,7 @@ from kvstore.replication.calls import STORE_NEW, Positions, Rows, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import LINEARIZABLE
 from kvstore.replication.reads import Copy, Read, Reader, Reading
-from kvstore.replication.rounds import OnAnswers, Step
+from kvstore.replication.rounds import Answers, Call, Step
 from kvstore.replication.tally import Tally
 
 EXPIRY_MARGIN_MS = 100  # A value this close to its deadline is read through Paxos.
@@ -37,36 +35,15 @@ class SyncedReader(Reader):
         self._router = router
         self._watermark = 0  # The highest that any owner has reported.
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[Read],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[Copy],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        def on_copies(node: NodeId, reply: SyncedCopies | CallFailed) -> None:
-            if isinstance(reply, CallFailed):
-                on_answers(node, reply)
-            else:
-                self._watermark = max(self._watermark, reply.watermark)
-                on_answers(node, with_refusals(reply.copies.records, reply.copies.doubted))
+    def ask(self, call: Call[Read, Copy]) -> None:
+        self.send(call, READ_SYNCED, Positions([read.position for read in call.operations]), self._copies_in)
 
-        positions = Positions([read.position for read in operations])
-        self.mesh.peers.call(node, READ_SYNCED, positions, on_copies, epoch, deadline)
+    def _copies_in(self, reply: SyncedCopies) -> Answers[Copy]:
+        self._watermark = max(self._watermark, reply.watermark)
+        return with_refusals(reply.copies.records, reply.copies.doubted)
 
-    def _fits(self, read: Read, size: int) -> bool:
-        """Take `size` from the read's allowance. If that is overdrawn, `submit` refuses the read."""
-        if read.allowance:
-            read.allowance.bytes_left -= size
-            if read.allowance.bytes_left < 0:
-                self.submit(read)
-                return False
-        return True
-
-    def _settle(self, read: Read, size: int) -> None:
-        if not self._fits(read, size):
+    def _settle(self, read: Read) -> None:
+        if not self._fits(read, 0):
             return
         operation = Atomic(read.key, LINEARIZABLE, read.deadline, Look())
         operation.on_done = partial(_pass_on, read)
@@ -88,20 +65,9 @@ class WritingBack(Step[WriteBack, int]):
 
     cadence = LaterRoundCadence
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[WriteBack],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[int],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        def on_watermark(node: NodeId, reply: int | CallFailed) -> None:
-            on_answers(node, reply if isinstance(reply, CallFailed) else [reply] * len(operations))
-
-        rows = Rows([(operation.position, operation.record) for operation in operations])
-        self.mesh.peers.call(node, STORE_NEW, rows, on_watermark, epoch, deadline)
+    def ask(self, call: Call[WriteBack, int]) -> None:
+        rows = Rows([(operation.position, operation.record) for operation in call.operations])
+        self.send(call, STORE_NEW, rows, lambda watermark: [watermark] * len(call.operations))
 
     def decided(self, tallies: list[Tally[WriteBack, int]]) -> None:
         for tally in tallies:
@@ -132,13 +98,13 @@ class LinearizableReader(SyncedReader):
             elif data and proposals_have_gaps and is_lasting_overwrite(data):  # By far the most common.
                 read.conclude(Reading(record.clock, list(record.versions), True))
             elif self._may_be_passed_over(record):
-                self._settle(read, 0)
+                self._settle(read)
             else:
                 self._answer(read, record)
 
     def _reconcile(self, read: Read, record: Record, merged: bytes) -> None:
         if self._is_overtaken(record, self._watermark):
-            self._settle(read, 0)
+            self._settle(read)
         else:
             write_back = WriteBack(read, merged)
             write_back.on_done = partial(self._on_written_back, read, record)
@@ -148,7 +114,7 @@ class LinearizableReader(SyncedReader):
         if isinstance(outcome, Problem):
             read.conclude(outcome)
         elif self._is_overtaken(record, outcome):
-            self._settle(read, 0)
+            self._settle(read)
         else:
             self._answer(read, record)
 
@@ -159,7 +125,7 @@ class LinearizableReader(SyncedReader):
         if not clock.known and any(version.expires_ms for version in record.versions):
             self.retry(read, time_unknown())
         elif record.versions and not record.visible(now_ms + EXPIRY_MARGIN_MS) and self._has_paxos():
-            self._settle(read, 0)
+            self._settle(read)
         else:
             read.conclude(Reading(record.clock, record.visible(now_ms), True))
 

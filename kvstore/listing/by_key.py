@@ -129,7 +129,7 @@ class SortedLister:
             for node in list(gathering.awaited):
                 scan = IndexScan(keys, share, values)
                 self._mesh.peers.call(node, SCAN_INDEX, scan, gathering.on_reply, topology.epoch, deadline)
-            timer = loop.call_at(deadline, gathering.end)
+            timer = loop.call_at(deadline, gathering.ended.set)
             await gathering.ended.wait()
             timer.cancel()
             if not (problem := gathering.problem()):
@@ -200,9 +200,6 @@ class _Gathering:
         self.met_other_epoch = False
         self.ended = asyncio.Event()
 
-    def end(self) -> None:
-        self.ended.set()
-
     def on_reply(self, node: NodeId, reply: IndexScanned | CallFailed) -> None:
         if self.ended.is_set():
             return
@@ -217,7 +214,7 @@ class _Gathering:
             if reply.doubted:
                 self._doubts[node] = reply.doubted
         if not self.awaited or self.met_other_epoch or self._uncovered() is None:
-            self.end()
+            self.ended.set()
 
     def problem(self) -> Problem | None:
         if (cell := self._uncovered()) is None:

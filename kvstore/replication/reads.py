@@ -8,7 +8,6 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from cluster.errors import CallFailed
 from cluster.moves.records import Row
 from cluster.placement.ring import NodeId
 from cluster.rpc.peers import ignore_reply
@@ -16,10 +15,10 @@ from kvstore.model.encoding import decode, merge_encoded
 from kvstore.model.problems import Problem, TooLarge, time_unknown
 from kvstore.model.versions import Clock, Dot, Version
 from kvstore.replication import calls
-from kvstore.replication.calls import Copies, Lookup, Rows, with_refusals
+from kvstore.replication.calls import Lookup, Rows, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import STRICT
-from kvstore.replication.rounds import OnAnswers, Step
+from kvstore.replication.rounds import Call, Step
 from kvstore.replication.tally import Tally
 
 _DOT_OF = attrgetter("dot")
@@ -69,23 +68,9 @@ class Reader(Step[Read, Copy]):
         outcomes = {read.key: await read.ended() for read in reads}
         return {key: outcome for key, outcome in outcomes.items() if not isinstance(outcome, TooLarge)}
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[Read],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[Copy],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        def on_copies(node: NodeId, copies: Copies | CallFailed) -> None:
-            on_answers(
-                node,
-                copies if isinstance(copies, CallFailed) else with_refusals(copies.records, copies.doubted),
-            )
-
-        lookup = Lookup([read.position for read in operations], bool(in_place_of))
-        self.mesh.peers.call(node, calls.READ_EACH, lookup, on_copies, epoch, deadline)
+    def ask(self, call: Call[Read, Copy]) -> None:
+        lookup = Lookup([read.position for read in call.operations], bool(call.in_place_of))
+        self.send(call, calls.READ_EACH, lookup, lambda copies: with_refusals(copies.records, copies.doubted))
 
     def decided(self, tallies: list[Tally[Read, Copy]]) -> None:
         clock = self.mesh.clock
@@ -98,12 +83,8 @@ class Reader(Step[Read, Copy]):
                 data = _merged(tally, repairs)
             record = decode(data)
             versions = record.visible(now_ms)
-            if read.allowance:
-                for version in versions:
-                    read.allowance.bytes_left -= len(version.value)
-                if read.allowance.bytes_left < 0:
-                    self.submit(read)
-                    continue
+            if read.allowance and not self._fits(read, sum(len(it.value) for it in versions)):
+                continue
             if not time_known and any(version.expires_ms for version in record.versions):
                 self.retry(read, time_unknown())
             elif not tally.stand_ins or self._stand_ins_suffice(versions):
@@ -113,6 +94,15 @@ class Reader(Step[Read, Copy]):
                 self.submit(read)
         if repairs:
             self._repair(repairs, tallies[0].needs.placement.topology.epoch)
+
+    def _fits(self, read: Read, size: int) -> bool:
+        """Take `size` from the read's allowance. If that is overdrawn, `submit` refuses the read."""
+        if read.allowance:
+            read.allowance.bytes_left -= size
+            if read.allowance.bytes_left < 0:
+                self.submit(read)
+                return False
+        return True
 
     def _stand_ins_suffice(self, versions: list[Version]) -> bool:
         """A stand-in's "absent" says nothing, so only the owners can show that a key is absent."""

@@ -11,12 +11,14 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
+from cluster.rpc.methods import Method, Reply, Request
 from cluster.rpc.peers import ANYONE
 from kvstore.model.problems import NotReady, Problem
 from kvstore.model.stats import Stats
@@ -47,7 +49,19 @@ class Keyed(Protocol):
 Op = TypeVar("Op", bound=Keyed)
 
 # For each key of a call, an answer or a refusal. A list that is too short leaves the rest to another call.
-OnAnswers = Callable[[NodeId, Sequence[Answer | CallFailed] | CallFailed], None]
+Answers = Sequence[Answer | CallFailed]
+
+
+@dataclass(slots=True)
+class Call(Generic[Op, Answer]):
+    """The operations about which a round asks one node."""
+
+    node: NodeId
+    operations: list[Op]
+    in_place_of: tuple[NodeId, ...]  # Empty for an owner. For a stand-in, the owners that it replaces.
+    on_answers: Callable[[NodeId, Answers[Answer] | CallFailed], None]
+    epoch: int
+    deadline: float
 
 
 class Step(ABC, Generic[Op, Answer]):
@@ -65,16 +79,20 @@ class Step(ABC, Generic[Op, Answer]):
         self._placements = Placements(mesh.membership.topology, mesh.membership.me.id)
 
     @abstractmethod
-    def ask(
+    def ask(self, call: Call[Op, Answer]) -> None:
+        """Build the request for one node, and `send` it."""
+
+    def send(
         self,
-        node: NodeId,
-        operations: list[Op],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[Answer],
-        epoch: int,
-        deadline: float,
+        call: Call[Op, Answer],
+        method: Method[Request, Reply],
+        request: Request,
+        answers_in: Callable[[Reply], Answers[Answer]],
     ) -> None:
-        """Make one call. `in_place_of` is empty for an owner, and names owners for a stand-in."""
+        def on_reply(node: NodeId, reply: Reply | CallFailed) -> None:
+            call.on_answers(node, reply if isinstance(reply, CallFailed) else answers_in(reply))
+
+        self.mesh.peers.call(call.node, method, request, on_reply, call.epoch, call.deadline)
 
     @abstractmethod
     def decided(self, tallies: list[Tally[Op, Answer]]) -> None:
@@ -194,12 +212,11 @@ class Round(Generic[Op, Answer]):
     def _call(
         self, node: NodeId, tallies: list[Tally[Op, Answer]], in_place_of: tuple[NodeId, ...], tries: int = 0
     ) -> None:
+        epoch = self._topology.epoch
         for part in _bounded(tallies):
             on_answers = partial(self._on_answers, part, in_place_of, tries)
             operations = [tally.subject for tally in part]
-            self._step.ask(
-                node, operations, in_place_of, on_answers, self._topology.epoch, self._last_deadline
-            )
+            self._step.ask(Call(node, operations, in_place_of, on_answers, epoch, self._last_deadline))
 
     def _on_answers(
         self,
@@ -207,7 +224,7 @@ class Round(Generic[Op, Answer]):
         in_place_of: tuple[NodeId, ...],
         tries: int,
         node: NodeId,
-        answers: Sequence[Answer | CallFailed] | CallFailed,
+        answers: Answers[Answer] | CallFailed,
     ) -> None:
         if self._open and (now := self._mesh.loop.time()) >= self._first_deadline:
             self._end_the_overdue(now)

@@ -5,6 +5,8 @@ Stamping again after a conflict would be faster, but can bring a replaced value 
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -23,11 +25,11 @@ from kvstore.model.stats import Stats
 from kvstore.model.versions import CONFIRMED, Clock, Dot, Record, Version, tag_of
 from kvstore.replication import calls
 from kvstore.replication.cadence import LaterRoundCadence
-from kvstore.replication.calls import Lookup, Mint, Minted, Rows, RowsFor, Stamps, Update, with_refusals
+from kvstore.replication.calls import Lookup, Mint, Minted, Rows, RowsFor, Update, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import Quorum
 from kvstore.replication.replica import Replica
-from kvstore.replication.rounds import OnAnswers, Step
+from kvstore.replication.rounds import Call, Step
 from kvstore.replication.tally import Tally
 from kvstore.storage.hints import Hints
 from kvstore.storage.store import NO_ROOM
@@ -98,56 +100,35 @@ class Storer(Step[Write, None]):
         """For writes that ended by then. A purge has made sure that none of those left a hint."""
         self._no_hints_until = max(self._no_hints_until, deadline)
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[Write],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[None],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        if node in self.mesh.disks.full() and any(write.versions for write in operations):
-            self._ask_for_deletes(node, operations, in_place_of, on_answers, epoch, deadline)
+    def ask(self, call: Call[Write, None]) -> None:
+        writes = call.operations
+        if call.node in self.mesh.disks.full() and any(write.versions for write in writes):
+            self._ask_for_deletes(call)
             return
-
-        def on_stored(node: NodeId, failure: CallFailed | None) -> None:
-            on_answers(node, failure or [None] * len(operations))
-
-        def on_watermark(node: NodeId, reply: int | CallFailed) -> None:
-            on_answers(node, reply if isinstance(reply, CallFailed) else self._verdicts(operations, reply))
-
-        call, rows = self.mesh.peers.call, [(write.position, write.record) for write in operations]
-        if in_place_of:
-            call(node, calls.STORE_HINTS, RowsFor(rows, list(in_place_of)), on_stored, epoch, deadline)
+        rows = [(write.position, write.record) for write in writes]
+        if call.in_place_of:
+            hints = RowsFor(rows, list(call.in_place_of))
+            self.send(call, calls.STORE_HINTS, hints, lambda _: [None] * len(writes))
         else:
-            call(node, calls.STORE_NEW, Rows(rows), on_watermark, epoch, deadline)
+            self.send(call, calls.STORE_NEW, Rows(rows), partial(self._verdicts, writes))
 
     def failure(self, tally: Tally[Write, None]) -> Problem:
         return tally.failure("try again, and note that the write may still take effect", maybe_applied=True)
 
-    def _ask_for_deletes(
-        self,
-        node: NodeId,
-        operations: list[Write],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[None],
-        epoch: int,
-        deadline: float,
-    ) -> None:
+    def _ask_for_deletes(self, call: Call[Write, None]) -> None:
         """A full node would refuse a call with a value in it, and with it the deletes that could free it."""
         no_room = CallFailed(Reason.STORAGE, NO_ROOM)
 
         def on_deleted(node: NodeId, answers: Sequence[CallFailed | None] | CallFailed) -> None:
             if not isinstance(answers, CallFailed):
                 each = iter(answers)
-                answers = [no_room if write.versions else next(each) for write in operations]
-            on_answers(node, answers)
+                answers = [no_room if write.versions else next(each) for write in call.operations]
+            call.on_answers(node, answers)
 
-        if deletes := [write for write in operations if not write.versions]:
-            self.ask(node, deletes, in_place_of, on_deleted, epoch, deadline)
+        if deletes := [write for write in call.operations if not write.versions]:
+            self.ask(replace(call, operations=deletes, on_answers=on_deleted))
         else:
-            self.mesh.loop.call_soon(on_answers, node, no_room)
+            self.mesh.loop.call_soon(call.on_answers, call.node, no_room)
 
     def refusal(self, obstacle: str) -> Problem:
         return QuorumFailed(f"{obstacle}; the write may still take effect", maybe_applied=True)
@@ -212,23 +193,9 @@ class Writer(Step[Write, int]):
         else:
             self.submit(write)
 
-    def ask(
-        self,
-        node: NodeId,
-        operations: list[Write],
-        in_place_of: tuple[NodeId, ...],
-        on_answers: OnAnswers[int],
-        epoch: int,
-        deadline: float,
-    ) -> None:
-        def on_stamps(node: NodeId, stamps: Stamps | CallFailed) -> None:
-            on_answers(
-                node,
-                stamps if isinstance(stamps, CallFailed) else with_refusals(stamps.highest, stamps.doubted),
-            )
-
-        lookup = Lookup([write.position for write in operations], bool(in_place_of))
-        self.mesh.peers.call(node, calls.STAMP_EACH, lookup, on_stamps, epoch, deadline)
+    def ask(self, call: Call[Write, int]) -> None:
+        lookup = Lookup([write.position for write in call.operations], bool(call.in_place_of))
+        self.send(call, calls.STAMP_EACH, lookup, lambda reply: with_refusals(reply.highest, reply.doubted))
 
     def failure(self, tally: Tally[Write, int]) -> Problem:
         return tally.failure("nothing was changed, so try again", maybe_applied=False)

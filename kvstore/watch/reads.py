@@ -31,7 +31,7 @@ class SettledReader(SyncedReader):
             held = decode(merged)
             record = released(held, passed_ms)
             if self._has_expired(record):
-                self._settle(read, 0)
+                self._settle(read)
             elif record == held and self._agree(copies):
                 _conclude(read, record, True)
             else:
