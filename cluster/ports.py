@@ -59,7 +59,7 @@ class StateStore(Protocol):
     def load(self, name: str) -> bytes | None: ...
 
     def save(self, name: str, value: bytes) -> None:
-        """Never raises: a failure shows in the next `after_sync`."""
+        """Store a named value. This never raises: a failure shows in the next `after_sync`."""
 
     def note(self, name: str, value: bytes) -> None:
         """Save a value that may be lost, and whose sync is no `progress`. Never raises."""

@@ -58,6 +58,8 @@ class Vote(msgspec.Struct):
 
 
 class Agreement:
+    """This node's part in deciding topologies, both as a proposer and as a voter."""
+
     def __init__(self, mesh: Mesh, state: StateStore, env: Environment) -> None:
         self._membership, self._peers, self._spread = mesh.membership, mesh.peers, mesh.spread
         self._state = state

@@ -69,7 +69,7 @@ class AgreedClock:
         return 0.0 - self._correction_s
 
     def now_s(self) -> float:
-        """A guess while the time is not known."""
+        """The cluster's time, which is only a guess while `known` is false."""
         wall_s = self._wall()
         if abs(wall_s - self._monotonic() - self._own) > JUMP_S:
             self._reckon()

@@ -54,7 +54,7 @@ class Disks:
         return node not in self._troubled
 
     async def tell(self) -> None:
-        """Sends nothing while all is well."""
+        """Tell the others of this node's disk trouble. Nothing is sent while all is well."""
         now, state, me = self._now(), (self._is_full(), self._is_failing()), self._membership.me.id
         self._troubled = {node: it for node, it in self._troubled.items() if now - it[1] < BELIEVED_S}
         if state != self._told or (any(state) and now - self._told_at >= REPEAT_S):

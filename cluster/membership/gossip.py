@@ -90,7 +90,7 @@ class Gossip:
         return node in self._stopping
 
     async def announce_stop(self) -> None:
-        """So that the others send it nothing that they could not send again elsewhere."""
+        """Tell the others, so that they send this node nothing that they could not resend elsewhere."""
         stopping = Stopping(self._table.me.node, self._table.me.incarnation)
         await outcomes(*(self._peers.ask(node, STOPPING, stopping) for node in self._others()))
 

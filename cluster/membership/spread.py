@@ -59,7 +59,7 @@ class TopologySpread:
 
     def start(self, seeds: Sequence[str]) -> None:
         async def ask_outsiders() -> None:
-            """They may know that this node was removed, or have carried on as a second cluster."""
+            """Ask non-members, which may know of this node's removal or run on as a second cluster."""
             membership = self._membership
             if membership.belongs:
                 inside = set(map(membership.address_of, membership.topology.nodes))
@@ -118,7 +118,7 @@ class TopologySpread:
             self._membership.adopt(topology)
 
     def _is_other_half(self, theirs: Topology) -> bool:
-        """Whether its members have removed this node, and those of them that it knows were removed here."""
+        """Whether `theirs` is the far side of a split, in which each side has removed the other."""
         mine = self._membership.topology
         return (
             self._membership.belongs

@@ -167,13 +167,13 @@ class Continuity:
             self._origin.claim()
 
     def introduce_again(self, node: NodeId) -> None:
-        """To a member that is back, and may have forgotten this life."""
+        """Show this node's history to a member that is back, and may have forgotten this life."""
         if node != self._me and node in self._membership.topology.nodes:
             self._untold.add(node)
             self._introduce(node)
 
     async def catch_up(self) -> None:
-        """Take the forgotten lives as its own. All that they may have stored must be doubted by now."""
+        """Adopt the forgotten lives. All that they may have stored must be doubted by now."""
         lives = self._lives | {point.boot: WHOLE for point in self._forgotten}
         if any(point.boot >= self._membership.boot for point in self._forgotten):
             lives[self._membership.boot] = WHOLE
@@ -202,9 +202,11 @@ class Continuity:
             self._begin_first_round()
 
     def _on_frame(self, header: Header) -> None:
-        """A virtual machine that is restored with its memory goes back without a start."""
-        if (heard := header.heard) and heard[0] == self._membership.boot and heard[1] > self._state.progress:
-            self._fall_behind(header.sender, [Point(*heard)])
+        """Notice a virtual machine that was restored with its memory, and so went back with no start."""
+        if header.heard:
+            boot, progress = header.heard
+            if boot == self._membership.boot and progress > self._state.progress:
+                self._fall_behind(header.sender, [Point(boot, progress)])
 
     async def _step(self) -> None:
         if self._membership.belongs:

@@ -10,7 +10,7 @@ WORK_S_MAX = 0.05  # Longer than any chunk takes, so that a freeze earns no long
 
 
 class Pacer:
-    """It is handed a clock, because the event loop's stands still within a callback."""
+    """Times the rests. It is handed a clock, because the event loop's stands still within a callback."""
 
     def __init__(self, clock: Callable[[], float], client_operations: Callable[[], int]) -> None:
         self._clock = clock

@@ -109,7 +109,7 @@ class Rebalancer:
         self._done_move, self._last_error = topology.move, None
 
     async def _wait_mended(self) -> None:
-        """An owner that stays counts as one of its own sources."""
+        """Wait for mending here, because an owner that stays counts as one of its own sources."""
         while True:
             try:
                 return self._records.check_vouched([(0, CELLS)])

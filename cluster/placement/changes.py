@@ -176,7 +176,7 @@ def _same_plan(planned: Topology, topology: Topology) -> bool:
 
 
 def _planned_anew(before: Topology, edited: Topology, gone: Collection[NodeId]) -> Topology:
-    """Without the running move and without `gone`. A leave that counted on them is postponed."""
+    """The topology without its move and without `gone`. A leave that counted on them is postponed."""
     staying = {
         member.id: member for member in (*_survivors(edited), *edited.wanted, *_placed_joiners(edited))
     }
@@ -197,7 +197,7 @@ def _leave_where_safe(before: Topology, topology: Topology, leavers: Sequence[No
 
 
 def _placed_joiners(topology: Topology) -> tuple[Member, ...]:
-    """With the tokens of the running move, so that a new plan leaves them what they have copied."""
+    """The joiners with their tokens of the running move, so that a new plan keeps what they have copied."""
     placed = {member.id: member.tokens for member in topology.target}
     return tuple(
         replace(m, tokens=placed.get(m.id, m.tokens)) for m in _without(topology.wanted, topology.voters)

@@ -47,7 +47,7 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaul
 
     @staticmethod
     def decode(data: bytes) -> "Topology":
-        """It keeps its bytes, so that a later release's fields pass through. Raises `ValueError`."""
+        """Decode a topology and keep its bytes, so later releases' fields survive. Raises `ValueError`."""
         topology = msgspec.msgpack.decode(data.removeprefix(_WRAPPER), type=Topology)
         if topology.level > LEVEL:
             raise ValueError(f"the cluster is at level {topology.level}, past this release; upgrade the node")
@@ -55,7 +55,7 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaul
         return topology
 
     def as_epoch(self, epoch: int) -> "Topology":
-        """Ready to be proposed, with nothing that its level cannot hold."""
+        """This topology as a proposal for `epoch`, with nothing that its level cannot hold."""
         return replace(self, epoch=epoch, last_write_loss=self.last_write_loss if self.level >= 3 else None)
 
     @cached_property

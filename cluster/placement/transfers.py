@@ -22,7 +22,10 @@ def gaining_nodes(topology: Topology) -> list[NodeId]:
 
 
 def intakes(topology: Topology, node: NodeId) -> list[Intake]:
-    """A majority of the old owners has every acknowledged write, and shuts out older coordinators."""
+    """What a node must pull in a move.
+
+    A majority of the old owners has every acknowledged write, and shuts out older coordinators.
+    """
     groups: dict[tuple[NodeId, ...], list[Span]] = defaultdict(list)
     for span, old, gainers in _gains(topology):
         if node in gainers:

@@ -52,6 +52,8 @@ class _Call(msgspec.Struct):
 
 
 class Peers:
+    """This node's end of all calls: it batches them into frames, times them out, and runs handlers."""
+
     def __init__(
         self, roster: Roster, state: StateStore, network: Network, first_call: int, tasks: Tasks
     ) -> None:
@@ -91,7 +93,7 @@ class Peers:
 
     @property
     def progress(self) -> int:
-        """0 until the first sync, before which a loss of power could make this node forget that it ran."""
+        """The count of syncs, or 0 before this run's first, as a power loss could yet erase the run."""
         return self._state.progress if self._state.progress > self._progress_at_start else 0
 
     def serve(
@@ -116,7 +118,7 @@ class Peers:
     def serve_later(
         self, method: Method[Request, Reply], handler: "Callable[[Request], asyncio.Future[Reply]]"
     ) -> None:
-        """The handler bounds how many of its replies may be outstanding."""
+        """Serve a method whose handler returns a future, and itself bounds how many are outstanding."""
         self._handlers[method.name] = (method, handler)
 
     def call(
@@ -479,4 +481,4 @@ class Peers:
 
 
 def ignore_reply(node: NodeId, outcome: object) -> None:
-    """For calls whose loss is made good elsewhere."""
+    """Discard the outcome of a call whose loss is made good elsewhere."""

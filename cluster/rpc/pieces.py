@@ -62,7 +62,7 @@ class Splitter:
         self._started_at: dict[Outgoing, float] = {}  # Those that have not ended.
 
     def is_behind(self) -> bool:
-        """Whether a queue stands for several peers. One alone may be slow, and must hold up nobody."""
+        """Whether pieces queue for several peers. One slow peer alone must hold up nobody."""
         now = self._loop.time()
         crowded = {address for address, size in self._sending_bytes.items() if size > SENDING_BYTES_MAX // 2}
         late = (outgoing for outgoing, since in self._started_at.items() if now - since > LATE_S)

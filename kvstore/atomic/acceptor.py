@@ -79,7 +79,7 @@ class Acceptor:
         serve(READ_SYNCED, self._read, lambda asked: records.warm(asked.positions))
 
     def next_ballot(self) -> int:
-        """Two nodes may pick the same. Only one of them can get a majority to promise it."""
+        """A ballot above all heard of. If two nodes pick the same, only one gets a majority's promise."""
         self._highest = max(self._highest, self._epoch_start()) + 1
         return self._highest
 
@@ -91,7 +91,7 @@ class Acceptor:
         return self._ceiling
 
     def promise_up_to(self, ceiling: int) -> None:
-        """For every key, in place of promises that this node may have made and forgotten."""
+        """Promise `ceiling` for every key, in place of promises that this node may have forgotten."""
         self._ceiling = max(self._ceiling, ceiling)
         self._state.save("ceiling", self._ceiling.to_bytes(9))
         self._floor, self._recent, self._older = self._ceiling, {}, {}
@@ -146,17 +146,17 @@ class Acceptor:
         return rivals
 
     def _commit(self, asked: Rows) -> list[int | None]:
-        """A result may have an old stamp, so mending could take it for a ghost. Hence it does not count."""
+        """Store results. A doubting owner does not count: mending may take an old stamp for a ghost."""
         self._records.merge(asked.rows)
         return [None if self._doubts(position) else 0 for position, _ in asked.rows]
 
     def _would_pass_over(self, position: bytes, proposal: bytes) -> bool:
-        """A read may have returned the write that this owner has, and the proposal has not seen it."""
+        """Whether the proposal skips a write that this owner has, and that a read may have returned."""
         gaps = gaps_in(proposal)
         return bool(gaps and passed_over(decode(self._records.get(position)), gaps))
 
     def _read(self, asked: Positions) -> "SyncedCopies | asyncio.Future[SyncedCopies | CallFailed]":
-        """It waits for a sync only if one of its own keys needs that."""
+        """Read records, and wait for a sync only if one of these keys has an unsynced write."""
         copies = SyncedCopies(self._replica.read(Lookup(asked.positions, False)), self._records.watermark)
         if self._records.are_synced(asked.positions):
             return copies
@@ -168,7 +168,7 @@ class Acceptor:
         return bool(self._damage.spans) and self._damage.doubts(cell_at(position))
 
     def _promise(self, position: bytes, ballot: int, *, again: bool) -> int:
-        """Returns 0 if it is promised, and otherwise a ballot to beat."""
+        """Promise the ballot and return 0, or return the ballot that it has to beat."""
         promised = self._recent.get(position) or self._older.get(position) or self._floor
         if ballot < promised + (not again) or not self._is_current(ballot):
             return max(promised, 1)

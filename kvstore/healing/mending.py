@@ -135,7 +135,7 @@ class Mender:
             self._damage.set_uncounted(False)
 
     async def _keep_the_count(self) -> None:
-        """After a disk error the named values are written again, but the count would be lost."""
+        """Sync the recount, since a disk error would lose it and yet keep the note that it is done."""
         failures = self._store.failures
         await synced(self._store)
         if self._store.failures != failures:
@@ -189,7 +189,7 @@ class Mender:
         return True
 
     def _sound_needed(self, owners: int) -> int:
-        """So many meet every write quorum."""
+        """How many sound owners it takes to include one of every write quorum."""
         return owners - majority(owners) + 1
 
     def _others(self, topology: Topology, group: _Group) -> list[NodeId]:

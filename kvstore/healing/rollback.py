@@ -64,7 +64,7 @@ class RollbackRecovery:
 
     @property
     def problem(self) -> str | None:
-        """In words for the operator."""
+        """Why this node votes on nothing, in words for the operator."""
         continuity, state = self._continuity, self.cause
         if not continuity.abstains or continuity.is_asking:
             return None
@@ -92,11 +92,11 @@ class RollbackRecovery:
         self._has_waited, self._silent = False, []
 
     async def _outwait_running_rounds(self) -> None:
-        """One may have counted a forgotten promise, and not yet have reached the other members."""
+        """Wait out rounds that may have counted a forgotten promise, and not yet reached the others."""
         await asyncio.sleep(self._longest_round_s + 0.1)
 
     async def _memories(self) -> list[Memory] | None:
-        """Those of all other members, once this node is in the latest epoch that any of them knows."""
+        """What all other members remember, or None until this node is in the latest epoch they know."""
         mesh, topology = self._mesh, self._mesh.membership.topology
         others = [node for node in topology.nodes if node != mesh.membership.me.id]
         answers = await outcomes(*(mesh.peers.ask(node, RECALL, NOTHING) for node in others))

@@ -89,7 +89,7 @@ class SortedLister:
         mesh.peers.serve(SCAN_INDEX, self._scan, self._warm)
 
     async def page(self, ranges: list[Range], limit: int, *, values: bool) -> Page:
-        """The ranges are in the order of listing. The cursor is an edge."""
+        """List `ranges` in the order given. The page's cursor is the edge at which it stopped."""
         loop, items, size = self._mesh.loop, list[tuple[bytes, Reading]](), 0
         enough_at = loop.time() + self._timeout_s * PAGE_SHARE_OF_TIMEOUT
         for keys in ranges:
@@ -139,7 +139,7 @@ class SortedLister:
             await asyncio.sleep(RETRY_S)
 
     async def _readings(self, records: dict[bytes, bytes | None], values: bool) -> dict[bytes, Reading]:
-        """Without the keys whose values did not fit."""
+        """A reading for each key, leaving out the keys whose values did not fit."""
         clock, readings = self._mesh.clock, {}
         now_ms = clock.now_ms()
         for key, data in records.items():

@@ -68,7 +68,7 @@ class RingLister:
         mesh.peers.serve(SCAN, self._scan)
 
     async def page(self, cursor: bytes, prefix: bytes, limit: int, *, values: bool = False) -> Page:
-        """It may hold fewer keys than `limit`, even none, and still have a cursor."""
+        """List from `cursor`. A page may hold fewer keys than `limit`, or none, and still not be last."""
         loop = self._mesh.loop
         deadline = loop.time() + self._timeout_s
         while True:
@@ -102,7 +102,7 @@ class RingLister:
         return gathering
 
     def _assemble(self, gathering: "_Gathering", limit: int) -> Page | None:
-        """None if a key has a deadline, and this node does not know the time."""
+        """Merge the replies into a page, or return None if a key expires and the time is unknown."""
         end, clock = gathering.end, self._mesh.clock
         merged: dict[bytes, bytes] = {}
         for position, data in gathering.rows:
@@ -121,7 +121,7 @@ class RingLister:
         return Page(items, None if end == cell_start(CELLS) else end)
 
     def _scan(self, scan: Scan) -> Scanned:
-        """It stops short of damage, so that the other owners can go on from there."""
+        """Scan this node's records, stopping short of damage so that other owners can go on from there."""
         doubted = overlap([(cell_of_bound(scan.start), CELLS)], self._damage.spans)
         end = min(scan.end, cell_start(doubted[0][0])) if doubted else scan.end
         if doubted and end <= scan.start:

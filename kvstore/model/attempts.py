@@ -22,7 +22,7 @@ _TEXT = re.compile(
 
 
 class ClientAttempt(Struct, frozen=True, gc=False):
-    """Stamps are microseconds of the cluster's time."""
+    """One of a client's tries at a write. Its stamps are microseconds of the cluster's time."""
 
     until: int  # The last stamp that it may get.
     after: int = 0  # The last that an earlier attempt of the same call may have got.
@@ -30,7 +30,7 @@ class ClientAttempt(Struct, frozen=True, gc=False):
     number: int = 0  # How many earlier attempts may have taken effect.
 
     def check_stamp(self, stamp: int) -> None:
-        """`stamp` is the one that the write would get if this were its only attempt."""
+        """Raise `LateAttempt` unless `stamp`, which a sole attempt would get, suits this one's limits."""
         if stamp > self.until or self.after > stamp + LIFT_US_MAX:
             raise LateAttempt(
                 "the time that KV-Attempt gives this write is over, or far ahead; nothing was changed, so "
@@ -40,12 +40,12 @@ class ClientAttempt(Struct, frozen=True, gc=False):
             )
 
     def for_repeat(self, repeat: int) -> "ClientAttempt":
-        """For a batch's further operations on one key, which need ids of their own."""
+        """This attempt with ids of its own, for a batch's further operations on one key."""
         return ClientAttempt(self.until, self.after, self.call and f"{self.call}/{repeat}", self.number)
 
     @property
     def id(self) -> int:
-        """0 if the call has no name."""
+        """The number by which later attempts cancel this one, or 0 if the call has no name."""
         return self._id_of(self.number) if self.call else 0
 
     @property
@@ -57,7 +57,7 @@ class ClientAttempt(Struct, frozen=True, gc=False):
 
 
 def id_from(random_bits: int) -> int:
-    """A version's attempt that is not 0 and not yet confirmed."""
+    """An id for a version's attempt, which is never 0 and has its `CONFIRMED` bit clear."""
     return (random_bits % (1 << 61) + 1) << 1
 
 

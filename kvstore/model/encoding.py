@@ -78,7 +78,7 @@ def decode(data: bytes | None) -> Record:
 
 
 def holds_a_value(data: bytes) -> bool:
-    """As a version, or as a part of a proposal."""
+    """Whether the record has an unreleased value, as a version or in its slot's proposal."""
     if data[FLAGS_AT] & LIVE or data[_FORMAT_AT] == FORMAT:
         return bool(data[FLAGS_AT] & LIVE)
     slot = decode(data).slot
@@ -87,7 +87,7 @@ def holds_a_value(data: bytes) -> bool:
 
 
 def first_deadline(data: bytes | None) -> int:
-    """Of the values that have not been released; 0 if there is none."""
+    """The earliest deadline among the values that have not been released, or 0 if there is none."""
     if data is None or ~data[FLAGS_AT] & (LIVE | HAS_PURGEABLE):
         return 0
     return min((v.expires_ms for v in decode(data).versions if v.expires_ms > RELEASED), default=0)

@@ -21,7 +21,7 @@ class Grant:
         self.change(parts, name)
 
     def change(self, parts: Iterable[tuple[Role, bytes]], name: str) -> None:
-        """In place, so that it also holds for the requests and connections that have this grant already."""
+        """Change the grant in place, so that requests and connections that already have it follow."""
         self.parts = sorted(parts, key=lambda part: part[1])
         self.name = name  # For the log.
         self.role = max(role for role, _ in self.parts)  # The highest, on some keys at least.

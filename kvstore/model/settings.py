@@ -13,7 +13,7 @@ class SettingsError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """None means not given: the data directory decides, or else the default."""
+    """A node's settings. None means not given: the data directory decides, or else the default."""
 
     address: str
     name: str | None = None
@@ -37,7 +37,7 @@ class Settings:
 
     @property
     def shared(self) -> dict[str, str]:
-        """Those that should be the same on every member, by their flags."""
+        """The settings that should be the same on every member, by their flags."""
         return {
             "--default-quorum": self.default_quorum,
             "--max-value": f"{self.value_bytes_max} bytes",

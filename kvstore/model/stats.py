@@ -34,7 +34,7 @@ class Recent:
 
 
 class LogLimit:
-    """A flood of one kind of line must not fill the disk."""
+    """Caps one kind of log line per second, so that a flood cannot fill the disk."""
 
     def __init__(self, lines_per_s: int) -> None:
         self._lines_per_s = lines_per_s

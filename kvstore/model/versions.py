@@ -20,6 +20,8 @@ _TAG_MASK = (1 << 63) - 1
 
 
 class Version(NamedTuple):
+    """One value of a key, with the dot of the write that made it."""
+
     dot: Dot
     # Names the attempt that made it, so that a later one can cancel it; 0 for an overwrite. A touch keeps the
     # old tag here, below 0.
@@ -47,7 +49,7 @@ class Version(NamedTuple):
         return Version(dot, attempt, value, content_type, content_encoding, written_ms, expires_ms)
 
     def released(self) -> "Version":
-        """It keeps its deadline in place of the time of writing, for the purge."""
+        """This version without its value. Its deadline replaces the time of writing, for the purge."""
         return Version(self.dot, self.attempt, b"", "", "", self.expires_ms, RELEASED)
 
     def touched(self, expires_ms: int) -> "Version":
@@ -211,7 +213,7 @@ def _merge_states(a: Record, b: Record) -> Record:
 
 
 def _later_form(a: Version, b: Version) -> Version:
-    """Of one version. It can be confirmed and be released, in either order.
+    """Merge two forms of one version, which can be confirmed and be released in either order.
 
     Its values differ only if a write quorum was lost. Choosing by content lets the owners converge even then.
     """
@@ -238,7 +240,7 @@ def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[i
 
 
 def released(record: Record, passed_ms: int) -> Record:
-    """Without the bytes of what has expired. That wins every merge, and touches no other version.
+    """The record without the bytes of expired versions. That wins every merge, and touches no others.
 
     A version is not simply dropped, since a linearizable read must still settle its expiry with a touch.
     """
@@ -269,12 +271,12 @@ def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:
 
 
 def without_its_proposal(record: Record) -> Record:
-    """For a damaged owner. If the proposal was chosen, the sound ones have it or a later one."""
+    """Drop a damaged owner's slot. If its proposal was chosen, the sound owners have it or a later one."""
     return record._replace(slot=None)
 
 
 def with_its_proposal(record: Record) -> Record:
-    """Once every owner has a proposal, every later one builds on it. It may have kept the value alive."""
+    """Commit a proposal that every owner has, so all later ones build on it. It may keep a value alive."""
     return merge(record, proposed_state(record))
 
 

@@ -51,7 +51,7 @@ class Cadence(ABC):
 
     @abstractmethod
     def add(self, operation: WaveMember) -> None:
-        """One more waits for the next round."""
+        """Note that one more operation waits for the next round."""
 
     def _begin_soon(self) -> None:
         if not self._is_due:
@@ -71,7 +71,7 @@ class Cadence(ABC):
 
 
 class FirstRoundCadence(Cadence):
-    """For an operation's first round. It forms the waves."""
+    """Gathers new operations into waves, and starts each wave's first round."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, start: Callable[[], None]) -> None:
         super().__init__(loop, start)
@@ -112,7 +112,7 @@ class FirstRoundCadence(Cadence):
 
 
 class LaterRoundCadence(Cadence):
-    """For a later round. It keeps a wave together, though the round before ends peer by peer."""
+    """Starts a wave's later round all together, though the round before ends peer by peer."""
 
     def add(self, operation: WaveMember) -> None:
         if wave := operation.wave:

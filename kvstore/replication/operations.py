@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class Operation(Generic[Result]):
-    """It belongs to the node, so a client that hangs up cancels none of its work. It ends by its deadline."""
+    """A request that the node owns, so a client that hangs up cancels nothing. It ends by its deadline."""
 
     __slots__ = ("cell", "deadline", "on_done", "outcome", "position", "quorum", "size", "wave")
 
@@ -49,7 +49,7 @@ class Operation(Generic[Result]):
         return await end
 
     async def result(self) -> Result:
-        """Raises its problem, if it has one."""
+        """Wait for the outcome, and raise it if it is a problem."""
         outcome = await self.ended()
         if isinstance(outcome, Problem):
             raise outcome.copy()

@@ -125,7 +125,7 @@ class Placements:
     def uncovered(
         self, nodes: Container[NodeId], doubts: Mapping[NodeId, list[Span]] | None = None
     ) -> int | None:
-        """A cell for which these nodes are no strict quorum, if any. None counts for spans that it doubts."""
+        """A cell for which `nodes` are no strict quorum, if any. No node counts where it has doubts."""
         for needs, cell in self.first_cells.items():
             if needs.shortfall(nodes):
                 return cell

@@ -27,6 +27,8 @@ Copy = bytes | None
 
 
 class Reading(Struct, gc=False):
+    """What a read found: the key's unexpired versions, and the clock for its context."""
+
     clock: Clock
     versions: list[Version]  # Empty means that the key is absent.
     strict: bool

@@ -83,7 +83,7 @@ class Replica:
         return results
 
     def _own_actor(self) -> int:
-        """A clock entry vouches for all its actor's earlier dots, so it ends when any may be forgotten.
+        """This node's actor id. It vouches for all its earlier dots, so it ends when any may be lost.
 
         That is after a disk error or damage, and in a new epoch, in which this node may drop an arc.
         """
@@ -125,7 +125,7 @@ class Replica:
         return copies.records
 
     def _stamps(self, lookup: Lookup) -> Stamps:
-        """Never below a purged stamp, so that a tombstone which another owner still holds buries nothing."""
+        """Each key's highest stamp, but at least the watermark, so a leftover tombstone buries nothing."""
         watermark = self._records.watermark
         doubted: list[int] = []
         highest = [

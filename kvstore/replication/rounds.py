@@ -96,10 +96,10 @@ class Step(ABC, Generic[Op, Answer]):
 
     @abstractmethod
     def decided(self, tallies: list[Tally[Op, Answer]]) -> None:
-        """These keys have their quorum."""
+        """Act on the answers for keys that have reached their quorum."""
 
     def missed(self, owner: NodeId, operations: list[Op]) -> None:
-        """With `asks_every_owner`: this one will never get these."""
+        """Act on an owner that will never get these operations. It needs `asks_every_owner`."""
 
     def failure(self, tally: Tally[Op, Answer]) -> Problem:
         """The outcome of an operation that did not get its quorum."""
@@ -114,7 +114,7 @@ class Step(ABC, Generic[Op, Answer]):
         self._cadence.add(operation)
 
     def retry(self, operation: Op, problem: Problem) -> None:
-        """Submit it again shortly, or end it with `problem` if its time is up."""
+        """Submit the operation again shortly, or end it with `problem` if its time is up."""
         if self.mesh.loop.time() + 2 * RETRY_S < operation.deadline:
             self.stats.retries += 1
             self.mesh.loop.call_later(RETRY_S, self.submit, operation)
@@ -134,6 +134,8 @@ class Step(ABC, Generic[Op, Answer]):
 
 
 class Round(Generic[Op, Answer]):
+    """Asks for one batch of operations, and asks more nodes as calls fail or run late."""
+
     def __init__(self, step: Step[Op, Answer], placements: Placements) -> None:
         self._step = step
         self._mesh = step.mesh
@@ -359,12 +361,12 @@ class Round(Generic[Op, Answer]):
 
 
 def _in_place_of(tally: Tally[Op, Answer]) -> tuple[NodeId, ...]:
-    """Standing in for a removed owner, a node keeps the hint for whoever owns the key next."""
+    """The owners that a stand-in keeps hints for. In place of a removed one, that is whoever comes next."""
     return tuple(node for node in tally.needs.placement.owners if node not in tally.answers) or (ANYONE,)
 
 
 def _bounded(tallies: list[Tally[Op, Answer]]) -> Iterator[list[Tally[Op, Answer]]]:
-    """Small operations never share a call with large ones, which travel in pieces and may have to wait."""
+    """Split tallies into calls. A large operation goes alone, as it travels in pieces and may wait."""
     part: list[Tally[Op, Answer]] = []
     size = 0
     for tally in tallies:

@@ -24,7 +24,7 @@ class Beliefs(Protocol):
 
 
 class Tally(Generic[Subject, Answer]):
-    """`subject` is the caller's, and says what is being counted for."""
+    """The answers and failures of one key's owners in one round. `subject` is what the caller asks for."""
 
     __slots__ = ("answers", "asked", "cell", "failures", "is_open", "late", "needs", "stand_ins", "subject")
 

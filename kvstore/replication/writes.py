@@ -45,7 +45,7 @@ class Written(Struct, gc=False):
 
     @property
     def tag(self) -> int:
-        """That of the value, if one was written."""
+        """The number in the ETag of the value, if one was written."""
         return tag_of(next(iter(self.dots), self.clock.floor))
 
 
@@ -73,7 +73,7 @@ class Write(Operation[Written]):
 
 
 async def all_written(writes: Sequence[Write]) -> None:
-    """Raises the first failure as one of them all, which never means that nothing was changed."""
+    """Wait for the writes. The first failure is raised for all, and never says that nothing changed."""
     for write in writes:
         if isinstance(problem := await write.ended(), Problem):
             kind = QuorumFailed if isinstance(problem, NotReady) else type(problem)
@@ -82,7 +82,7 @@ async def all_written(writes: Sequence[Write]) -> None:
 
 
 class Storer(Step[Write, None]):
-    """The second round. Owners that miss a write get it later, as a hint."""
+    """A write's second round, which stores the record. Owners that miss it get it later, as a hint."""
 
     asks_every_owner = True
     cadence = LaterRoundCadence
@@ -97,7 +97,7 @@ class Storer(Step[Write, None]):
         self.submit(write)
 
     def keep_no_hints_until(self, deadline: float) -> None:
-        """For writes that ended by then. A purge has made sure that none of those left a hint."""
+        """Keep no hints for writes that ended by `deadline`, as a purge has found that they left none."""
         self._no_hints_until = max(self._no_hints_until, deadline)
 
     def ask(self, call: Call[Write, None]) -> None:
@@ -116,7 +116,7 @@ class Storer(Step[Write, None]):
         return tally.failure("try again, and note that the write may still take effect", maybe_applied=True)
 
     def _ask_for_deletes(self, call: Call[Write, None]) -> None:
-        """A full node would refuse a call with a value in it, and with it the deletes that could free it."""
+        """Send a full node only the deletes, which may free it. It refuses any call with a value in it."""
         no_room = CallFailed(Reason.STORAGE, NO_ROOM)
 
         def on_deleted(node: NodeId, answers: Sequence[CallFailed | None] | CallFailed) -> None:
@@ -134,7 +134,7 @@ class Storer(Step[Write, None]):
         return QuorumFailed(f"{obstacle}; the write may still take effect", maybe_applied=True)
 
     def _verdicts(self, writes: list[Write], watermark: int) -> list[CallFailed | None]:
-        """An atomic operation may have created the key just above the watermark, without seeing the write."""
+        """Refuse overwrites not above the watermark, as an atomic creation may have passed them unseen."""
         return [
             CallFailed(Reason.BUSY, "a purge has overtaken the write's clock")
             if write.seen is None and write.written.clock.floor[0] <= watermark
@@ -174,7 +174,7 @@ class _Minters(NamedTuple):
 
 
 class Writer(Step[Write, int]):
-    """The first round, and the stamping that follows it."""
+    """A write's first round, which learns the key's highest stamp and then stamps the write above it."""
 
     def __init__(
         self, mesh: Mesh, replica: Replica, storer: Storer, stats: Stats, rng: Random, tasks: Tasks
@@ -251,7 +251,7 @@ class Writer(Step[Write, int]):
         return now_us
 
     def _dot_above(self, highest: int) -> Dot:
-        """It follows the clock. A key whose stamp is ahead of the clock lifts only its own writes."""
+        """A dot above `highest` that follows the clock. A stamp ahead of it lifts only its own key."""
         if highest > self._last_stamp:
             return highest + 1, self._rng.getrandbits(63)
         self._last_stamp += 1
@@ -264,7 +264,7 @@ class Writer(Step[Write, int]):
         return not write.ttl_ms
 
     def _store_siblings(self, write: Write, above: int, strict: bool) -> None:
-        """An actor that is used once has no earlier dots to vouch for."""
+        """Store imported siblings under a new actor, which has no earlier dots to vouch for."""
         actor, stamp = self._rng.getrandbits(63), max(above, write.seen.highest if write.seen else 0) + 1
         attempt = 0
         if write.seen is not None:

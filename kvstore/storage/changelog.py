@@ -53,11 +53,11 @@ class ChangeLog:
         return int.from_bytes(self._store.load("origin") or b"")
 
     def begin_era(self) -> None:
-        """Before the stored log is deleted, so that no offset is used twice."""
+        """Start a new era before the stored log is deleted, so that no offset is used twice."""
         self._store.save("eras", (self._era() + 1).to_bytes(2))
 
     def skip_forgotten_eras(self) -> None:
-        """A directory from the past does not know how many began after it was copied."""
+        """Jump past the eras that may have begun since a directory from the past was copied."""
         self._store.save("eras", (self._era() + FORGOTTEN_ERAS).to_bytes(2))
 
     def wipe_with_the_store(self) -> None:
@@ -67,7 +67,7 @@ class ChangeLog:
         self._store.save("origin", self._start_of_era())
 
     def entry(self, keys: list[bytes]) -> Change:
-        """To be written at once."""
+        """The change that logs `keys`. It moves the log's head, so it must be written at once."""
         data = _encode(keys)
         head = self._head = (self.end if self._head is None else self._head) + ENTRY_BYTES + len(data)
         self._grown.set()
@@ -82,7 +82,7 @@ class ChangeLog:
         await self._grown.wait()
 
     def trim(self, now: float, retention_s: float) -> None:
-        """Time in which the node did not run does not count."""
+        """Drop entries past the retention or the size limit. The node's downtime does not count."""
         floor, end, heads = self.floor, self.end, self._heads
         if not heads or now - heads[-1][0] >= retention_s / TRIMS_PER_RETENTION:
             heads.append((now, end))
@@ -95,7 +95,7 @@ class ChangeLog:
             self._store.delete_ranges([(CHANGES, CHANGES + (kept_after + 1).to_bytes(8))])
 
     def forget(self) -> None:
-        """The stored log has changed underneath."""
+        """Drop what is cached of the log, because the stored one has changed underneath."""
         self._head = None
         self._heads.clear()
 

@@ -1,4 +1,4 @@
-"""What this node doubts after damage to its files. It is kept with the named values, and so outlives more.
+"""What this node doubts after damage to its files. The named values hold it, as they have two copies.
 
 A record in a doubted cell may be missing, or be an older one. Such a cell still takes writes, but the
 node answers no question about it until `healing/mending.py` has refilled it.

@@ -11,7 +11,7 @@ _TIME_BYTES = 8
 
 
 class Deadlines:
-    """An entry may outlive its value. That costs one look at the key when it is due."""
+    """The index of deadlines. An entry may outlive its value, which costs one look when it is due."""
 
     def __init__(self, store: Store, is_kept: Callable[[], bool]) -> None:
         self._store = store

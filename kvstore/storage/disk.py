@@ -86,7 +86,7 @@ class Disk(Protocol):
         """Whether the engine is close to refusing writes until it has caught up with its own work."""
 
     def room(self) -> Room:
-        """By the last measurement. It neither waits nor raises."""
+        """The room at the last measurement. This neither waits nor raises."""
 
     def scan(self, start: bytes, end: bytes, descending: bool = False) -> Iterator[tuple[bytes, bytes]]: ...
 

@@ -33,7 +33,7 @@ def target_and_position(key: bytes) -> tuple[NodeId, bytes]:
 
 
 class Hints:
-    """After damage there seem to be none, and none can be added, until they have been recounted."""
+    """The stored hints. From damage until their recount there seem to be none, and none can be added."""
 
     def __init__(self, store: Store, damage: Damage, deadlines: Deadlines, bytes_max: int) -> None:
         self._store = store

@@ -37,7 +37,7 @@ class Reach(NamedTuple):
 
 
 class SyncedFile:
-    """It is written through memory. A system call at each sync would cost a tenth of the rate of writes."""
+    """The file `SYNCED`, mapped into memory, as a system call per sync would cost a tenth of the writes."""
 
     def __init__(self, database: Path) -> None:
         path = database / SYNCED_FILE
@@ -74,7 +74,7 @@ def milestones(database: Rdict) -> list[int]:
 
 
 def check_whole(directory: DataDirectory) -> None:
-    """Opening for writing would cover up a loss, by starting afresh from what is left."""
+    """Raise `DiskDamaged` if writes were lost. Opening for writing would cover that up, so this is first."""
     try:
         directory.finish_replacing()
         node = directory.read_node_file()

@@ -44,7 +44,7 @@ def _fingerprint(file: Path) -> bytes:
 
 
 def _birth(file: Path) -> str | None:
-    """Unlike the time of change, it outlasts a `chown`. Python has no call for it on Linux."""
+    """The file's time of birth, which outlasts a `chown`. Python has no call for it on Linux."""
     statx, found = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(256)
     if statx is None or statx(_AT_FDCWD, os.fsencode(file), 0, _STATX_BTIME, found):
         return None

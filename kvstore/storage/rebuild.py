@@ -27,7 +27,7 @@ def batch_of(changes: Sequence[Change], ranges: Sequence[KeyRange]) -> WriteBatc
 
 
 class Rebuild:
-    """The database must be closed when this is made, and again for `put_in_place`."""
+    """One running salvage. The database must be closed when this is made, and again for `put_in_place`."""
 
     def __init__(self, directory: DataDirectory) -> None:
         self._directory = directory
@@ -80,6 +80,6 @@ class Rebuild:
             table.rename(kept / table.name)
 
     def abandon(self) -> None:
-        """Also after success, when only the old files are left."""
+        """Stop the worker and delete the scratch folder, which after success has only the old files."""
         self._worker.stop()
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -97,7 +97,7 @@ class Records:
         self._damage.check_spans(spans)
 
     def get(self, position: bytes) -> bytes | None:
-        """Raises `CallFailed` if damage may have cost the record."""
+        """The record at a position. Raises `CallFailed` if damage may have cost it."""
         if self._damage.spans and self._damage.doubts(cell_at(position)):
             raise refusal()
         return self._store.get(RECORDS + position)
@@ -112,7 +112,7 @@ class Records:
         return self._store.get(RECORDS + position)
 
     def scan(self, start: bytes, end: bytes) -> Iterator[Row]:
-        """Whatever is there, also in doubted cells."""
+        """The stored records between two positions, including those in doubted cells."""
         return self._store.scan(RECORDS, start, end)
 
     def purgeable(self, start: bytes) -> Iterator[tuple[bytes, int]]:
@@ -147,7 +147,7 @@ class Records:
             self._store.wipe()
 
     def apply(self, edits: Sequence[Edit], *, is_news: bool = True) -> None:
-        """If there is no room for some of the edits, it raises `CallFailed` after it has made the others."""
+        """Write the edits. If some have no room, the others are made and `CallFailed` is raised."""
         if self._store.room() is Room.EXHAUSTED and (
             refused := {position for position, old, new in edits if _takes_room(old, new)}
         ):

@@ -194,7 +194,7 @@ class RocksDisk:
         self._upkeep.compact(live_bytes)
 
     def close(self) -> None:
-        """It waits for the disk, so it is only for when nothing is served any more."""
+        """Close the database. This waits for the disk, so nothing may be served any more."""
         if self._salvaging:
             self._salvaging.cancel()
         self._jobs.put(None)

@@ -88,7 +88,7 @@ def _salvage(scratch: Path) -> None:
 
 
 def _readable(scratch: Path, loss: Loss) -> Iterator[tuple[bytes, bytes]]:
-    """In key order. Each range that the database itself cannot give is added to `loss`."""
+    """Yield all that can be read, in key order. Each range that the database cannot give joins `loss`."""
     with ExitStack() as stack:
         repaired = cache(lambda: stack.enter_context(_repair(scratch)))
         old = None

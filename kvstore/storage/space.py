@@ -68,7 +68,7 @@ class Spare:
         self.size_bytes = 0
 
     def hold(self, space: Space) -> None:
-        """Does nothing unless the whole reserve would still be free beside it."""
+        """Take the spare space, but only if the whole reserve would still be free beside it."""
         size = min(SPARE_BYTES_MAX, int(space.volume * SPARE_SHARE_MAX))
         if self._file or space.free - size < space.reserve or not hasattr(os, "posix_fallocate"):
             return

@@ -51,6 +51,8 @@ def stored_state(disk: Disk, name: str) -> bytes:
 
 
 class Store:
+    """The disk as the rest of the node uses it, with shared syncs, named values and a small cache."""
+
     def __init__(self, disk: Disk, stats: Stats) -> None:
         self._disk = disk
         self._stats = stats
@@ -266,7 +268,7 @@ class Store:
         self._reload_after_a_loss()
 
     def _reload_after_a_loss(self) -> None:
-        """The files may have been replaced, whatever else went wrong."""
+        """Reload if a salvage has replaced the files, which it may have done even if it then failed."""
         try:
             if self._take_loss():
                 self.failures += 1
@@ -352,7 +354,7 @@ class Store:
             self._disk.sync(self._on_synced, state)
 
     def _write_progress(self) -> None:
-        """An older copy of the directory has a lower count, which is how the other members can tell."""
+        """Count this sync. An older copy of the directory has a lower count, which others can tell."""
         if self._write_aside(_PROGRESS, (self._progress_syncing + 1).to_bytes(8)):
             self._progress_syncing += 1
 

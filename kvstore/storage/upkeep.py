@@ -22,7 +22,7 @@ COMPACT_AFTER_BYTES = 256 << 10
 
 
 class Upkeep:
-    """Its methods are for the event loop and never wait, except `detach` and `close`."""
+    """Runs the threads. Its methods are for the event loop, and only `detach` and `close` wait."""
 
     def __init__(self, database: Path) -> None:
         self._path = database
@@ -66,7 +66,7 @@ class Upkeep:
             self.release_spare()
 
     def release_spare(self) -> None:
-        """Only when the node is about to write, or whatever has filled the volume would take that too."""
+        """Free the spare. Call it only just before a write, or whatever filled the volume takes it too."""
         if self._spare_lock.acquire(blocking=False):  # If not, it is being taken, so there is room.
             try:
                 self._spare.release()
@@ -88,7 +88,7 @@ class Upkeep:
         return shrunk >= COMPACT_AFTER_BYTES or written >= space.reserve // 8
 
     def compact(self, live_bytes: int) -> None:
-        """After a `DiskError`, it runs once the database has been reopened."""
+        """Start a compaction. If this raises `DiskError`, it starts once the database is reopened."""
         self._live_bytes_peak, self._written_when_compacted = live_bytes, self._written
         if self._engine_errors:
             # Once a compaction has run out of space, RocksDB starts none whose whole input would not fit.

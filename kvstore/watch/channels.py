@@ -16,7 +16,7 @@ REMEMBERED_MAX = 20_000
 @dataclass(slots=True)
 class Event:
     key: bytes
-    versions: list[Version]  # None makes it a delete.
+    versions: list[Version]  # An empty list makes it a delete.
     text: bytes = b""  # A front keeps its form here, for the next watcher.
 
     @property
@@ -64,7 +64,7 @@ class Channel:
             _wake(sleeper)
 
     async def sleep(self, loop: asyncio.AbstractEventLoop, until: float) -> None:
-        """Or until the channel is woken."""
+        """Wait until the time `until`, or until the channel is woken."""
         self._sleepers[sleeper := loop.create_future()] = None
         timer = loop.call_at(until + 0.001, _wake, sleeper)  # uvloop rounds to milliseconds.
         try:
@@ -80,7 +80,7 @@ def _wake(sleeper: asyncio.Future[None]) -> None:
 
 
 class Channels:
-    """A prefix that ends in a zero byte stands for one key."""
+    """All channels, found by key. A prefix that ends in a zero byte stands for one key."""
 
     def __init__(self) -> None:
         self._by_prefix: dict[bytes, dict[tuple[bytes, ...], Channel]] = {}
@@ -120,7 +120,7 @@ class Channels:
         self._trim(BACKLOG_BYTES + size)
 
     def cut(self, channel: Channel) -> None:
-        """Its watchers must resume from their cursors."""
+        """End the channel's streams, so that its watchers must resume from their cursors."""
         channel.tail.is_lost, channel.tail = True, Link()
         channel.wake()
 

@@ -33,7 +33,7 @@ NEVER = Checkpoint(0, 0, 0)
 
 
 def checkpoint_now(mesh: Mesh) -> Checkpoint:
-    """It holds once the logs have been read to their end by calls that start after this."""
+    """A checkpoint that holds once calls that start after this have read the logs to their end."""
     topology = mesh.membership.topology
     in_the_ring = len(topology.members) - len(topology.voters)
     at_ms = mesh.clock.now_ms() if mesh.clock.known else 0

@@ -78,7 +78,7 @@ class Feed:
         return self._batch + 1
 
     async def read(self, keys: list[bytes]) -> AsyncIterator[dict[bytes, Reading | Problem]]:
-        """In parts that fit in memory."""
+        """Read the keys, in parts that fit in memory."""
         while keys:
             deadline, part = self._mesh.loop.time() + self._timeout_s, keys[:READ_KEYS]
             outcomes = await self._reader.read_some(part, deadline, READ_BYTES)

@@ -15,7 +15,7 @@ from kvstore.replication.tally import Tally
 
 
 class SettledReader(SyncedReader):
-    """A value counts until it is released. Nodes differ a little on the time, so a deadline could go back."""
+    """Reads for watchers. Nodes differ a little on the time, so a value counts until it is released."""
 
     def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
         super().__init__(mesh, stats, router)
@@ -41,7 +41,7 @@ class SettledReader(SyncedReader):
                 self._committing.submit(write_back)
 
     def _has_expired(self, record: Record) -> bool:
-        """A touch that some owner has accepted could still keep it alive, so Paxos must decide."""
+        """Whether all versions are released. An accepted touch could still save one, so Paxos decides."""
         return bool(record.versions) and not record.visible(RELEASED)
 
     def _agree(self, copies: list[Copy]) -> bool:

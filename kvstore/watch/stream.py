@@ -1,4 +1,4 @@
-"""One watcher.
+"""One watcher's stream of events.
 
 A write that has reached a majority is soon on all its owners, and each logs it. So a stream misses nothing as
 long as it passes over no entry in the logs of a majority of every arc. What it cannot fetch for now, it owes:
@@ -31,7 +31,7 @@ FIRST_STRAGGLERS_S = READ_LOG.timeout_s  # A log that a first cursor has no offs
 
 
 class Update(NamedTuple):
-    """With no events, it only shows that the stream lives."""
+    """The next events for a watcher. One with no events only shows that the stream lives."""
 
     events: Sequence[Event]
     cursor: Cursor | None  # Once the events have been taken. None among the existing keys.
@@ -60,7 +60,7 @@ class Watches:
         heartbeat_s: float,
         is_brief: bool = False,
     ) -> AsyncGenerator[Update, None]:
-        """It ends only with a `Problem`. A brief watch is not resumed, so it can afford to lose a log."""
+        """Yield updates until a `Problem`. A brief watch is not resumed, so it may lose a log."""
         if self.feed.channels.watchers >= WATCHERS_MAX:
             raise Overloaded(f"the node has its limit of {WATCHERS_MAX} watchers; use another")
         with self.feed.channels.watching(prefixes) as channel:
@@ -118,7 +118,7 @@ class Stream:
                     yield [event for event in events if event.versions]
 
     async def catch_up(self) -> AsyncIterator[Update]:
-        """The feed goes on meanwhile. The last few keys are left to it, or this might never end."""
+        """Catch up while the feed goes on. The last few keys are left to it, or this might never end."""
         missed = None
         while missed is None:
             link, place = self._channel.tail, self._feed.place
@@ -131,7 +131,7 @@ class Stream:
         self._first_batch = self._feed.join(self._channel, missed)
 
     async def next_update(self) -> Update | None:
-        """None if the stream must catch up again."""
+        """Wait for the next update, or return None if the stream must catch up again."""
         loop = self._mesh.loop
         heartbeat_at = loop.time() + self._heartbeat_s
         while True:
@@ -157,7 +157,7 @@ class Stream:
             )
 
     def _advanced(self) -> Cursor:
-        """To the feed's place, if every event before that has been taken."""
+        """The cursor, moved to the feed's place if every event before that has been taken."""
         place, link = self._feed.place, self._link
         is_taken = not link.is_lost and (link.next is None or link.batch > place.batch)
         if is_taken and place.batch >= self._first_batch and place.jumps == self._jumps:
@@ -244,7 +244,7 @@ class Stream:
 
 
 def _keys_from(link: Link) -> list[bytes] | None:
-    """None if they are lost, or too many."""
+    """The keys of all events from `link` on, or None if they are lost or too many."""
     keys: list[bytes] = []
     while link.next and len(keys) <= MISSED_KEYS_MAX:
         keys += [event.key for event in link.events]
