@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from cluster.errors import CallFailed, NoMajority, UnsafeChange
+from cluster.errors import CallFailed, NoMajority, Reason, UnsafeChange
 from cluster.membership.mesh import Mesh
 from cluster.placement import safety
 from cluster.placement.ring import NodeId, majority
@@ -172,6 +172,10 @@ class Agreement:
         return VoterReply(vote.promised, vote.accepted, vote.value)
 
     def _on_accept(self, accept: Accept) -> VoterReply:
+        try:  # Every later proposal would have to carry on a value that nobody can read.
+            Topology.decode(accept.value)
+        except ValueError as error:
+            raise CallFailed(Reason.BAD_CALL, str(error)) from error
         vote = self._current_vote()
         if accept.ballot >= vote.promised:
             vote.promised, vote.accepted, vote.value = accept.ballot, accept.ballot, accept.value

@@ -65,7 +65,7 @@ class Peers:
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._handlers: dict[str, tuple[_AnyMethod, Callable[[Any], Any]]] = {}
-        self._preparers: dict[str, Callable[[Any], Awaitable[None] | None]] = {}
+        self._first_waits: dict[str, Callable[[Any], Awaitable[None] | None]] = {}
         self._outbox: dict[Route, list[bytes]] = {}
         self._pending: dict[int, _Call] = {}
         self._last_call = first_call
@@ -100,15 +100,15 @@ class Peers:
         self,
         method: Method[Request, Reply],
         handler: "Callable[[Request], Reply | asyncio.Future[Reply | CallFailed]]",
-        prepare: Callable[[Request], Awaitable[None] | None] | None = None,
+        wait_first: Callable[[Request], Awaitable[None] | None] | None = None,
     ) -> None:
         """A handler returns its reply, or a future of it, or raises `CallFailed`.
 
-        `prepare` may give something to wait for first. The call is then checked as if it had only just come.
+        `wait_first` may give something to await. The call is then checked as if it had only just come.
         """
         self._handlers[method.name] = (method, handler)
-        if prepare:
-            self._preparers[method.name] = prepare
+        if wait_first:
+            self._first_waits[method.name] = wait_first
 
     def serve_slowly(
         self, method: Method[Request, Reply], handler: Callable[[Request], Coroutine[Any, Any, Reply]]
@@ -140,7 +140,7 @@ class Peers:
             return
         if peer == self._me:
             check = partial(self._check_in_time, deadline) if deadline else None
-            self._prepare(method.name, epoch, request, partial(on_reply, self._me), check)
+            self._wait_and_dispatch(method.name, epoch, request, partial(on_reply, self._me), check)
             return
         node, address = (ANYONE, peer) if isinstance(peer, str) else (peer, self._roster.address_of(peer))
         if address is None:
@@ -342,7 +342,7 @@ class Peers:
             reply(failure)
         else:
             if method is not PIECE:
-                self._prepare(
+                self._wait_and_dispatch(
                     name, epoch, request, reply, partial(self._admit, header, envelope.call_id, method)
                 )
                 return
@@ -377,7 +377,7 @@ class Peers:
         if self._loop.time() >= deadline:
             raise CallFailed(Reason.TIMEOUT)
 
-    def _prepare(
+    def _wait_and_dispatch(
         self,
         name: str,
         epoch: int,
@@ -385,17 +385,15 @@ class Peers:
         reply: Callable[[Any], None],
         check: Callable[[], None] | None,
     ) -> None:
-        prepare = self._preparers.get(name)
-        if prepare and check and self._slow_calls < SLOW_CALLS_MAX and (preparing := prepare(request)):
-            self._start_slow_call(
-                self._dispatch_later(preparing, check, name, epoch, request, reply), preparing
-            )
+        wait_first = self._first_waits.get(name)
+        if wait_first and check and self._slow_calls < SLOW_CALLS_MAX and (waiting := wait_first(request)):
+            self._start_slow_call(self._dispatch_later(waiting, check, name, epoch, request, reply), waiting)
         else:
             self._dispatch(name, epoch, request, reply)
 
     async def _dispatch_later(
         self,
-        preparing: Awaitable[None],
+        waiting: Awaitable[None],
         check: Callable[[], None],
         name: str,
         epoch: int,
@@ -403,7 +401,7 @@ class Peers:
         reply: Callable[[Any], None],
     ) -> None:
         try:
-            await preparing
+            await waiting
             check()
         except CallFailed as failure:
             reply(failure)

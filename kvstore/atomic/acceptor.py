@@ -61,6 +61,8 @@ READ_SYNCED = Method("read_synced", Positions, SyncedCopies, same_epoch=True)
 
 
 class Acceptor:
+    """An owner's side of Paxos, and of default reads."""
+
     def __init__(
         self, mesh: Mesh, replica: Replica, records: Records, damage: Damage, state: StateStore
     ) -> None:
@@ -73,8 +75,8 @@ class Acceptor:
         self._older: dict[bytes, int] = {}
         self._highest = self._floor  # Of all ballots that this node has heard of.
         serve = mesh.peers.serve
-        serve(PREPARE, self._prepare, lambda asked: self._get_ready(asked.ballots, asked.watermark))
-        serve(ACCEPT, self._accept, lambda asked: self._get_ready(asked.ballots, 0))
+        serve(PREPARE, self._prepare, lambda asked: self._sync_or_warm(asked.ballots, asked.watermark))
+        serve(ACCEPT, self._accept, lambda asked: self._sync_or_warm(asked.ballots, 0))
         serve(COMMIT, self._commit, lambda asked: records.warm(at for at, _ in asked.rows))
         serve(READ_SYNCED, self._read, lambda asked: records.warm(asked.positions))
 
@@ -104,9 +106,11 @@ class Acceptor:
         return ballot >> COUNT_BITS == self._membership.topology.epoch
 
     def _forgotten_promises(self) -> int:
+        """The ballot that is promised for every key after a restart."""
         return self._ceiling
 
-    def _get_ready(self, ballots: list[tuple[bytes, int]], watermark: int) -> Awaitable[None] | None:
+    def _sync_or_warm(self, ballots: list[tuple[bytes, int]], watermark: int) -> Awaitable[None] | None:
+        """Sync the ceiling and the watermark if either must rise. Otherwise fetch uncached records."""
         highest = max((ballot for _, ballot in ballots if self._is_current(ballot)), default=0)
         if highest <= self._synced_ceiling and watermark <= self._synced_watermark:
             return self._records.warm(at for at, _ in ballots)
@@ -127,7 +131,7 @@ class Acceptor:
         copies = self._replica.read(Lookup([position for position, _ in asked.ballots], False))
         promises: list[Promise | None] = []
         for (position, ballot), record in zip(asked.ballots, copies.records, strict=False):
-            rival = self._promise(position, ballot, again=False)
+            rival = self._promise(position, ballot, allow_equal=False)
             promises.append(Promise(rival, None if rival else record, self._records.watermark))
         for index in copies.doubted:
             promises[index] = None
@@ -137,7 +141,9 @@ class Acceptor:
         rivals: list[int | None] = []
         rows: list[Row] = []
         for (position, ballot), record in zip(asked.ballots, asked.records, strict=False):
-            rivals.append(None if self._doubts(position) else self._promise(position, ballot, again=True))
+            rivals.append(
+                None if self._doubts(position) else self._promise(position, ballot, allow_equal=True)
+            )
             if rivals[-1] == 0 and self._would_pass_over(position, record):
                 rivals[-1] = ballot  # The proposer prepares again, and then sees the write.
             if rivals[-1] == 0:
@@ -167,10 +173,10 @@ class Acceptor:
     def _doubts(self, position: bytes) -> bool:
         return bool(self._damage.spans) and self._damage.doubts(cell_at(position))
 
-    def _promise(self, position: bytes, ballot: int, *, again: bool) -> int:
-        """Promise the ballot and return 0, or return the ballot that it has to beat."""
+    def _promise(self, position: bytes, ballot: int, *, allow_equal: bool) -> int:
+        """Promise the ballot and return 0, or return the one to beat. An accept may equal the promise."""
         promised = self._recent.get(position) or self._older.get(position) or self._floor
-        if ballot < promised + (not again) or not self._is_current(ballot):
+        if ballot < promised + (not allow_equal) or not self._is_current(ballot):
             return max(promised, 1)
         if ballot > self._synced_ceiling:
             raise CallFailed(Reason.BUSY, "its disk is behind")

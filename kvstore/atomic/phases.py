@@ -34,7 +34,7 @@ class Attempt(Operation[bool]):
         self.record, self.size = record, len(record)
 
 
-class Vote(Step[Attempt, T]):
+class AwaitedStep(Step[Attempt, T]):
     """A round whose answers the proposer waits for."""
 
     def __init__(self, mesh: Mesh, stats: Stats) -> None:
@@ -63,7 +63,7 @@ class Vote(Step[Attempt, T]):
                 answers.set_result(list(tally.answers.values()))
 
 
-class Preparing(Vote[Promise]):
+class Preparing(AwaitedStep[Promise]):
     """Asks owners to refuse lower ballots from now on, and for their records."""
 
     def ask(self, call: Call[Attempt, Promise]) -> None:
@@ -72,7 +72,7 @@ class Preparing(Vote[Promise]):
         self.send(call, PREPARE, prepare, _answers_in)
 
 
-class Accepting(Vote[int]):
+class Accepting(AwaitedStep[int]):
     """Has owners sync a proposal where no read looks. Each answers with a rival's ballot, or 0."""
 
     cadence = LaterRoundCadence

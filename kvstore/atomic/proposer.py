@@ -1,7 +1,8 @@
 """Runs atomic operations. All that wait for a key go into one proposal, so a hot key gets faster with load.
 
-Nothing is answered before a majority has committed the state that it saw, not even a refusal. So no read
-needs to finish a proposal that it meets. `Proposer._attempt` is the protocol, in the order in which it runs.
+Nothing is answered before a majority has committed the state that it saw, not even a refusal. So a read
+can pass an open proposal by, except below the watermark or near an expiry. `Proposer._attempt` is the
+protocol, in the order in which it runs.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ from kvstore.replication.quorum import Quorum
 from kvstore.storage.records import Records
 
 WAITING_MAX = 8192
-RUN_OPERATIONS_MAX = 256
+GROUP_OPERATIONS_MAX = 256
 BACK_OFF_S, BACK_OFF_S_MAX = 0.004, 0.1
 
 
@@ -39,7 +40,7 @@ class Atomic(Operation[Effect]):
         self.change = change
 
 
-class Run:
+class Group:
     """The operations that share a proposal, through as many attempts as they need."""
 
     __slots__ = ("deadline", "effects_by_ballot", "operations")
@@ -51,7 +52,7 @@ class Run:
 
 
 class Proposal(NamedTuple):
-    """The state that an attempt asks the owners to take, and what the run's operations are then told."""
+    """The state that an attempt asks the owners to take, and what the group's operations are then told."""
 
     state: Record
     origins: tuple[int, ...]  # The last ballots whose changes it includes.
@@ -88,11 +89,11 @@ class Proposer:
     async def _serve(self, key: bytes) -> None:
         try:
             while operations := self._take(self._queues[key]):
-                run = Run(operations)
+                group = Group(operations)
                 try:
-                    outcomes: list[Effect] | list[Problem] = await self._decide(run)
+                    outcomes: list[Effect] | list[Problem] = await self._decide(group)
                 except Problem as problem:
-                    outcomes = _failures(run, problem.with_traceback(None))
+                    outcomes = _failures(group, problem.with_traceback(None))
                 for index, operation in enumerate(operations):
                     self._answer(operation, outcomes[index])
         finally:
@@ -101,7 +102,7 @@ class Proposer:
     def _take(self, queue: deque[Atomic]) -> list[Atomic]:
         """The next operations that can share a proposal."""
         taken: list[Atomic] = []
-        while queue and len(taken) < RUN_OPERATIONS_MAX:
+        while queue and len(taken) < GROUP_OPERATIONS_MAX:
             if taken and not _can_follow(taken[-1], queue[0]):
                 break
             self._waiting -= 1
@@ -111,12 +112,12 @@ class Proposer:
                 self._answer(operation, not_applied("the key's earlier operations took all the time"))
         return taken
 
-    async def _decide(self, run: Run) -> list[Effect]:
+    async def _decide(self, group: Group) -> list[Effect]:
         """Make attempts until one is committed, with ever longer random pauses."""
         setbacks = 0
-        while (effects := await self._attempt(run)) is None:
+        while (effects := await self._attempt(group)) is None:
             pause_s = self._rng.random() * min(BACK_OFF_S_MAX, BACK_OFF_S * (2**setbacks - 1))
-            if self._mesh.loop.time() + pause_s >= run.deadline:
+            if self._mesh.loop.time() + pause_s >= group.deadline:
                 self._stats.quorum_failures += 1
                 raise QuorumFailed("other nodes kept changing the key")
             self._stats.retries += 1
@@ -124,17 +125,17 @@ class Proposer:
             await asyncio.sleep(pause_s)
         return effects
 
-    async def _attempt(self, run: Run) -> list[Effect] | None:
+    async def _attempt(self, group: Group) -> list[Effect] | None:
         """One ballot. None means that it must be tried again with a higher one."""
-        key = run.operations[0].key
-        attempt = Attempt(key, run.deadline, self._acceptor.next_ballot(), self._records.watermark)
+        key = group.operations[0].key
+        attempt = Attempt(key, group.deadline, self._acceptor.next_ballot(), self._records.watermark)
         try:
             if (record := await self._prepare(attempt)) is None:
                 return None
-            proposal = self._propose(run, attempt, record)
+            proposal = self._propose(group, attempt, record)
             if not await self._accept(attempt, record, proposal):
                 return None
-            await self._commit(attempt, proposal, run.operations[0].quorum)
+            await self._commit(attempt, proposal, group.operations[0].quorum)
             return proposal.effects
         finally:
             attempt.conclude(False)  # Lets its wave go on, unless it has ended already.
@@ -151,12 +152,12 @@ class Proposer:
         copies = [promise.record for promise in promises if promise.record]
         return decode(reduce(merge_encoded, copies) if copies else None)
 
-    def _propose(self, run: Run, attempt: Attempt, record: Record) -> Proposal:
-        """Apply the run's changes on top of the highest proposal that the majority knows."""
+    def _propose(self, group: Group, attempt: Attempt, record: Record) -> Proposal:
+        """Apply the group's changes on top of the highest proposal that the majority knows."""
         state, origins = proposed_state(record), record.slot.origins if record.slot else ()
-        if effects := self._earlier_effects(run, origins):
+        if effects := self._earlier_effects(group, origins):
             return Proposal(state, origins, effects)
-        clock, changes = self._mesh.clock, [operation.change for operation in run.operations]
+        clock, changes = self._mesh.clock, [operation.change for operation in group.operations]
         result, effects = applying.applied(
             state, changes, now_ms=clock.now_ms(), watermark=attempt.watermark, fence=attempt.ballot
         )
@@ -165,7 +166,7 @@ class Proposer:
             raise time_unknown()
         if result is state:
             return Proposal(state, origins, effects)
-        run.effects_by_ballot[attempt.ballot] = effects
+        group.effects_by_ballot[attempt.ballot] = effects
         return Proposal(result, (*origins, attempt.ballot)[-ORIGINS_KEPT:], effects)
 
     async def _accept(self, attempt: Attempt, record: Record, proposal: Proposal) -> bool:
@@ -186,9 +187,9 @@ class Proposer:
         self._committing.submit(attempt)
         await attempt.result()
 
-    def _earlier_effects(self, run: Run, origins: tuple[int, ...]) -> list[Effect] | None:
+    def _earlier_effects(self, group: Group, origins: tuple[int, ...]) -> list[Effect] | None:
         """An earlier attempt may have been adopted by a rival. It must then not be applied again."""
-        proposed = run.effects_by_ballot
+        proposed = group.effects_by_ballot
         for origin in origins:
             if origin in proposed:
                 return proposed[origin]
@@ -213,11 +214,11 @@ def _can_follow(last: Atomic, following: Atomic) -> bool:
     return not last.change.may_remove and last.quorum == following.quorum
 
 
-def _failures(run: Run, problem: Problem) -> list[Problem]:
-    """For each operation of a run that has failed, a problem that says whether it may still take effect."""
+def _failures(group: Group, problem: Problem) -> list[Problem]:
+    """For each operation of a group that has failed, a problem that says whether it may still take effect."""
     untouched = not_applied(problem.cause, **problem.facts) if isinstance(problem, QuorumFailed) else problem
-    in_doubt, proposed = maybe_applied(problem.cause, **problem.facts), run.effects_by_ballot.values()
+    in_doubt, proposed = maybe_applied(problem.cause, **problem.facts), group.effects_by_ballot.values()
     return [
         in_doubt if any(effects[index].has_written for effects in proposed) else untouched
-        for index in range(len(run.operations))
+        for index in range(len(group.operations))
     ]

@@ -17,7 +17,7 @@ from kvstore.model.problems import Problem, time_unknown
 from kvstore.model.stats import Stats
 from kvstore.model.versions import Record
 from kvstore.replication.cadence import LaterRoundCadence
-from kvstore.replication.calls import STORE_NEW, Positions, Rows, with_refusals
+from kvstore.replication.calls import STORE_AND_GET_WATERMARK, Positions, Rows, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import LINEARIZABLE
 from kvstore.replication.reads import Copy, Read, Reader, Reading
@@ -28,7 +28,7 @@ EXPIRY_MARGIN_MS = 100  # A value this close to its deadline is read through Pax
 
 
 class SyncedReader(Reader):
-    """Asks only for what owners have synced."""
+    """The base of default reads and of a watch's. It asks only for what owners have synced."""
 
     def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
         super().__init__(mesh, stats)
@@ -42,8 +42,8 @@ class SyncedReader(Reader):
         self._watermark = max(self._watermark, reply.watermark)
         return with_refusals(reply.copies.records, reply.copies.doubted)
 
-    def _settle(self, read: Read) -> None:
-        if not self._fits(read, 0):
+    def _read_through_paxos(self, read: Read) -> None:
+        if not self._charge_or_refuse(read, 0):
             return
         operation = Atomic(read.key, LINEARIZABLE, read.deadline, Look())
         operation.on_done = partial(_pass_on, read)
@@ -67,7 +67,7 @@ class WritingBack(Step[WriteBack, int]):
 
     def ask(self, call: Call[WriteBack, int]) -> None:
         rows = Rows([(operation.position, operation.record) for operation in call.operations])
-        self.send(call, STORE_NEW, rows, lambda watermark: [watermark] * len(call.operations))
+        self.send(call, STORE_AND_GET_WATERMARK, rows, lambda watermark: [watermark] * len(call.operations))
 
     def decided(self, tallies: list[Tally[WriteBack, int]]) -> None:
         for tally in tallies:
@@ -90,21 +90,23 @@ class LinearizableReader(SyncedReader):
             if not is_agreed:
                 data = reduce(merge_encoded, filter(None, (data, *others)))
             record = decode(data)
-            if read.allowance and not self._fits(read, sum(len(it.value) for it in record.versions)):
+            if read.allowance and not self._charge_or_refuse(
+                read, sum(len(it.value) for it in record.versions)
+            ):
                 continue
             if data and not is_agreed:
                 self.stats.read_repairs += sum(copy != data for copy in tally.answers.values())
-                self._reconcile(read, record, data)
+                self._write_back(read, record, data)
             elif data and proposals_have_gaps and is_lasting_overwrite(data):  # By far the most common.
                 read.conclude(Reading(record.clock, list(record.versions), True))
             elif self._may_be_passed_over(record):
-                self._settle(read)
+                self._read_through_paxos(read)
             else:
                 self._answer(read, record)
 
-    def _reconcile(self, read: Read, record: Record, merged: bytes) -> None:
+    def _write_back(self, read: Read, record: Record, merged: bytes) -> None:
         if self._is_overtaken(record, self._watermark):
-            self._settle(read)
+            self._read_through_paxos(read)
         else:
             write_back = WriteBack(read, merged)
             write_back.on_done = partial(self._on_written_back, read, record)
@@ -114,7 +116,7 @@ class LinearizableReader(SyncedReader):
         if isinstance(outcome, Problem):
             read.conclude(outcome)
         elif self._is_overtaken(record, outcome):
-            self._settle(read)
+            self._read_through_paxos(read)
         else:
             self._answer(read, record)
 
@@ -125,7 +127,7 @@ class LinearizableReader(SyncedReader):
         if not clock.known and any(version.expires_ms for version in record.versions):
             self.retry(read, time_unknown())
         elif record.versions and not record.visible(now_ms + EXPIRY_MARGIN_MS) and self._has_paxos():
-            self._settle(read)
+            self._read_through_paxos(read)
         else:
             read.conclude(Reading(record.clock, record.visible(now_ms), True))
 
@@ -134,7 +136,10 @@ class LinearizableReader(SyncedReader):
         return record.clock.highest <= watermark and self._has_paxos()
 
     def _may_be_passed_over(self, record: Record) -> bool:
-        """From level 3 on, an owner of an overwrite accepts no such proposal, unless that came first."""
+        """Whether a proposal that never saw this value could still replace it, so that Paxos must decide.
+
+        From level 3 on, an owner that holds an overwrite refuses such a proposal, unless that came first.
+        """
         slot = record.slot
         if not (record.versions and self._is_overtaken(record, self._watermark)):
             return False

@@ -44,16 +44,16 @@ class Failure(Message):
     facts: dict[str, object]
 
 
-class Ran(Message):
+class ForwardReply(Message):
     """What came of a `Forward`. With neither part, the owner has not taken the change."""
 
     effect: Effect | None = None
     failure: Failure | None = None
 
 
-APPLY_CHANGE = Method("apply_change", Forward, Ran, timeout_s=GRACE_S)
+APPLY_CHANGE = Method("apply_change", Forward, ForwardReply, timeout_s=GRACE_S)
 # What a node of level 2 sends during an upgrade. It is told to run its operation itself.
-RUN_ATOMIC = Method("run_atomic", Message, Ran, timeout_s=GRACE_S)
+RUN_ATOMIC = Method("run_atomic", Message, ForwardReply, timeout_s=GRACE_S)
 STILL_THERE = Method("still_there", Message, NoneType, timeout_s=0.4)
 
 
@@ -66,7 +66,7 @@ class AtomicRouter:
         self._timeout_s = timeout_s
         self._sent: dict[NodeId, dict[Atomic, None]] = {}  # A node is here while it is being watched.
         mesh.peers.serve_later(APPLY_CHANGE, self._on_forwarded)
-        mesh.peers.serve(RUN_ATOMIC, lambda _: Ran())
+        mesh.peers.serve(RUN_ATOMIC, lambda _: ForwardReply())
         mesh.peers.serve(STILL_THERE, lambda _: None)
 
     def start(self, operation: Atomic) -> None:
@@ -92,14 +92,14 @@ class AtomicRouter:
                 return node
         return self._me
 
-    def _on_reply(self, operation: Atomic, owner: NodeId, reply: Ran | CallFailed) -> None:
+    def _on_reply(self, operation: Atomic, owner: NodeId, reply: ForwardReply | CallFailed) -> None:
         if self._sent.get(owner, {}).pop(operation, True):
             return  # It has been given up.
         if isinstance(reply, CallFailed) and reply.reason not in _NEVER_RAN:
             self._give_up(operation, owner, reply)
-        elif isinstance(reply, Ran) and reply.effect:
+        elif isinstance(reply, ForwardReply) and reply.effect:
             operation.conclude(reply.effect)
-        elif isinstance(reply, Ran) and reply.failure:
+        elif isinstance(reply, ForwardReply) and reply.failure:
             operation.conclude(QuorumFailed(reply.failure.cause, reply.failure.remedy, **reply.failure.facts))
         else:
             self._proposer.start(operation)
@@ -125,24 +125,24 @@ class AtomicRouter:
         else:
             self._mesh.loop.call_later(PROBE_AFTER_S, self._probe, owner)
 
-    def _on_forwarded(self, forward: Forward) -> "asyncio.Future[Ran]":
+    def _on_forwarded(self, forward: Forward) -> "asyncio.Future[ForwardReply]":
         loop = self._mesh.loop
-        ran: asyncio.Future[Ran] = loop.create_future()
+        reply: asyncio.Future[ForwardReply] = loop.create_future()
         if self._is_stale(forward) or forward.kind not in Change.kinds:
-            ran.set_result(Ran())
-            return ran
+            reply.set_result(ForwardReply())
+            return reply
         change = msgspec.msgpack.decode(forward.fields, type=Change.kinds[forward.kind])
         quorum = LINEARIZABLE._replace(size=forward.quorum_size)
         operation = Atomic(key_at(forward.position), quorum, loop.time() + self._timeout_s, change)
-        operation.on_done = lambda outcome: ran.set_result(_account_of(outcome))
+        operation.on_done = lambda outcome: reply.set_result(_account_of(outcome))
         self._proposer.start(operation)
-        return ran
+        return reply
 
     def _is_stale(self, forward: Forward) -> bool:
         return 0 < forward.stale_at_ms < self._mesh.clock.now_ms()
 
 
-def _account_of(outcome: Effect | Problem) -> Ran:
+def _account_of(outcome: Effect | Problem) -> ForwardReply:
     if isinstance(outcome, QuorumFailed):
-        return Ran(failure=Failure(outcome.cause, outcome.remedy, outcome.facts))
-    return Ran(outcome if isinstance(outcome, Effect) else None)
+        return ForwardReply(failure=Failure(outcome.cause, outcome.remedy, outcome.facts))
+    return ForwardReply(outcome if isinstance(outcome, Effect) else None)

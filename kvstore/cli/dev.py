@@ -32,8 +32,8 @@ def dev(
     _check_free(range(port, port + nodes), "--port")
     if memcached_port:
         _check_free(range(memcached_port, memcached_port + nodes), "--memcached-port")
-    if not asyncio.run(_supervise(nodes, port, memcached_port, data_dir)):
-        fail("the cluster stopped by itself; the lines above say why")
+    if not asyncio.run(_supervise(nodes, port, memcached_port, data_dir.absolute())):
+        fail("the nodes that this command started have ended; the lines above say why")
 
 
 def _check_free(ports: range, flag: str) -> None:

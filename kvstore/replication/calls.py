@@ -73,7 +73,7 @@ READ_EACH = Method("read_each", Lookup, Copies, same_epoch=True)
 READ = Method("read", Positions, list[bytes | None], same_epoch=True)  # Fails if any key is doubted.
 STAMP_EACH = Method("stamp_each", Lookup, Stamps, same_epoch=True)
 STORE = Method("store", Rows, NoneType, same_epoch=True, durable=True)
-STORE_NEW = Method("store_new", Rows, int, same_epoch=True, durable=True)  # Gives the watermark.
+STORE_AND_GET_WATERMARK = Method("store_new", Rows, int, same_epoch=True, durable=True)
 STORE_HINTS = Method("store_hints", RowsFor, NoneType, same_epoch=True, durable=True)
 MINT = Method("mint", Mint, list[Minted | None], same_epoch=True, timeout_s=0.15)
 

@@ -25,7 +25,8 @@ class Operation(Generic[Result]):
         self.size = size  # The bytes that it sends.
         self.wave: Wave | None = None
         self.outcome: Result | Problem | None = None
-        self.on_done: Callable[[Result | Problem], None] | None = None  # Never runs before the next tick.
+        # It is set after the start, so nothing may conclude an operation in the tick that starts it.
+        self.on_done: Callable[[Result | Problem], None] | None = None
 
     @property
     def key(self) -> bytes:

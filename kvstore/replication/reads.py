@@ -46,15 +46,20 @@ class Allowance:
 
 
 class Read(Operation[Reading]):
+    """One client's read of one key."""
+
     __slots__ = ("allowance",)
 
     allowance: Allowance | None
 
 
 class Reader(Step[Read, Copy]):
+    """Answers with the merge of the copies that it got, and repairs the stale ones afterwards."""
+
     def submit(self, operation: Read) -> None:
         if operation.allowance and operation.allowance.bytes_left < 0:
-            operation.conclude(TooLarge("the batch's values pass its size limit; read this key in another"))
+            problem = TooLarge("the batch's values pass its size limit; read this key in another")
+            self.mesh.loop.call_soon(operation.conclude, problem)
         else:
             Step.submit(self, operation)
 
@@ -85,7 +90,7 @@ class Reader(Step[Read, Copy]):
                 data = _merged(tally, repairs)
             record = decode(data)
             versions = record.visible(now_ms)
-            if read.allowance and not self._fits(read, sum(len(it.value) for it in versions)):
+            if read.allowance and not self._charge_or_refuse(read, sum(len(it.value) for it in versions)):
                 continue
             if not time_known and any(version.expires_ms for version in record.versions):
                 self.retry(read, time_unknown())
@@ -97,7 +102,7 @@ class Reader(Step[Read, Copy]):
         if repairs:
             self._repair(repairs, tallies[0].needs.placement.topology.epoch)
 
-    def _fits(self, read: Read, size: int) -> bool:
+    def _charge_or_refuse(self, read: Read, size: int) -> bool:
         """Take `size` from the read's allowance. If that is overdrawn, `submit` refuses the read."""
         if read.allowance:
             read.allowance.bytes_left -= size

@@ -21,6 +21,8 @@ ATTEMPTS_REMEMBERED = 4096
 
 
 class Replica:
+    """Serves the calls in `calls.py`."""
+
     def __init__(
         self, mesh: Mesh, records: Records, hints: Hints, value_bytes_max: int, stats: Stats, rng: Random
     ) -> None:
@@ -36,7 +38,11 @@ class Replica:
         serve(calls.READ_EACH, self.read, lambda lookup: records.warm(lookup.positions))
         serve(calls.STAMP_EACH, self._stamps, lambda lookup: records.warm(lookup.positions))
         serve(calls.STORE, self._store, lambda stored: records.warm(at for at, _ in stored.rows))
-        serve(calls.STORE_NEW, self._store_new, lambda stored: records.warm(at for at, _ in stored.rows))
+        serve(
+            calls.STORE_AND_GET_WATERMARK,
+            self._store_and_get_watermark,
+            lambda stored: records.warm(at for at, _ in stored.rows),
+        )
         serve(calls.STORE_HINTS, lambda hinted: hints.add(hinted.rows, hinted.owners))
         serve(calls.MINT, self.mint)
         serve(calls.READ, self._read_vouched)
@@ -150,6 +156,6 @@ class Replica:
         self._stats.replica_operations += len(stored.rows)
         self._records.merge(stored.rows)
 
-    def _store_new(self, stored: Rows) -> int:
+    def _store_and_get_watermark(self, stored: Rows) -> int:
         self._store(stored)
         return self._records.watermark

@@ -110,7 +110,9 @@ class Storer(Step[Write, None]):
             hints = RowsFor(rows, list(call.in_place_of))
             self.send(call, calls.STORE_HINTS, hints, lambda _: [None] * len(writes))
         else:
-            self.send(call, calls.STORE_NEW, Rows(rows), partial(self._verdicts, writes))
+            self.send(
+                call, calls.STORE_AND_GET_WATERMARK, Rows(rows), partial(self._refusals_by_watermark, writes)
+            )
 
     def failure(self, tally: Tally[Write, None]) -> Problem:
         return tally.failure("try again, and note that the write may still take effect", maybe_applied=True)
@@ -133,7 +135,7 @@ class Storer(Step[Write, None]):
     def refusal(self, obstacle: str) -> Problem:
         return QuorumFailed(f"{obstacle}; the write may still take effect", maybe_applied=True)
 
-    def _verdicts(self, writes: list[Write], watermark: int) -> list[CallFailed | None]:
+    def _refusals_by_watermark(self, writes: list[Write], watermark: int) -> list[CallFailed | None]:
         """Refuse overwrites not above the watermark, as an atomic creation may have passed them unseen."""
         return [
             CallFailed(Reason.BUSY, "a purge has overtaken the write's clock")
@@ -207,7 +209,7 @@ class Writer(Step[Write, int]):
             write, highest = tally.subject, self._highest(tally)
             if write.attempt:
                 try:
-                    highest = self._within(write.attempt, highest, len(write.versions))
+                    highest = self._stamp_to_exceed(write.attempt, highest, len(write.versions))
                 except LateAttempt as problem:
                     write.conclude(problem.with_traceback(None))
                     continue
@@ -232,8 +234,8 @@ class Writer(Step[Write, int]):
     def _highest(self, tally: Tally[Write, int]) -> int:
         return max(tally.answers.values())
 
-    def _within(self, attempt: ClientAttempt, highest: int, versions: int) -> int:
-        """What the write's stamp must lie above."""
+    def _stamp_to_exceed(self, attempt: ClientAttempt, highest: int, versions: int) -> int:
+        """Raises `LateAttempt` if the write's stamp would pass the attempt's limit."""
         attempt.check_stamp(max(highest, self._last_stamp) + 1 + versions)
         return max(highest, attempt.after)
 

@@ -184,7 +184,7 @@ class ClusterService:
         return RingView(topology.epoch, topology.replicas, nodes, self._arcs[1])
 
     def locate(self, grant: Grant, key: str) -> Location:
-        token = token_of(self._keys.key(grant, key, Role.READ))
+        token = token_of(self._keys.checked_key(grant, key, Role.READ))
         self._keys.check_ready()
         topology = self._membership.topology
         members = {member.id: member for member in topology.members}

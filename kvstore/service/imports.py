@@ -65,7 +65,7 @@ async def run_import(
     keys: Keys, fences: Fences, clock: AgreedClock, grant: Grant, page: Import, attempt: ClientAttempt | None
 ) -> Counts:
     """A record that is refused fails the request, with its `index`, before anything is written."""
-    quorum = keys.quorum(STRICT)
+    quorum = keys.checked_quorum(STRICT)
     records = _checked(keys, clock, grant, page.records)
     if page.source or any(map(_was_exported, page.records)):
         await fences.raise_above(page.source or Source(), grant)
@@ -74,7 +74,7 @@ async def run_import(
     for part in _parts({key: records[key] for key in seen}):
         await all_written(
             [
-                keys.write(keys.key(grant, it, Role.WRITE), quorum, records[it], seen[it], attempt)
+                keys.write(keys.checked_key(grant, it, Role.WRITE), quorum, records[it], seen[it], attempt)
                 for it in part
             ]
         )
@@ -111,7 +111,7 @@ def _checked(
     checked: dict[str, list[Version]] = {}
     for index, record in enumerate(records):
         try:
-            keys.key(grant, record.key, Role.WRITE)
+            keys.checked_key(grant, record.key, Role.WRITE)
             if record.key in checked:
                 raise BadRequest("the key appears twice")
             versions = [_version(keys, sibling) for sibling in record.siblings]
@@ -127,7 +127,7 @@ def _checked(
 
 def _version(keys: Keys, sibling: Sibling) -> Version:
     expires_ms = _ms(sibling.expires_at) if sibling.expires_at else 0
-    version = keys.version(
+    version = keys.checked_version(
         sibling.value, sibling.content_type or "", sibling.content_encoding or "", expires_ms
     )
     return version._replace(written_ms=_ms(sibling.written_at)) if sibling.written_at else version

@@ -54,12 +54,12 @@ class Keys:
         self, grant: Grant, request: Request, allowance: Allowance | None = None
     ) -> Read | Write | Atomic:
         """`allowance` limits the bytes that a read may fetch."""
-        key = self.key(grant, request.key, Role.READ if isinstance(request, Get) else Role.WRITE)
-        quorum = self._usual_quorums.get(request.consistency) or self.quorum(request.consistency)
+        key = self.checked_key(grant, request.key, Role.READ if isinstance(request, Get) else Role.WRITE)
+        quorum = self._usual_quorums.get(request.consistency) or self.checked_quorum(request.consistency)
         if isinstance(request, Get):
             return self._read(key, quorum, allowance)
         if isinstance(request, Put):
-            version = self.version(
+            version = self.checked_version(
                 request.value, request.content_type, request.content_encoding, request.expires_ms
             )
             write = self.write(key, quorum, (version,), self._seen(key, request.context), request.attempt)
@@ -71,14 +71,14 @@ class Keys:
             return self._apply(key, quorum, request)
         assert_never(request)
 
-    def key(self, grant: Grant, text: str, role: Role) -> bytes:
+    def checked_key(self, grant: Grant, text: str, role: Role) -> bytes:
         """The key, if it is valid and the grant allows `role` on it."""
         key = checked_key(text)
         if grant.everywhere < role:
             grant.check(role, key)
         return key
 
-    def quorum(self, consistency: Consistency) -> Quorum:
+    def checked_quorum(self, consistency: Consistency) -> Quorum:
         self.check_ready()
         size, mode = consistency
         if size > 0:
@@ -88,7 +88,9 @@ class Keys:
         is_strict = (mode or self._settings.default_quorum) != "sloppy"
         return Quorum(size, is_strict, is_strict and self._is_a_majority(size))
 
-    def version(self, value: bytes, content_type: str, content_encoding: str, expires_ms: int) -> Version:
+    def checked_version(
+        self, value: bytes, content_type: str, content_encoding: str, expires_ms: int
+    ) -> Version:
         """A value that is within the limits, and ready to be written."""
         check_value(value, content_type, content_encoding, self._settings.value_bytes_max)
         return new_version(value, self._clock.now_ms(), expires_ms, content_type, content_encoding)
@@ -113,7 +115,7 @@ class Keys:
     def read_own_copy(self, grant: Grant, text: str) -> Reading:
         """What this node holds, with no quorum and no repair."""
         try:
-            record = decode(self._records.get(position_of(self.key(grant, text, Role.READ))))
+            record = decode(self._records.get(position_of(self.checked_key(grant, text, Role.READ))))
         except CallFailed as failure:
             raise NotReady(f"this node cannot say: {failure.detail}") from failure
         return Reading(record.clock, record.visible(self._clock.now_ms()), False)

@@ -59,7 +59,7 @@ class Service:
         self._keys, self._pages, self._watches, self._fences = keys, pages, watches, fences
         self.cluster, self.stats, self.load = cluster, stats, Load()
         self.value_bytes_max = settings.value_bytes_max
-        self.check_key, self.context, self.read_own_copy = keys.key, keys.context, keys.read_own_copy
+        self.check_key, self.context, self.read_own_copy = keys.checked_key, keys.context, keys.read_own_copy
         self.export_source = fences.source
         self._reads, self._writes, self._large = SmallRequests(), SmallRequests(), LargeRequests(is_behind)
         self._read_budget, self._change_budget, self._batch_budget, self._page_budget = (
@@ -132,7 +132,10 @@ class Service:
     ) -> tuple[int, str | None]:
         """Returns how many keys were deleted, and the cursor."""
         prefixes = grant.narrowed(Role.WRITE, listing.prefix.encode())
-        quorum, limit = self._keys.quorum(consistency), whole_number("limit", limit, BATCH_OPERATIONS_MAX)
+        quorum, limit = (
+            self._keys.checked_quorum(consistency),
+            whole_number("limit", limit, BATCH_OPERATIONS_MAX),
+        )
         self.stats.pages += 1
         items, following = await self._pages.page(listing, prefixes, cursor, limit)
         async with self._large.turn(len(items), 0):
@@ -150,7 +153,7 @@ class Service:
         return self._watches.updates(prefixes, place, initial=initial, heartbeat_s=heartbeat_s)
 
     def watch_key(self, grant: Grant, text: str, *, heartbeat_s: float) -> AsyncGenerator[Update, None]:
-        key = self._keys.key(grant, text, Role.READ)
+        key = self._keys.checked_key(grant, text, Role.READ)
         self._keys.require_level_2("watching waits")
         return self._watches.updates(
             (key + b"\0",), None, initial=False, heartbeat_s=heartbeat_s, is_brief=True

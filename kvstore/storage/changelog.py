@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from kvstore.storage.disk import CHANGES, MARKS, Change
+from kvstore.storage.disk import CHANGES, MARKS, KeyWrite
 from kvstore.storage.store import Store
 
 FLOOR = MARKS + b"changes"  # The entries up to this offset are gone.
@@ -66,7 +66,7 @@ class ChangeLog:
         # Saved last, or a crash could leave the old log below it.
         self._store.save("origin", self._start_of_era())
 
-    def entry(self, keys: list[bytes]) -> Change:
+    def entry(self, keys: list[bytes]) -> KeyWrite:
         """The change that logs `keys`. It moves the log's head, so it must be written at once."""
         data = _encode(keys)
         head = self._head = (self.end if self._head is None else self._head) + ENTRY_BYTES + len(data)

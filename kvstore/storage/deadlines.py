@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from math import inf
 
 from kvstore.model.encoding import first_deadline
-from kvstore.storage.disk import DEADLINES, Change
+from kvstore.storage.disk import DEADLINES, KeyWrite
 from kvstore.storage.store import Store
 
 _TIME_BYTES = 8
@@ -20,7 +20,7 @@ class Deadlines:
         store.on_reload(self._reload)
 
     def add_changes(
-        self, changes: list[Change], stored_at: bytes, old: bytes | None, new: bytes | None
+        self, changes: list[KeyWrite], stored_at: bytes, old: bytes | None, new: bytes | None
     ) -> None:
         was, now = first_deadline(old), first_deadline(new)
         if was == now or not self._is_kept():

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import msgspec
 
-Change = tuple[bytes, bytes | None]  # None deletes the key.
+KeyWrite = tuple[bytes, bytes | None]  # None deletes the key.
 KeyRange = tuple[bytes, bytes]  # From the first key up to, but not including, the second.
 
 # The key spaces. Each key begins with the byte of its space.
@@ -90,7 +90,7 @@ class Disk(Protocol):
 
     def scan(self, start: bytes, end: bytes, descending: bool = False) -> Iterator[tuple[bytes, bytes]]: ...
 
-    def write(self, changes: Sequence[Change]) -> None: ...
+    def write(self, changes: Sequence[KeyWrite]) -> None: ...
 
     def delete_ranges(self, ranges: Sequence[KeyRange]) -> None: ...
 

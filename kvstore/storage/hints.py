@@ -11,7 +11,7 @@ from cluster.placement.ring import CELLS, NodeId, cell_start
 from kvstore.model.encoding import highest_stamp, holds_a_value, merge_encoded
 from kvstore.storage.damage import Damage
 from kvstore.storage.deadlines import Deadlines
-from kvstore.storage.disk import HINT_TOTALS, HINTS, Change
+from kvstore.storage.disk import HINT_TOTALS, HINTS, KeyWrite
 from kvstore.storage.records import check_rows
 from kvstore.storage.store import NO_ROOM, Store
 
@@ -71,7 +71,7 @@ class Hints:
         self._damage.check_counted()
         counts, size = dict(self.counts), self.size_bytes
         changes: dict[bytes, bytes | None] = {}
-        deadlines: list[Change] = []
+        deadlines: list[KeyWrite] = []
         for target, position, record in delivered:
             if self._store.get(key := _key(target, position)) == record:
                 changes[key] = None

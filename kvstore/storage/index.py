@@ -11,7 +11,7 @@ from cluster.placement.ring import CELLS, cell_at, cell_start, key_at
 from kvstore.model.encoding import FLAGS_AT, HAS_PURGEABLE, LIVE, PLAIN
 from kvstore.storage.damage import Damage
 from kvstore.storage.deadlines import Deadlines
-from kvstore.storage.disk import INDEX, MARKS, RECORDS, Change
+from kvstore.storage.disk import INDEX, MARKS, RECORDS, KeyWrite
 from kvstore.storage.store import Store
 
 BUILT_BELOW = MARKS + b"index"  # A position.
@@ -42,7 +42,7 @@ class KeyIndex:
         built_below = self._store.get(BUILT_BELOW) or b""
         if built_below != _END:
             rows = first_batch(self._store.scan(RECORDS, built_below), BUILD_RECORDS, BUILD_BYTES)
-            changes: list[Change] = []
+            changes: list[KeyWrite] = []
             for position, record in rows:
                 if record[FLAGS_AT] & LIVE:
                     changes.append((INDEX + key_at(position), entry_for(record[FLAGS_AT])))

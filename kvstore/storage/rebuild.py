@@ -8,13 +8,13 @@ from rocksdict import WriteBatch
 
 from kvstore.storage import engine
 from kvstore.storage.directory import DAMAGED_TABLES, NODE_FILE, DataDirectory
-from kvstore.storage.disk import LOSS, Change, DiskError, KeyRange
+from kvstore.storage.disk import LOSS, DiskError, KeyRange, KeyWrite
 from kvstore.storage.salvage import NEW, OLD, SET_ASIDE, Worker, link_files
 
 WAITING_BYTES_MAX = 128 << 20
 
 
-def batch_of(changes: Sequence[Change], ranges: Sequence[KeyRange]) -> WriteBatch:
+def batch_of(changes: Sequence[KeyWrite], ranges: Sequence[KeyRange]) -> WriteBatch:
     batch = WriteBatch(raw_mode=True)
     for key, value in changes:
         if value is None:
@@ -31,7 +31,7 @@ class Rebuild:
 
     def __init__(self, directory: DataDirectory) -> None:
         self._directory = directory
-        self._writes: list[tuple[Sequence[Change], Sequence[KeyRange]]] = []
+        self._writes: list[tuple[Sequence[KeyWrite], Sequence[KeyRange]]] = []
         self._waiting_bytes = 0
         with ExitStack() as unless_started:
             try:
@@ -53,7 +53,7 @@ class Rebuild:
         """Blocks until the worker ends."""
         return self._worker.wait()
 
-    def note_write(self, changes: Sequence[Change], ranges: Sequence[KeyRange], size: int) -> None:
+    def note_write(self, changes: Sequence[KeyWrite], ranges: Sequence[KeyRange], size: int) -> None:
         self._writes.append(([change for change in changes if change[0] != LOSS], ranges))
         self._waiting_bytes += size
 

@@ -27,7 +27,7 @@ from kvstore.storage.disk import (
     MARKS,
     PURGEABLE,
     RECORDS,
-    Change,
+    KeyWrite,
     Room,
     whole,
 )
@@ -62,6 +62,8 @@ def _takes_room(old: bytes | None, new: bytes | None) -> bool:
 
 
 class Records:
+    """Reads and merges records. Each write keeps the hash tree, the index and the logs current with it."""
+
     def __init__(
         self, store: Store, damage: Damage, now_ms: Callable[[], int], is_level_2: Callable[[], bool]
     ) -> None:
@@ -81,11 +83,11 @@ class Records:
 
     @property
     def tree(self) -> HashTree:
-        return self._log.tree
+        return self._tree_log.tree
 
     @property
     def live_keys(self) -> int:
-        return self._log.live_keys
+        return self._tree_log.live_keys
 
     def raise_watermark(self, watermark: int) -> None:
         if watermark > self.watermark:
@@ -153,7 +155,7 @@ class Records:
         ):
             self.apply([edit for edit in edits if edit[0] not in refused], is_news=is_news)
             raise CallFailed(Reason.STORAGE, NO_ROOM)
-        changes: list[Change] = [(RECORDS + position, new) for position, _, new in edits]
+        changes: list[KeyWrite] = [(RECORDS + position, new) for position, _, new in edits]
         # Until a recount has begun, the log may be damaged. It is then thrown away.
         if is_news and self._is_level_2() and self._counted_below != b"":
             keys = [
@@ -186,10 +188,10 @@ class Records:
         self._counted_below = rows[-1][0] + b"\0" if rows else None
         return not rows
 
-    def _commit(self, changes: list[Change], edits: Iterable[Edit]) -> None:
+    def _commit(self, changes: list[KeyWrite], edits: Iterable[Edit]) -> None:
         """Write `changes`, with what `edits` do to the tree, the index, the deadlines and the purge list."""
         words: list[int] = []
-        live_keys, is_indexed = self._log.live_keys, self._is_level_2()
+        live_keys, is_indexed = self._tree_log.live_keys, self._is_level_2()
         for position, old, new in edits:
             digest = size = old_flags = new_flags = 0
             if new is not None:
@@ -211,7 +213,7 @@ class Records:
                 changes.append((PURGEABLE + position, self._purgeable_since(position, new).to_bytes(8)))
             elif old_flags & HAS_PURGEABLE:
                 changes.append((PURGEABLE + position, None))
-        self._log.commit(changes, words, live_keys)
+        self._tree_log.commit(changes, words, live_keys)
 
     def _purgeable_since(self, position: bytes, data: bytes | None) -> int:
         record, now_ms = decode(data), max(0, self._now_ms())
@@ -228,13 +230,13 @@ class Records:
 
     def _reload(self) -> None:
         self.reloads += 1
-        self._log = TreeLog(self._store)
+        self._tree_log = TreeLog(self._store)
         self._counted_below = None
         try:
             self._damage.check_counted()
-            self._log.load()
+            self._tree_log.load()
         except CallFailed as failure:
             if failure.reason != Reason.DAMAGED:
                 raise
             self._damage.set_uncounted(True)
-            self._log, self._counted_below = TreeLog(self._store), b""
+            self._tree_log, self._counted_below = TreeLog(self._store), b""

@@ -23,7 +23,7 @@ from rocksdict import Rdict, WriteBatch, WriteOptions
 
 from kvstore.storage import engine, inspection
 from kvstore.storage.directory import DataDirectory, DirectoryError
-from kvstore.storage.disk import STATE, Change, DiskDamaged, DiskError, DiskStalled, KeyRange, OnDone, Room
+from kvstore.storage.disk import STATE, DiskDamaged, DiskError, DiskStalled, KeyRange, KeyWrite, OnDone, Room
 from kvstore.storage.inspection import MILESTONE_BYTES, MILESTONES_KEPT, Reach, SyncedFile, milestone_key
 from kvstore.storage.rebuild import Rebuild, batch_of
 from kvstore.storage.salvage import Worker
@@ -146,7 +146,7 @@ class RocksDisk:
     def scan(self, start: bytes, end: bytes, descending: bool = False) -> Iterator[tuple[bytes, bytes]]:
         return engine.scan(self._db(), start, end, descending)
 
-    def write(self, changes: Sequence[Change]) -> None:
+    def write(self, changes: Sequence[KeyWrite]) -> None:
         self._commit(changes, ())
 
     def delete_ranges(self, ranges: Sequence[KeyRange]) -> None:
@@ -389,7 +389,7 @@ class RocksDisk:
                 files.synced_file.sync()
             files.synced_file.close()
 
-    def _commit(self, changes: Sequence[Change], ranges: Sequence[KeyRange]) -> None:
+    def _commit(self, changes: Sequence[KeyWrite], ranges: Sequence[KeyRange]) -> None:
         if self._files.refusal:
             raise _again(self._files.refusal)
         if self._rebuild and self._rebuild.is_full:

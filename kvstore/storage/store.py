@@ -20,12 +20,12 @@ from kvstore.storage.disk import (
     EVERY_KEY,
     LOSS,
     STATE,
-    Change,
     Disk,
     DiskDamaged,
     DiskError,
     DiskStalled,
     KeyRange,
+    KeyWrite,
     Loss,
     Room,
     end_of,
@@ -134,7 +134,7 @@ class Store:
         except DiskError as error:
             raise self._fail_read(error) from error
 
-    def write(self, changes: Sequence[Change]) -> None:
+    def write(self, changes: Sequence[KeyWrite]) -> None:
         self.check_writable()
         if changes and len(self._keys_waiting) >= UNSYNCED_KEYS_MAX:
             raise CallFailed(Reason.BUSY, "its disk is too far behind")

@@ -8,7 +8,7 @@ import sys
 from array import array
 
 from cluster.moves.hashtree import PAGE_CELLS, PAGES, HashTree
-from kvstore.storage.disk import JOURNAL, LEAVES, Change
+from kvstore.storage.disk import JOURNAL, LEAVES, KeyWrite
 from kvstore.storage.store import Store
 
 CHANGES_PER_PAGE = 3000  # A start replays at most twice this for each page.
@@ -40,7 +40,7 @@ class TreeLog:
             self.live_keys, *words = array("Q", entry)
             self._apply(words)
 
-    def commit(self, changes: list[Change], words: list[int], live_keys: int) -> None:
+    def commit(self, changes: list[KeyWrite], words: list[int], live_keys: int) -> None:
         """Write `changes` and update the tree. `words` are triples: cell, digest and size to add."""
         sequence = self._sequence + 1
         changes.append((JOURNAL + sequence.to_bytes(8), array("Q", [live_keys, *words]).tobytes()))

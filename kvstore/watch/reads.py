@@ -26,12 +26,12 @@ class SettledReader(SyncedReader):
         for tally in tallies:
             read, copies = tally.subject, list(tally.answers.values())
             merged = reduce(merge_encoded, filter(None, copies)) if any(copies) else None
-            if not self._fits(read, len(merged or b"")):
+            if not self._charge_or_refuse(read, len(merged or b"")):
                 continue
             held = decode(merged)
             record = released(held, passed_ms)
             if self._has_expired(record):
-                self._settle(read)
+                self._read_through_paxos(read)
             elif record == held and self._agree(copies):
                 _conclude(read, record, True)
             else:

@@ -68,7 +68,6 @@ async def perform_atomic(http, url, history, call, etag=None, quorum=None):
     """As `perform`, for a call whose key must be linearizable."""
     method, route, query = {
         "get": ("GET", "kv", {}),
-        "peek": ("GET", "kv", {}),
         "put": ("PUT", "kv", {"ttl": call.ttl_s} if call.ttl_s else {}),
         "delete": ("DELETE", "kv", {}),
         "increment": ("POST", "increment", {"max": call.most} if call.most < inf else {}),

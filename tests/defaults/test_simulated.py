@@ -41,7 +41,7 @@ async def test_a_read_whose_owners_agree_takes_one_round_also_below_the_watermar
     for node in nodes:
         assert [(await node.get(key, STRICT)).values for key in ("old", "lasting")] == [[b"v"]] * 2
     sent = set().union(*map(methods_sent, nodes))
-    assert "read_synced" in sent and sent.isdisjoint({"store_new", "prepare_keys", "run_atomic"})
+    assert "read_synced" in sent and sent.isdisjoint({"store_new", "prepare_keys", "apply_change"})
 
 
 @scenario()
@@ -53,7 +53,7 @@ async def test_a_read_whose_owners_differ_writes_back_without_paxos(world, heali
     world.network.heal()
     second.lose_power()
     assert (await stale.get("k", STRICT)).values == [b"v"] and stale.has_synced("k")
-    assert methods_sent(stale).isdisjoint({"prepare_keys", "run_atomic"})
+    assert methods_sent(stale).isdisjoint({"prepare_keys", "apply_change"})
 
 
 @scenario()

@@ -27,7 +27,7 @@ def request_for(call, tag, attempt):
         conditions = {ABSENT: Condition(if_none_match="*"), PRESENT: Condition("*")}
         condition = conditions.get(call.condition) or Condition([tag])
     match call.kind:
-        case "get" | "peek":
+        case "get":
             return Get(key)
         case "put" if condition or ttl_ms == "keep":
             return Apply(key, Replace(b"%d" % call.value, ttl_ms, condition=condition), attempt=attempt)
@@ -118,7 +118,7 @@ class AtomicLoad:
         try:
             outcome = await machine.call(run)
         except Problem:
-            self._paths["an atomic write left open"] += call.kind not in ("get", "peek") and not call.is_plain
+            self._paths["an atomic write left open"] += call.kind != "get" and not call.is_plain
             return call
         if outcome is None:
             self.history.not_applied(call)

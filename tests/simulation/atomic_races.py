@@ -125,8 +125,8 @@ class AtomicRaces:
         await self._at(first, "put", key)
         self._lose(lambda source, to, method: method == "commit_keys")
         await self._at(first, "increment", key)
-        await self._at(third, "peek", key)
-        await self._at(second, "peek", key)
+        await self._at(third, "get", key)
+        await self._at(second, "get", key)
         await self._read_from_each_pair(key, second, third, first)
 
     async def owner_stalls_with_an_operation(self, key, *_):

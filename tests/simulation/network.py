@@ -1,5 +1,9 @@
 """A network that loses, delays, reorders, repeats, partitions and throttles."""
 
+from kvstore.atomic.routing import APPLY_CHANGE
+
+FORWARD = APPLY_CHANGE.name.encode()
+
 
 class SimulatedNetwork:
     def __init__(self, rng):
@@ -48,7 +52,7 @@ class SimulatedNetwork:
             return
         queued_s = self._queue(source, address, bulk, len(frame)) if self.bytes_per_s else 0
         # No real link repeats a frame. Only the routing of atomic operations relies on that.
-        is_repeated = self.duplication and random() < self.duplication and b"run_atomic" not in frame
+        is_repeated = self.duplication and random() < self.duplication and FORWARD not in frame
         for _ in range(1 + bool(is_repeated)):
             delay_s = queued_s + 0.0002 + 0.002 * random()
             if self.stragglers and random() < self.stragglers:

@@ -240,7 +240,7 @@ def adopt_no_proposal(patch):
 
 
 def read_without_writing_back(patch):
-    patch.setattr(LinearizableReader, "_reconcile", lambda self, read, record, _: self._answer(read, record))
+    patch.setattr(LinearizableReader, "_write_back", lambda self, read, record, _: self._answer(read, record))
 
 
 def read_what_is_not_synced(patch):
@@ -248,8 +248,8 @@ def read_what_is_not_synced(patch):
 
 
 def accept_despite_a_promise(patch):
-    def any_accept(self, position, ballot, *, again, promise=Acceptor._promise):
-        return promise(self, position, ballot, again=again) * (not again)
+    def any_accept(self, position, ballot, *, allow_equal, promise=Acceptor._promise):
+        return promise(self, position, ballot, allow_equal=allow_equal) * (not allow_equal)
 
     patch.setattr(Acceptor, "_promise", any_accept)
 
@@ -275,7 +275,7 @@ def create_below_the_watermark(patch):
 
 
 def acknowledge_below_the_watermark(patch):
-    patch.setattr(Storer, "_verdicts", lambda self, writes, watermark: [None] * len(writes))
+    patch.setattr(Storer, "_refusals_by_watermark", lambda self, writes, watermark: [None] * len(writes))
 
 
 def read_quickly_below_the_watermark(patch):

@@ -43,12 +43,12 @@ def purge_on_the_first_confirmation(patch):
 
 
 def write_back_below_the_watermark(patch):
-    def regardless(self, read, record, merged, reconcile=LinearizableReader._reconcile):
+    def regardless(self, read, record, merged, reconcile=LinearizableReader._write_back):
         watermark, self._watermark = self._watermark, -1
         reconcile(self, read, record, merged)
         self._watermark = watermark
 
-    patch.setattr(LinearizableReader, "_reconcile", regardless)
+    patch.setattr(LinearizableReader, "_write_back", regardless)
     patch.setattr(
         LinearizableReader,
         "_on_written_back",
@@ -75,11 +75,11 @@ def stamp_an_attempt_past_its_limit(patch):
 
 
 def stamp_an_attempt_below_the_one_before(patch):
-    def not_lifted(self, attempt, highest, count, within=Writer._within):
+    def not_lifted(self, attempt, highest, count, within=Writer._stamp_to_exceed):
         within(self, attempt, highest, count)
         return highest
 
-    patch.setattr(Writer, "_within", not_lifted)
+    patch.setattr(Writer, "_stamp_to_exceed", not_lifted)
 
 
 def cancel_no_earlier_attempt(patch):

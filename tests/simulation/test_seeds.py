@@ -74,7 +74,7 @@ PLANTED = {
     planted.stamp_results_by_the_clock: (["proposers_duel"], THREE, NONLINEAR),
     planted.refuse_without_settling: (["write_seen_by_one"], THREE, NONLINEAR),
     planted.compute_again_after_an_accept: (["proposers_duel"], THREE, NONLINEAR),
-    planted.answer_before_the_commit: (["accepted_but_not_committed"], THREE, "stale"),
+    planted.answer_before_the_commit: (["accepted_but_not_committed"], THREE, NONLINEAR),
     planted.adopt_no_proposal: (["proposers_duel"], THREE, NONLINEAR),
     planted.read_without_writing_back: (["write_seen_by_one"], THREE, NONLINEAR),
     planted.read_what_is_not_synced: (["read_before_the_sync"], THREE, NONLINEAR),
@@ -147,6 +147,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("plant", PLANTED, ids=lambda plant: plant.__name__)
+@pytest.mark.slow
 def test_a_planted_fault_is_reported(monkeypatch, plant):
     provoked_by, settings, kinds = PLANTED[plant]
     plant(monkeypatch)

@@ -16,7 +16,7 @@ STEPS_MAX = 2_000_000
 
 @dataclass(eq=False)
 class Call:
-    kind: str  # get, put, delete, increment, touch; or peek, a strict read that need only be fresh.
+    kind: str  # get, put, delete, increment or touch.
     key: str
     start: float
     value: int | None = None  # What a put writes.
@@ -58,7 +58,7 @@ class AtomicHistory:
 
     def random_call(self, rng, key, ttls_s):
         """The call, and the ETag that its condition needs."""
-        kind = rng.choices(["get", "peek", "put", "delete", "increment", "touch"], [5, 1, 8, 3, 4, 1])[0]
+        kind = rng.choices(["get", "put", "delete", "increment", "touch"], [6, 8, 3, 4, 1])[0]
         last = self._last_tagged.get(key)
         known = last and _shown(last)
         details = {}
@@ -76,7 +76,7 @@ class AtomicHistory:
 
     def answered(self, call, *, done=True, result=None, etag=None, fence=0):
         call.end, call.done, call.result = self._now(), done, result
-        call.etag, call.fence = etag if done and call.kind != "peek" else None, fence
+        call.etag, call.fence = etag if done else None, fence
         if call.etag and _shown(call) % 1000 == 0:
             self._last_tagged[call.key] = call
 
@@ -91,12 +91,11 @@ class AtomicHistory:
     def violations(self):
         by_key = defaultdict(list)
         for call in self.calls:
-            if call.end < inf or call.kind not in ("get", "peek"):
+            if call.end < inf or call.kind != "get":
                 by_key[call.key].append(call)
         found = []
         for key, calls in by_key.items():
-            found += [*_wrong_tags(calls), *_stale_peeks(calls)]
-            calls = [call for call in calls if call.kind != "peek"]
+            found += _wrong_tags(calls)
             if not _is_linearizable(calls, self.clock_error_s + 0.002):
                 found.append(f"nonlinear: {key} has no order for " + "\n  ".join(["", *map(str, calls)]))
         return found
@@ -115,15 +114,6 @@ def _wrong_tags(calls):
             if changed or values.setdefault(call.etag, value) != value or (writes and call.etag in written):
                 yield f"mistagged: {call}"
             written |= {call.etag} if writes else set()
-
-
-def _stale_peeks(calls):
-    puts = {call.value: call for call in calls if call.kind == "put"}
-    writes = [call for call in calls if call.done and call.kind in ("put", "delete", "increment")]
-    for peek in calls:
-        put = puts.get(peek.result) if peek.kind == "peek" else None
-        if put and (not put.done or any(put.end < it.start and it.end < peek.start for it in writes)):
-            yield f"stale: {peek} returned {put}"
 
 
 def _is_linearizable(calls, error_s):

@@ -59,10 +59,9 @@ def test_a_known_history_gets_its_verdict(name):
     assert verdict((GOOD | BAD)[name]) == ([] if name in GOOD else ["nonlinear"])
 
 
-def test_tags_and_strict_reads_are_checked_too():
+def test_tags_are_checked_too():
     assert verdict([put(1000, 0, 1, etag="a"), put(2000, 2, 3, etag="a")]) == ["mistagged"]
     assert verdict([put(1000, 0, 1, etag="a"), get(1000, 2, 3, etag="b")]) == ["mistagged"]
-    assert verdict([put(1000, 0, 1), put(2000, 2, 3), Call("peek", "k", 4, end=5, result=1000)]) == ["stale"]
 
 
 def has_an_order(calls):

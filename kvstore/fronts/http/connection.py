@@ -221,7 +221,7 @@ class HttpConnection(Connection):
             self._handler.note_half_close()
 
     def _pass_on(self, data: bytes) -> bytes:
-        """Returns what is left."""
+        """Give aiohttp the bytes of its request, and return those after it."""
         size, self._lent_bytes = self._lent_bytes, max(0, self._lent_bytes - len(data))
         if self._handler:
             self._handler.data_received(data[:size])
