@@ -127,6 +127,7 @@ def test_a_size_that_would_be_misread_is_refused(text):
     ]
 
 
+@pytest.mark.slow
 def test_a_token_the_secret_and_the_certificates_rotate_under_load(tmp_path):
     old_ca, new_ca, trust = trustme.CA(), trustme.CA(), ssl.create_default_context()
     old_ca.configure_trust(trust)
@@ -178,6 +179,7 @@ def test_a_token_the_secret_and_the_certificates_rotate_under_load(tmp_path):
         wait_until(lambda: not nodes[0].warnings())
 
 
+@pytest.mark.slow
 def test_an_open_cluster_gets_its_first_secret_and_tokens_node_by_node(tmp_path):
     (tmp_path / "tokens").write_text(TOKENS)
     guarded = ["--secret", NEW, "--tokens-file", tmp_path / "tokens"]

@@ -153,6 +153,7 @@ def test_every_warning_is_documented_and_tested():
     assert not [code for code in found if f'"{code}"' not in tests]
 
 
+@pytest.mark.slow
 def test_a_member_that_is_mostly_frozen_is_named_everywhere(tmp_path):
     with Cluster(tmp_path) as nodes:
         via, _, victim = nodes

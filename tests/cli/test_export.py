@@ -58,6 +58,7 @@ def counts(node, *arguments, **options):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_keys_go_from_a_cluster_through_a_file_into_one_node(cluster, lone, target, tmp_path):
     random, saved = Random(1), tmp_path / "saved.jsonl"
     values = {f"trip/{number}/é": random.randbytes(number % 50) for number in range(1200)}
@@ -179,6 +180,7 @@ def test_files_that_cannot_be_opened_give_one_line(lone, tmp_path):
         assert b"No such file" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_export_that_fails_or_is_stopped_leaves_the_earlier_file(tmp_path):
     (folder := tmp_path / "backups").mkdir()
     (saved := folder / "saved.jsonl").write_text("earlier")

@@ -54,6 +54,8 @@ async def test_an_atomic_write_is_sent_again_only_if_it_cannot_have_applied(is_a
     seen = []
 
     async def handle(request):
+        if request.path == "/healthz":  # Where a client learns the cluster's time.
+            return web.Response()
         seen.append(request.method)
         if len(seen) != 2:  # The first request leaves a connection for the second to reuse.
             return web.Response(status=204, headers={"KV-Context": "c", "KV-Quorum": "strict"})
@@ -88,6 +90,7 @@ async def test_a_lock_is_renewed_past_its_ttl_and_then_passes_on(cluster, client
             await asyncio.to_thread(wait_until, lambda: second.lost)
 
 
+@pytest.mark.slow
 def test_the_command_line_exits_with_6_when_a_condition_fails(cluster, key):
     def run(*arguments):
         done = kvstore(*arguments, env={"KVSTORE_URL": cluster[0].url})

@@ -53,7 +53,7 @@ def test_importing_the_client_loads_no_server_code():
     script = "import sys; from kvstore import AsyncClient, Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name for name in loaded if name.startswith("kvstore.") and not name.startswith("kvstore.client")}
-    assert ours == {"kvstore.system.release", "kvstore.system.uptime"}
+    assert ours == {"kvstore.system", "kvstore.system.release", "kvstore.system.uptime"}
     assert not {"cluster", "aiohttp", "rocksdict", "uvloop"} & set(loaded)
 
 
@@ -209,6 +209,7 @@ def test_a_frozen_node_is_passed_over_and_then_avoided(five, sent):
     five.wait_settled()
 
 
+@pytest.mark.slow
 def test_eight_clients_updating_one_set_while_nodes_are_killed_lose_nothing(five):
     stop, added = Event(), []
 

@@ -17,7 +17,8 @@ async def recorder():
     queries = []
 
     async def handle(request):
-        queries.append(dict(request.query))
+        if request.path != "/healthz":  # Where a client learns the cluster's time.
+            queries.append(dict(request.query))
         return web.Response(status=204, headers={"KV-Context": "c", "KV-Quorum": "strict"})
 
     async with RawTestServer(handle) as server:

@@ -47,6 +47,7 @@ def test_threads_that_share_a_client_read_their_own_keys(cluster):
         assert list(pool.map(lambda key: client.get(key).text, keys * 50)) == keys * 50
 
 
+@pytest.mark.slow
 async def test_calls_work_after_many_were_cancelled(cluster):
     keys = [f"cancelled/{number}" for number in range(300)]
     crowd = 10 * CONNECTIONS_MAX  # More than one node's connections can end in nine ticks.
@@ -61,6 +62,7 @@ async def test_calls_work_after_many_were_cancelled(cluster):
         assert [entry.text for entry in await asyncio.gather(*map(client.get, keys))] == keys
 
 
+@pytest.mark.slow
 def test_pages_leave_a_frozen_node_after_a_short_wait(tmp_path, monkeypatch):
     waits, send = [], BlockingTransport.send
 

@@ -216,6 +216,7 @@ def test_credentials_reach_no_log_answer_or_file(guarded, client, trust):
     assert not [each for each in credentials if each.encode() in b"".join(shown)]
 
 
+@pytest.mark.slow
 def test_the_secret_guards_admin_routes_and_rotates_without_an_outage(tmp_path):
     secrets = tmp_path / "secrets"
     secrets.write_text("old\n")

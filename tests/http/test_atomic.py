@@ -136,6 +136,7 @@ def test_a_batch_runs_atomic_operations_in_order(http, key):
     assert [b64decode(result["value"]) for result in many] == [b"1"] * 200
 
 
+@pytest.mark.slow
 def test_tokens_and_their_prefixes_are_obeyed_and_a_lost_quorum_applies_nothing(tmp_path):
     tokens = tmp_path / "tokens"
     tokens.write_text(

@@ -128,6 +128,7 @@ def agree(fast, plain):
     return status >= b"4" and b"Connection: close" in headers and cut_short == plain[: len(fast)]
 
 
+@pytest.mark.slow
 async def test_pipelined_requests_get_the_same_answers_either_way(ways):
     rng, statuses = Random(1), set()
     sibling = request_head("PUT", f"/v1/kv/{KEY}", "Authorization: Bearer w", "KV-Context: none")
@@ -139,6 +140,7 @@ async def test_pipelined_requests_get_the_same_answers_either_way(ways):
     assert {200, 204, 400, 401, 403, 404, 405, 409, 412, 428} <= statuses and ways.served_fast > 200
 
 
+@pytest.mark.slow
 async def test_requests_cut_at_every_byte_get_the_same_answers(ways):
     rng = Random(2)
     for _ in range(20):

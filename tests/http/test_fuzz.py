@@ -221,6 +221,7 @@ async def send_frames(node, frames):
             await writer.wait_closed()
 
 
+@pytest.mark.slow
 async def test_random_and_oversized_peer_frames(node):
     rng = Random(5)
     frames = [rng.randbytes(rng.randrange(40)) for _ in range(100)]

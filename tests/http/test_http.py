@@ -362,6 +362,7 @@ def test_clients_that_hang_up_leave_the_owners_agreed_and_nothing_running(cluste
     assert copies("cut") == {404}
 
 
+@pytest.mark.slow
 def test_with_two_owners_frozen_strict_requests_fail_in_time(tmp_path):
     with Cluster(tmp_path) as cluster:
         http = cluster[0].http

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from unittest.mock import Mock
 
+import pytest
+
 from kvstore.fronts.http.admin import COMMANDS
 from kvstore.fronts.http.router import Router
 from tests.support.processes import Cluster
@@ -43,6 +45,7 @@ enabled = false
 """
 
 
+@pytest.mark.slow
 def test_every_answer_fits_the_description(tmp_path):
     # Few tokens, or planning for the heaviest weights would take most of the time.
     with Cluster(tmp_path, flags=["--vnodes", "2"]) as cluster:

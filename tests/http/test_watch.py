@@ -100,6 +100,7 @@ def test_a_cursor_that_cannot_be_honoured_is_refused(cluster, tmp_path):
         assert problem(lone.http.get("/v1/watch", params={"cursor": cursor[:-3]})) == (400, "bad_request")
 
 
+@pytest.mark.slow
 def test_slow_watchers_cost_bounded_memory_and_are_told_to_resume(tmp_path):
     with Cluster(tmp_path, 1) as (node,), watching(node, prefix="big/") as quick:
         until(quick, "ready")
@@ -118,6 +119,7 @@ def test_slow_watchers_cost_bounded_memory_and_are_told_to_resume(tmp_path):
             connection.close()
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_off_or_stopping_sends_watchers_on(tmp_path):
     with Cluster(tmp_path) as nodes:
         with watching(nodes[2]) as blocks:
@@ -132,6 +134,7 @@ def test_a_node_that_is_cut_off_or_stopping_sends_watchers_on(tmp_path):
             assert ["retry" in block for block in blocks] == [True]
 
 
+@pytest.mark.slow
 def test_expired_values_free_their_space_while_a_member_is_down(tmp_path):
     with Cluster(tmp_path) as nodes:
         nodes[2].kill()

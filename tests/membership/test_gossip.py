@@ -74,6 +74,7 @@ async def test_a_whole_cluster_restarts_at_new_addresses(world):
     assert (await nodes[3].get("k")).values == [b"v"]
 
 
+@pytest.mark.slow
 def test_news_reaches_two_hundred_nodes_within_ten_rounds():
     figures = measure(200)
     assert figures.rumour_rounds <= 10

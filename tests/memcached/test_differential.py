@@ -11,6 +11,8 @@ from tests.memcached import generated
 from tests.memcached.generated import CAS
 from tests.support.memcached import Wire, packet, real_memcached
 
+pytestmark = pytest.mark.slow
+
 EXCHANGES = 250
 
 

@@ -38,6 +38,7 @@ async def check_placed(world, value=VALUE, keys=KEYS):
 
 
 @scenario(seeds=2, rebalance_rate=3000)
+@pytest.mark.slow
 async def test_reads_stay_fresh_while_three_empty_nodes_join(world, healing_only_by):
     healing_only_by()
     nodes = await loaded(world, 3)

@@ -77,6 +77,7 @@ def wait_not_ready(node, reason):
     assert node.http.put("/v1/kv/k").json()["code"] == "not_ready"
 
 
+@pytest.mark.slow
 def test_founders_wait_for_each_other_even_across_a_restart(unstarted):
     first, second, third = unstarted.nodes
     first.start()
@@ -90,6 +91,7 @@ def test_founders_wait_for_each_other_even_across_a_restart(unstarted):
     assert len({node.status()["cluster_id"] for node in unstarted.nodes}) == 1
 
 
+@pytest.mark.slow
 def test_an_emptied_member_that_founds_alone_turns_not_ready(tmp_path):
     with Cluster(tmp_path) as cluster:
         impostor = cluster[0]
@@ -100,6 +102,7 @@ def test_an_emptied_member_that_founds_alone_turns_not_ready(tmp_path):
         wait_not_ready(impostor, "another cluster knows this node")
 
 
+@pytest.mark.slow
 def test_a_restart_needs_only_the_directory_at_any_address(tmp_path):
     with Cluster(tmp_path) as cluster:
         moved, stayed = cluster[0], cluster[1]
@@ -115,6 +118,7 @@ def test_a_restart_needs_only_the_directory_at_any_address(tmp_path):
         assert moved.http.get("/v1/local/k").content == stayed.http.get("/v1/kv/k?r=all").content == b"v"
 
 
+@pytest.mark.slow
 def test_wait_passes_only_once_a_restarted_node_has_the_writes_that_no_hint_kept(tmp_path):
     with Cluster(tmp_path, flags=["--max-hints", "1KiB"]) as cluster, Client(cluster[0].url) as client:
         away, count = cluster[2], 20_000
@@ -195,6 +199,7 @@ def test_a_node_alone_is_a_cluster_of_one_and_can_log_json(unstarted):
     assert entries[-1]["message"] == "stopping"
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_requests_and_waits_for_no_frozen_peer_or_stalled_client(tmp_path):
     with Cluster(tmp_path) as cluster, connect(cluster[0]) as busy, connect(cluster[0]) as stalled:
         node = cluster[0]
@@ -214,6 +219,7 @@ def test_sigterm_finishes_requests_and_waits_for_no_frozen_peer_or_stalled_clien
         assert cluster[1].member("n1")["state"] == "normal"
 
 
+@pytest.mark.slow
 def test_a_put_waits_for_its_sync_and_healthz_does_not(tmp_path):
     hold = tmp_path / "hold"
     command = [sys.executable, "-c", HELD_NODE.format(hold=str(hold))]
@@ -232,6 +238,7 @@ def test_a_put_waits_for_its_sync_and_healthz_does_not(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.slow
 def test_requests_go_on_beside_a_silent_node_which_then_shows_as_down(tmp_path, fault):
     with Cluster(tmp_path) as cluster:
         *others, victim = cluster.nodes

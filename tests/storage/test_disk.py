@@ -182,6 +182,7 @@ def test_a_node_answers_on_a_failing_file_system_and_recovers_without_a_restart(
 
 
 @pytest.mark.parametrize(("count", "size", "per_batch"), [(20_000, 400, 1000), (24, 1 << 20, 2)])
+@pytest.mark.slow
 def test_purging_gives_the_space_back(tmp_path, count, size, per_batch):
     with Cluster(tmp_path, 1, ["--tombstone-grace", "1s"]) as cluster:
         node, data, kept = cluster[0], values(count, size), values(10, 1000, "kept")

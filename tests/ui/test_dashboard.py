@@ -10,6 +10,8 @@ from tests.support.api import batch, put_op
 from tests.support.nginx import nginx
 from tests.support.processes import Cluster, wait_until
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="alert(1)">'
 
 expect.set_options(timeout=30_000)
