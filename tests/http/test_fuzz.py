@@ -233,7 +233,9 @@ async def test_random_and_oversized_peer_frames(node):
 async def test_senseless_calls_from_a_peer(node):
     rng, status, replies = Random(6), node.status(), []
     peer = links.WebSocketNetwork(cluster_secrets=(), tls=None, frame_bytes_max=1 << 30)
-    peer.attach(lambda frame: replies.extend(msgpack.unpackb(frame)[1:]), lambda *_: None)
+    peer.attach(
+        lambda frame: replies.extend(msgpack.unpackb(frame, strict_map_key=False)[1:]), lambda *_: None
+    )
     runner = web.ServerRunner(web.Server(peer.accept), shutdown_timeout=0.1)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
