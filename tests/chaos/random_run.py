@@ -52,8 +52,9 @@ def run(cluster, seed, duration_s):
         with load, SettledWriters(urls, seed) as writers:
             chaos.play(duration_s)
         cluster.wait_settled(chaos.members, SETTLE_S)
-        gaps = watcher.gaps()
-    print(f"the watcher got {watcher.events:,} events; {load.memcached_calls:,} calls were Memcached's")
+        gaps = watcher.gaps(logs_lost=chaos.faults["roll back"])
+    print(f"the watcher got {watcher.events:,} events, and {watcher.expiries} of its cursors expired")
+    print(f"{load.memcached_calls:,} calls were Memcached's")
     print(
         f"{writers.calls:,} calls of the Python client returned; {writers.slow_calls} outlasted its time-out"
     )

@@ -35,8 +35,8 @@ class Watcher:
         self._ending.set()
         self._thread.join()
 
-    def gaps(self):
-        """Call it once the load has ended."""
+    def gaps(self, logs_lost):
+        """Call it once the load has ended. Each change log that a fault has lost may cost one cursor."""
         deadline = time.monotonic() + PATIENCE_S
         while True:
             held, copy = self._store(), {key: values for key, values in self._copy.copy().items() if values}
@@ -46,7 +46,7 @@ class Watcher:
                 if held.get(key) != copy.get(key)
             ]
             if not found or time.monotonic() > deadline:
-                return found + ["expired: a cursor"] * bool(self.expiries)
+                return found + ["expired: a cursor"] * (self.expiries > logs_lost)
             time.sleep(0.5)
 
     def _store(self):

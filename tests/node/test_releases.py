@@ -200,7 +200,7 @@ def test_what_a_release_stored_and_gave_out_works_after_the_upgrade(tmp_path, py
         run(*old, "import", tmp_path / "new.jsonl", *url)
         if commit == release.LAST:
             run(*old_python, "-c", LAST_CLIENT, first.url)
-            assert run(*old, "incr", "n", *url).strip() == "1"
+            assert run(*old, "increment", "n", *url).strip() == "1"
             run(*old, "lock", "job", *url, "--", "true")
 
 

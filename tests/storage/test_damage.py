@@ -6,6 +6,8 @@ from random import Random
 
 import pytest
 
+from kvstore.storage.directory import DataDirectory
+from kvstore.storage.origin import DirectoryOrigin
 from tests.storage.test_disk import holds, store, values
 from tests.support.api import batch
 from tests.support.processes import Cluster, kvstore, wait_until
@@ -76,6 +78,7 @@ def stopped_with_a_stale_owner(tmp_path_factory):
 FILES = ["FORMAT", "NODE", "db/SYNCED", "db/CURRENT", "db/MANIFEST-*", "db/*.log", "db/*.sst"]
 # These hold nothing that the node needs, so they are all harmed at once.
 SPARE_FILES = ["db/IDENTITY", "db/LOCK", "db/LOG*", "db/OPTIONS-*", "db/rocksdict-config.json"]
+SPARE_FILES += ["ORIGIN", "anchor-*"]
 
 
 def test_the_files_below_are_all_that_there_are(stopped_with_a_stale_owner):
@@ -102,6 +105,7 @@ def test_any_one_file_is_mended(stopped_with_a_stale_owner, patterns, which, har
         node.kill()
         node.empty()
         shutil.copytree(saved / node.name, node.directory)
+        DirectoryOrigin(DataDirectory(node.directory)).claim()  # A copy would wait for the sound owner.
     for file in sorted(file for pattern in patterns for file in victim.directory.glob(pattern))[which]:
         HARMS[harm](file)
 
