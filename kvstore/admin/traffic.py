@@ -26,6 +26,8 @@ class Traffic:
         self.hot_keys: list[tuple[bytes, float]] = []  # Each with its requests a second.
 
     def note(self, key: bytes) -> None:
+        """Count one client operation on the key."""
+        self._stats.operations += 1
         if self._skip:
             self._skip -= 1
             return

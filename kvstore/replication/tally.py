@@ -3,8 +3,10 @@
 Only answers count. What gossip believes decides whom to ask first, never whether a quorum was met.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Generic, Protocol, TypeVar
+
+from msgspec import Struct
 
 from cluster.errors import CallFailed
 from cluster.placement.ring import NodeId
@@ -14,8 +16,6 @@ from kvstore.replication.quorum import Needs
 Subject = TypeVar("Subject")
 Answer = TypeVar("Answer")
 
-_NO_FAILURES: Mapping[NodeId, CallFailed] = {}
-
 
 class Beliefs(Protocol):
     def is_responsive(self, node: NodeId) -> bool: ...
@@ -23,21 +23,18 @@ class Beliefs(Protocol):
     def is_down(self, node: NodeId) -> bool: ...
 
 
-class Tally(Generic[Subject, Answer]):
+class Tally(Struct, Generic[Subject, Answer], eq=False):
     """The answers and failures of one key's owners in one round. `subject` is what the caller asks for."""
 
-    __slots__ = ("answers", "asked", "cell", "failures", "is_open", "late", "needs", "stand_ins", "subject")
-
-    def __init__(self, subject: Subject, cell: int, needs: Needs, asked: tuple[NodeId, ...] = ()) -> None:
-        self.subject = subject
-        self.cell = cell
-        self.needs = needs
-        self.asked = asked
-        self.is_open = True
-        self.answers: dict[NodeId, Answer] = {}  # Once the quorum is met: those that made it.
-        self.failures = _NO_FAILURES
-        self.late: Collection[NodeId] = ()  # Still awaited, but no longer counted on.
-        self.stand_ins: tuple[NodeId, ...] = ()  # Those asked; once the quorum is met, those that it needed.
+    subject: Subject
+    cell: int
+    needs: Needs
+    asked: tuple[NodeId, ...] = ()
+    is_open: bool = True
+    answers: dict[NodeId, Answer] = {}  # Once the quorum is met: those that made it.
+    failures: dict[NodeId, CallFailed] = {}
+    late: Collection[NodeId] = ()  # Still awaited, but no longer counted on.
+    stand_ins: tuple[NodeId, ...] = ()  # Those asked; once the quorum is met, those that it needed.
 
     def record(self, node: NodeId, answer: Answer) -> bool:
         """Whether this answer completes the quorum, which closes the tally."""
@@ -58,7 +55,7 @@ class Tally(Generic[Subject, Answer]):
         return True
 
     def record_failure(self, node: NodeId, failure: CallFailed) -> None:
-        self.failures = {**self.failures, node: failure}
+        self.failures[node] = failure
 
     @property
     def awaited(self) -> list[NodeId]:

@@ -32,14 +32,10 @@ class SmallRequests:
 
     def __init__(self) -> None:
         self.running = 0
-        self._limit = SMALL_RUNNING_MAX
+        self.limit = SMALL_RUNNING_MAX
         self._interval_began = 0.0
         self._ended = 0
         self._quickest_s = float("inf")
-
-    @property
-    def has_room(self) -> bool:
-        return self.running < self._limit
 
     def leave(self, took_s: float, now: float) -> None:
         self.running -= 1
@@ -48,10 +44,10 @@ class SmallRequests:
             self._quickest_s = took_s
         if now - self._interval_began >= INTERVAL_S:
             if self._quickest_s > TARGET_S:  # As many as end within the target, at the present rate.
-                self._limit = int(self._ended * TARGET_S / (now - self._interval_began))
+                self.limit = int(self._ended * TARGET_S / (now - self._interval_began))
             else:
-                self._limit += self._limit // 8
-            self._limit = max(SMALL_RUNNING_MIN, min(SMALL_RUNNING_MAX, self._limit))
+                self.limit += self.limit // 8
+            self.limit = max(SMALL_RUNNING_MIN, min(SMALL_RUNNING_MAX, self.limit))
             self._interval_began, self._ended, self._quickest_s = now, 0, float("inf")
 
 

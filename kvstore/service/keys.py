@@ -57,7 +57,11 @@ class Keys:
         key = self.checked_key(grant, request.key, Role.READ if isinstance(request, Get) else Role.WRITE)
         quorum = self._usual_quorums.get(request.consistency) or self.checked_quorum(request.consistency)
         if isinstance(request, Get):
-            return self._read(key, quorum, allowance)
+            read = Read(key, quorum, self._now() + self._settings.request_timeout_s)
+            read.allowance = allowance
+            self._traffic.note(key)
+            (self._linearizable_reader if quorum.linearizable else self._reader).submit(read)
+            return read
         if isinstance(request, Put):
             version = self.checked_version(
                 request.value, request.content_type, request.content_encoding, request.expires_ms
@@ -108,7 +112,7 @@ class Keys:
             self._check_room(key, quorum)
         write = Write(key, quorum, self._now() + self._settings.request_timeout_s, versions, seen)
         write.attempt = attempt
-        self._count(key)
+        self._traffic.note(key)
         self._writer.start(write)
         return write
 
@@ -122,7 +126,8 @@ class Keys:
 
     def context(self, key: bytes, result: Result) -> str:
         """The token with which a client replaces what it has seen in this result."""
-        clock, dots = result.clock, result.dots
+        clock = result.clock
+        dots = result.dots if clock.vector or clock.dots else ()
         if clock.vector and not isinstance(result, Written) and (spare := spare_dots(result.versions)):
             clock, dots = clock.join(Clock(vector=spare)), [*dots, *spare]
         return contexts.issue(clock, dots, key, self._membership.topology.cluster_key)
@@ -136,13 +141,6 @@ class Keys:
         if self._membership.topology.level < 2:
             raise below_level_2(what_waits)
 
-    def _read(self, key: bytes, quorum: Quorum, allowance: Allowance | None) -> Read:
-        read = Read(key, quorum, self._now() + self._settings.request_timeout_s)
-        read.allowance = allowance
-        self._count(key)
-        (self._linearizable_reader if quorum.linearizable else self._reader).submit(read)
-        return read
-
     def _apply(self, key: bytes, quorum: Quorum, request: Apply) -> Atomic:
         request.change.check(self._settings.value_bytes_max)
         self.require_level_2("atomic operations wait")
@@ -154,7 +152,7 @@ class Keys:
         if request.change.needs_room:
             self._check_room(key, quorum)
         operation = Atomic(key, quorum, self._now() + self._settings.request_timeout_s, request.change)
-        self._count(key)
+        self._traffic.note(key)
         self._stats.atomic_operations += 1
         self._atomics.start(operation)
         return operation
@@ -170,7 +168,3 @@ class Keys:
 
     def _copies(self) -> int:
         return max(ring.copies for ring in self._membership.topology.rings)
-
-    def _count(self, key: bytes) -> None:
-        self._stats.operations += 1
-        self._traffic.note(key)

@@ -72,7 +72,7 @@ Outcome = Result | Problem
 def bytes_fetched(outcome: Outcome) -> int:
     """The size of the values that it brings into memory."""
     size = 0
-    if isinstance(outcome, Reading | Effect):
+    if isinstance(outcome, (Reading, Effect)):
         for version in outcome.versions:
             size += len(version.value)
     return size

@@ -74,20 +74,23 @@ class Service:
         allowance: Allowance | None = None,
     ) -> bool:
         """Start a request without a task, unless it must wait its turn in `run`. `on_done` runs later."""
-        budget = self._budget_for(request)
-        if _bytes_sent(request) > SMALL_BYTES_MAX or (budget and not budget.enter()):
+        queue, budget = self._lane_of(request)
+        if not queue or (budget and not budget.enter()):
             return False
-        self._start_small(grant, request, budget, on_done, allowance)
+        self._start_small(grant, request, queue, budget, on_done, allowance)
         return True
 
     async def run(self, grant: Grant, request: Request) -> Result:
-        if (size := _bytes_sent(request)) > SMALL_BYTES_MAX:
-            async with self._large.turn(1, size):
+        queue, budget = self._lane_of(request)
+        if not queue:
+            async with self._large.turn(1, _bytes_sent(request)):
                 return await self._keys.start(grant, request).result()
-        if (budget := self._budget_for(request)) and not budget.enter():
+        if budget and not budget.enter():
             await budget.wait()
         ended: asyncio.Future[Outcome] = self._loop.create_future()
-        self._start_small(grant, request, budget, lambda it: None if ended.done() else ended.set_result(it))
+        self._start_small(
+            grant, request, queue, budget, lambda it: None if ended.done() else ended.set_result(it)
+        )
         if isinstance(outcome := await ended, Problem):
             raise outcome.copy()
         return outcome
@@ -167,23 +170,26 @@ class Service:
     def cursor_text(self, cursor: Cursor) -> bytes:
         return cursors.text_of(cursor, self._membership.topology.cluster_id)
 
-    def _budget_for(self, request: Request) -> FetchBudget | None:
-        if isinstance(request, Apply):
-            return self._change_budget if request.change.returns_the_value else None
-        return self._read_budget if isinstance(request, Get) else None
+    def _lane_of(self, request: Request) -> tuple[SmallRequests | None, FetchBudget | None]:
+        """The queue that admits it, unless it is large, and the budget for the values that it fetches."""
+        if isinstance(request, Get):
+            return self._reads, self._read_budget
+        fetches = isinstance(request, Apply) and request.change.returns_the_value
+        queue = self._writes if _bytes_sent(request) <= SMALL_BYTES_MAX else None
+        return queue, self._change_budget if fetches else None
 
     def _start_small(
         self,
         grant: Grant,
         request: Request,
+        queue: SmallRequests,
         budget: FetchBudget | None,
         on_done: Callable[[Outcome], None],
         allowance: Allowance | None = None,
     ) -> None:
         """For a request that has its place in `budget`."""
-        queue = self._reads if isinstance(request, Get) else self._writes
         try:
-            if not queue.has_room:
+            if queue.running >= queue.limit:
                 raise overloaded()
             operation = self._keys.start(grant, request, allowance)
         except BaseException:

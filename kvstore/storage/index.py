@@ -5,6 +5,7 @@ background.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from cluster.moves.records import first_batch
 from cluster.placement.ring import CELLS, cell_at, cell_start, key_at
@@ -22,6 +23,7 @@ _END = cell_start(CELLS)
 PLAIN_VALUE = b""  # An overwrite with no deadline. Any merge of such records has a value.
 
 
+@cache
 def entry_for(flags: int) -> bytes | None:
     return None if not flags & LIVE else PLAIN_VALUE if flags & (PLAIN | HAS_PURGEABLE) == PLAIN else b"?"
 

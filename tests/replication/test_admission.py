@@ -14,7 +14,7 @@ from tests.simulation.world import scenario
 
 def room_of(queue):
     before = queue.running
-    while queue.has_room:
+    while queue.running < queue.limit:
         queue.running += 1
     room, queue.running = queue.running - before, before
     return room

@@ -14,7 +14,9 @@ def grant_of(access: Access, headers: Headers, role: Role) -> Grant:
         raise Forbidden("this node does not answer to that host name; see --allow-host")
     if headers.origin is not None:
         _check_origin(access, headers)
-    is_outsider = access.is_open_on_loopback and _is_from_outside(access, headers)
+    is_outsider = access.is_open_on_loopback and (
+        headers.is_forwarded or (not access.hosts and _is_foreign(headers.host, access.own_host))
+    )
     anonymous = access.outsider if is_outsider else access.anonymous
     if anonymous.role >= role:
         return anonymous
@@ -34,11 +36,6 @@ def grant_of(access: Access, headers: Headers, role: Role) -> Grant:
 def presented(access: Access, headers: Headers) -> Grant | None:
     scheme, _, credential = headers.authorization.partition(" ")
     return access.grant(credential.strip()) if scheme.lower() == "bearer" else None
-
-
-def _is_from_outside(access: Access, headers: Headers) -> bool:
-    """With --allow-host, the host name has been checked already."""
-    return headers.is_forwarded or (not access.hosts and _is_foreign(headers.host, access.own_host))
 
 
 @lru_cache(maxsize=16)

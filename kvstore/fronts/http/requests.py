@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
@@ -22,7 +22,7 @@ _MODES: dict[str | None, Mode | None] = {None: None, **{mode: mode for mode in g
 _DEADLINE_MS_MAX = datetime(9999, 1, 1, tzinfo=UTC).timestamp() * 1000  # A later one could not be shown.
 
 
-class WriteOptions(NamedTuple):
+class WriteOptions(msgspec.Struct, gc=False):
     """What every kind of write may come with."""
 
     consistency: Consistency = DEFAULT

@@ -14,7 +14,7 @@ LIST_LENGTH_MAX = 4096
 
 
 def etag(tag: int) -> str:
-    return f'"{tag:016x}"'
+    return f'"{tag.to_bytes(8).hex()}"'
 
 
 def is_current(if_none_match: str, live: Sequence[Version]) -> bool:
