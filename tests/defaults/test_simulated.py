@@ -54,6 +54,7 @@ async def test_a_read_whose_owners_differ_writes_back_without_paxos(world, heali
     second.lose_power()
     assert (await stale.get("k", STRICT)).values == [b"v"] and stale.has_synced("k")
     assert methods_sent(stale).isdisjoint({"prepare_keys", "apply_change"})
+    assert stale.node.stats.read_repairs == 1
 
 
 @scenario()

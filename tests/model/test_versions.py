@@ -10,7 +10,18 @@ from hypothesis import strategies as st
 from kvstore.model import contexts
 from kvstore.model.encoding import decode, encode, highest_stamp, merge_encoded
 from kvstore.model.problems import BadContext
-from kvstore.model.versions import EMPTY, Clock, Record, Slot, Version, merge, overwritten, pruned, updated
+from kvstore.model.versions import (
+    EMPTY,
+    Clock,
+    Record,
+    Slot,
+    Version,
+    merge,
+    overwritten,
+    pruned,
+    updated,
+    without_ghosts,
+)
 
 REPLICAS = CLIENTS = 3
 CLUSTER_KEY = b"0123456789abcdef"
@@ -199,3 +210,10 @@ def test_a_proposal_that_the_record_already_has_does_not_count_as_chosen():
     assert accepted.slot == Slot(7, (5, 1), (), None, is_chosen=False)
     committed = held._replace(slot=accepted.slot._replace(is_chosen=True))
     assert merge(accepted, committed) == merge(committed, accepted) == decode(encode(committed))
+
+
+def test_dropping_a_ghost_forgets_its_overwrite_and_keeps_what_is_newer():
+    ghost, newer, replaced = version((50, 1)), version((200, 2), attempt=3), version((40, 3), attempt=5)
+    damaged = updated(overwritten(ghost.dot, ghost), Clock(), newer)
+    mended = without_ghosts(damaged, updated(EMPTY, Clock(), replaced), watermark=100)
+    assert mended.versions == (replaced, newer)

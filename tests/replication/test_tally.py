@@ -42,6 +42,15 @@ def test_failures_lead_to_the_other_owner_and_then_to_stand_ins_unless_strict():
     assert (tally.failure().facts["needed"], len(tally.failure().facts["failed"])) == (2, 2)
 
 
+def test_a_late_owner_is_no_longer_counted_on():
+    tally = tally_for(founded(3), STRICT)
+    first, _ = tally.choose(believing())
+    tally.record(first, None)
+    assert tally.choose(believing()) == []
+    tally.give_up_on_the_late()
+    assert tally.choose(believing()) == [tally.needs.placement.owners[2]]
+
+
 def test_a_node_that_is_believed_down_still_counts_if_it_answers():
     tally = tally_for(founded(3))
     owners = tally.needs.placement.owners

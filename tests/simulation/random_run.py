@@ -188,6 +188,7 @@ class RandomRun:
         """Only what is the operator's to decide: who is gone for good, and how fast data may move."""
         topology = via.topology
         running = {machine.id for machine in self.world.machines if machine.node}
+        is_moving = not (topology.stable and all(m.node._cleanup.clean for m in self.world.members()))
         if gone := [member.name for node, member in topology.nodes.items() if node not in running]:
             self._invariants.forced = True
             if any(set(m.node._rollback.awaited) - running for m in self.world.members()):
@@ -195,7 +196,7 @@ class RandomRun:
             await via.admin("remove", gone, force=True)
         elif topology.stable and topology.postponed:
             await via.admin("abort")
-        elif not topology.stable and not topology.rate:
+        elif is_moving and not topology.rate:
             await via.admin("throttle", 1 << 20)
 
     def _is_whole(self):
