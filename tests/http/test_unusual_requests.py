@@ -49,7 +49,7 @@ def test_an_answer_before_the_end_of_the_body_announces_the_hang_up(cluster, url
 
 
 def test_a_handler_that_raises_is_counted(tmp_path):
-    broken = launcher("from kvstore.service.keys import Keys; Keys._read = None")
+    broken = launcher("from kvstore.service.keys import Keys; Keys.start = None")
     cluster = Cluster(tmp_path, 1, command=broken)
     try:
         node = cluster[0].start().wait_ready()
