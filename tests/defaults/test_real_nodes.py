@@ -189,6 +189,8 @@ def test_a_directory_from_the_past_lets_no_second_caller_win_and_is_mended(tmp_p
         wait_until(lambda: victim.member(victim.name)["damage"]["share_mended"] == 1, what="the mending")
         wait_until(lambda: not victim.member(victim.name)["problem"])
         sound.kill()
+        # An atomic operation that is sent to an owner as it dies is rightly left in doubt.
+        wait_until(lambda: stale.member(sound.name)["health"] != "up")
         assert {stale.http.put(key, content=b"2", headers=CREATE).status_code for key in keys} == {412}
 
 
