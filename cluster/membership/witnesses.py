@@ -2,7 +2,7 @@
 
 Each frame says how many syncs its sender has made, and every member remembers the most that it has heard of.
 A node that starts shows its history to all of them. It votes on nothing until they have had time to object,
-and votes beside no member that has yet to see that history.
+and exchanges no call about data with a member that has yet to see that history.
 """
 
 import asyncio

@@ -72,6 +72,7 @@ class Peers:
         self._sweeping = False
         self._slow_calls = 0
         self._silent_since: dict[NodeId, float] = {}
+        self._unlinked: set[NodeId] = set()  # Those that have sent nothing since the link to them was lost.
         self._splitter, self._assembler = Splitter(self._send_piece), Assembler()
         stored = state.load("fences")
         self.barrier = msgspec.msgpack.decode(stored, type=dict[NodeId, Mark]) if stored else {}
@@ -176,9 +177,9 @@ class Peers:
         return answer
 
     def is_late(self, node: NodeId) -> bool:
-        """Whether a call to this node has been followed by a noticeable silence."""
+        """Whether a call to this node has been followed by a noticeable silence, or its link was lost."""
         since = self._silent_since.get(node)
-        return since is not None and self._loop.time() - since > LATE_S
+        return node in self._unlinked or (since is not None and self._loop.time() - since > LATE_S)
 
     def silence_s(self, node: NodeId) -> float:
         return self._loop.time() - self._silent_since.get(node, self._loop.time())
@@ -294,6 +295,7 @@ class Peers:
         header, envelopes = frames.parse_frame(frame)
         if self._silent_since.pop(header.sender, None) is not None:
             self.heard.add(header.sender)
+        self._unlinked.discard(header.sender)
         for watcher in self.frame_watchers:
             watcher(header)
         for envelope in envelopes:
@@ -466,6 +468,8 @@ class Peers:
             self.on_latency(call.route.node, call.method.name, self._loop.time() - call.started)
 
     def _lost(self, address: str, cause: str) -> None:
+        roster = self._roster
+        self._unlinked.update(node for node in roster.topology.nodes if roster.address_of(node) == address)
         for call_id in [call_id for call_id, call in self._pending.items() if call.route.address == address]:
             self._resolve(call_id, CallFailed(Reason.UNREACHABLE, cause))
 

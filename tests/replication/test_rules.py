@@ -137,3 +137,13 @@ async def test_a_witness_that_has_forgotten_a_member_follows_it_again(world):
     del witness.disk.data[STATE + b"witnessed"]
     witness.start()
     await world.until(lambda: witness.node.peers.progress_heard_of(member.id), 10)
+
+
+@scenario()
+async def test_no_operation_is_sent_to_an_owner_whose_link_was_lost(world):
+    await world.found(3)
+    first, other, _ = world.owners("n")
+    await other.apply("n", Increment())
+    first.lose_power()
+    other.loop.call_soon(other.port.lost, first.address, "the connection closed")
+    assert (await other.apply("n", Increment())).versions[0].value == b"2"
