@@ -209,9 +209,11 @@ class Peers:
             self._held_calls -= 1
             if ended.cancelled():  # The node is stopping.
                 return
+            failure = ended.result()
             if self._loop.time() >= deadline:
                 fail(CallFailed(Reason.TIMEOUT))
-            elif failure := ended.result():
+            # The question may have been lost before this call came, so a call with time left asks again.
+            elif failure and not (failure.reason == Reason.TIMEOUT and deadline < inf):
                 fail(CallFailed(failure.reason, failure.detail))
             else:
                 go_on()

@@ -147,3 +147,14 @@ async def test_no_operation_is_sent_to_an_owner_whose_link_was_lost(world):
     first.lose_power()
     other.loop.call_soon(other.port.lost, first.address, "the connection closed")
     assert (await other.apply("n", Increment())).versions[0].value == b"2"
+
+
+@scenario()
+async def test_a_request_outlasts_an_introduction_that_was_lost_before_it_came(world):
+    restarted, _ = await world.found(2)
+    world.network.mute(restarted, b"introduce")
+    restarted.restart()
+    await world.until(lambda: restarted.ready and not restarted.mending)
+    await world.until(lambda: restarted.node.mesh.continuity._introductions)
+    world.network.heal()
+    assert (await restarted.get("k", STRICT)).values == []
