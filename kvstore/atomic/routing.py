@@ -1,6 +1,6 @@
 """Takes an atomic operation to the first owner of its key that responds, so that proposers rarely duel.
 
-Safety does not rest on that. But an operation that an owner may have got is never run anywhere else.
+Safety does not rest on that. But a write that an owner may have got is never run anywhere else.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from kvstore.replication.calls import Position
 from kvstore.replication.quorum import LINEARIZABLE
 
 PROBE_AFTER_S = 0.3
+READ_PATIENCE_S = 0.1  # A read is safe to run twice, so it waits no longer for an owner that may be stuck.
 CLOCK_MARGIN_S = 0.5  # Nodes may differ by this much in the time that they agree on.
 GRACE_S = 0.25  # Lets the owner's own account of a failure arrive.
 
@@ -78,6 +79,8 @@ class AtomicRouter:
             self._sent[owner] = {}
             self._mesh.loop.call_later(PROBE_AFTER_S, self._probe, owner)
         self._sent[owner][operation] = None
+        if operation.change.is_read_only:  # As if the owner had then declined it.
+            self._mesh.loop.call_later(READ_PATIENCE_S, self._on_reply, operation, owner, ForwardReply())
         clock = self._mesh.clock
         stale_at_ms = clock.now_ms() + int(1000 * (self._timeout_s + CLOCK_MARGIN_S)) if clock.known else 0
         kind, fields = type(operation.change).__name__, msgspec.msgpack.encode(operation.change)

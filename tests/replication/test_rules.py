@@ -158,3 +158,14 @@ async def test_a_request_outlasts_an_introduction_that_was_lost_before_it_came(w
     await world.until(lambda: restarted.node.mesh.continuity._introductions)
     world.network.heal()
     assert (await restarted.get("k", STRICT)).values == []
+
+
+@pytest.mark.parametrize("trouble", ["frozen", "cut off from the others"])
+@scenario(request_timeout_s=0.3)
+async def test_a_read_that_needs_paxos_does_not_depend_on_the_first_owner(world, trouble):
+    await world.found(4)
+    (first, *others), outsider = world.owners("k"), world.outsider("k")
+    await outsider.put("k", b"v", quorum=EVERY_OWNER, ttl_s=1)
+    await asyncio.sleep(0.95)
+    first.loop.freeze() if trouble == "frozen" else world.network.partition([first], others)
+    assert (await outsider.get("k", STRICT)).values == []
