@@ -135,10 +135,8 @@ class Service:
     ) -> tuple[int, str | None]:
         """Returns how many keys were deleted, and the cursor."""
         prefixes = grant.narrowed(Role.WRITE, listing.prefix.encode())
-        quorum, limit = (
-            self._keys.checked_quorum(consistency),
-            whole_number("limit", limit, BATCH_OPERATIONS_MAX),
-        )
+        quorum = self._keys.checked_quorum(consistency)
+        limit = whole_number("limit", limit, BATCH_OPERATIONS_MAX)
         self.stats.pages += 1
         items, following = await self._pages.page(listing, prefixes, cursor, limit)
         async with self._large.turn(len(items), 0):

@@ -10,14 +10,11 @@ from kvstore.model.attempts import LIFT_US_MAX, ClientAttempt, parse
 from kvstore.model.changes import Change, Increment
 from kvstore.model.encoding import decode
 from kvstore.model.problems import BadRequest, LateAttempt, Problem, QuorumFailed
-from kvstore.replication.quorum import ALL, Quorum
 from kvstore.storage.directory import DataDirectory
 from kvstore.storage.disk import DiskError
 from kvstore.storage.origin import DirectoryOrigin
 from tests.simulation.disk import SYNC_S
-from tests.simulation.world import STRICT, WALL_START_S, scenario
-
-EVERY_OWNER = Quorum(ALL, strict=True)
+from tests.simulation.world import EVERY_OWNER, STRICT, WALL_START_S, scenario
 
 
 def methods_sent(node):

@@ -11,12 +11,10 @@ from kvstore.model.changes import Increment
 from kvstore.model.encoding import decode
 from kvstore.model.problems import QuorumFailed
 from kvstore.replication import calls
-from kvstore.replication.quorum import ALL, Quorum
 from kvstore.replication.writes import all_written
 from kvstore.storage.disk import STATE
-from tests.simulation.world import STRICT, scenario
+from tests.simulation.world import EVERY_OWNER, STRICT, scenario
 
-EVERY_OWNER = Quorum(ALL, strict=True)
 AT = position_of(b"k")
 
 CALLS_FOR_KEYS = {

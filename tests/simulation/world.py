@@ -16,7 +16,7 @@ from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import NotReady, Problem
 from kvstore.model.settings import Settings
 from kvstore.process.node import Node
-from kvstore.replication.quorum import LINEARIZABLE, SLOPPY
+from kvstore.replication.quorum import ALL, LINEARIZABLE, SLOPPY, Quorum
 from kvstore.service.requests import Apply, Consistency, Delete, Get, Put
 from kvstore.storage.disk import HINTS, RECORDS, end_of
 from tests.simulation.disk import SimulatedDisk
@@ -25,6 +25,7 @@ from tests.simulation.scheduler import Loop, Scheduler
 
 WALL_START_S = 1_800_000_000
 STRICT = LINEARIZABLE  # What a client gets by default.
+EVERY_OWNER = Quorum(ALL, strict=True)
 
 
 class Answer:

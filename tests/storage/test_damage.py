@@ -77,8 +77,15 @@ def stopped_with_a_stale_owner(tmp_path_factory):
 
 FILES = ["FORMAT", "NODE", "db/SYNCED", "db/CURRENT", "db/MANIFEST-*", "db/*.log", "db/*.sst"]
 # These hold nothing that the node needs, so they are all harmed at once.
-SPARE_FILES = ["db/IDENTITY", "db/LOCK", "db/LOG*", "db/OPTIONS-*", "db/rocksdict-config.json"]
-SPARE_FILES += ["ORIGIN", "anchor-*"]
+SPARE_FILES = [
+    "db/IDENTITY",
+    "db/LOCK",
+    "db/LOG*",
+    "db/OPTIONS-*",
+    "db/rocksdict-config.json",
+    "ORIGIN",
+    "anchor-*",
+]
 
 
 def test_the_files_below_are_all_that_there_are(stopped_with_a_stale_owner):

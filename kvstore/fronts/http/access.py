@@ -14,6 +14,7 @@ def grant_of(access: Access, headers: Headers, role: Role) -> Grant:
         raise Forbidden("this node does not answer to that host name; see --allow-host")
     if headers.origin is not None:
         _check_origin(access, headers)
+    # With --allow-host, the host name has been checked already.
     is_outsider = access.is_open_on_loopback and (
         headers.is_forwarded or (not access.hosts and _is_foreign(headers.host, access.own_host))
     )
