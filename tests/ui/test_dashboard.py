@@ -1,5 +1,6 @@
 """The dashboard in Chromium, served by real nodes."""
 
+import re
 import shutil
 from urllib.parse import quote
 
@@ -30,14 +31,12 @@ def dashboard(browser):
     page, faults = browser.new_page(), []
 
     def open_at(node, path="/ui"):
-        def keep_to_the_node(route):
-            if route.request.url.startswith(f"{node.url}/"):
-                route.continue_()
-            else:
-                faults.append(route.request.url)
-                route.abort()
+        def refuse(route):
+            faults.append(route.request.url)
+            route.abort()
 
-        page.route("**/*", keep_to_the_node)
+        # A handler runs only while the test is inside Playwright, so the node's own requests must need none.
+        page.route(re.compile(f"^(?!{re.escape(node.url)}/)"), refuse)
         page.goto(f"{node.url}{path}")
         return page
 
