@@ -5,7 +5,7 @@ import msgspec
 from cluster.moves.rebalancer import Progress
 from cluster.placement.ring import NodeId
 from cluster.rpc.methods import Message, Method
-from kvstore.model.status import DamageStatus
+from kvstore.model.status import DamageStatus, TransactionStatus
 
 Concern = tuple[str, str]  # A warning's code, and what follows the member's name in its text.
 
@@ -40,3 +40,4 @@ class Report(msgspec.Struct, kw_only=True):
     sync_s: float | None = None
     loop_lag_s: float | None = None
     pings_s: dict[NodeId, float] = {}
+    transactions: TransactionStatus = TransactionStatus()

@@ -132,6 +132,7 @@ class Observer:
             ),
             share_indexed=round(last.share_indexed, 4),
             problem=last.problem,
+            transactions=last.transactions,
         )
 
 

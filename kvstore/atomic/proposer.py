@@ -15,29 +15,21 @@ from cluster.membership.mesh import Mesh
 from cluster.tasks import Tasks
 from kvstore.atomic import applying
 from kvstore.atomic.acceptor import Acceptor
+from kvstore.atomic.locks import ResolveLock
+from kvstore.atomic.operation import Atomic
 from kvstore.atomic.phases import Accepting, Attempt, Committing, Preparing
-from kvstore.model.changes import Change, Effect
+from kvstore.atomic.waiting import LockWaits, turn_of
+from kvstore.model.changes import Effect
 from kvstore.model.encoding import decode, encode, merge_encoded
 from kvstore.model.problems import Problem, QuorumFailed, maybe_applied, not_applied, overloaded, time_unknown
 from kvstore.model.stats import Stats
 from kvstore.model.versions import ORIGINS_KEPT, Gap, Record, Slot, open_gaps, proposed_state
-from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import Quorum
 from kvstore.storage.records import Records
 
 WAITING_MAX = 8192
 GROUP_OPERATIONS_MAX = 256
 BACK_OFF_S, BACK_OFF_S_MAX = 0.004, 0.1
-
-
-class Atomic(Operation[Effect]):
-    """One client's change of one key."""
-
-    __slots__ = ("change",)
-
-    def __init__(self, key: bytes, quorum: Quorum, deadline: float, change: Change) -> None:
-        Operation.__init__(self, key, quorum, deadline)
-        self.change = change
 
 
 class Group:
@@ -63,7 +55,14 @@ class Proposer:
     """Keeps a queue for each key that has operations, and a task that works through it."""
 
     def __init__(
-        self, mesh: Mesh, acceptor: Acceptor, records: Records, stats: Stats, rng: Random, tasks: Tasks
+        self,
+        mesh: Mesh,
+        acceptor: Acceptor,
+        records: Records,
+        stats: Stats,
+        rng: Random,
+        tasks: Tasks,
+        timeout_s: float,
     ) -> None:
         self._mesh, self._acceptor, self._records = mesh, acceptor, records
         self._stats, self._rng, self._tasks = stats, rng, tasks
@@ -71,33 +70,56 @@ class Proposer:
         self._committing = Committing(mesh, stats)
         self._queues: dict[bytes, deque[Atomic]] = {}
         self._waiting = 0
+        self.lock_waits = LockWaits(mesh, timeout_s, self._resume)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._queues)
+        return bool(self._queues or self.lock_waits.queues)
 
     def start(self, operation: Atomic) -> None:
-        if self._waiting >= WAITING_MAX:
+        if self._waiting + self.lock_waits.count >= WAITING_MAX + _room_to_resolve(operation):
             self._answer(operation, overloaded())
             return
-        if operation.key not in self._queues:
-            self._queues[operation.key] = deque()
-            self._tasks.spawn(self._serve(operation.key))
-        self._queues[operation.key].append(operation)
-        self._waiting += 1
+        self.lock_waits.set_limit(operation)
+        if not self.lock_waits.holds_up(operation):
+            self._queue_of(operation.key).append(operation)
+            self._waiting += 1
+
+    def _queue_of(self, key: bytes) -> deque[Atomic]:
+        if key not in self._queues:
+            self._queues[key] = deque()
+            self._tasks.spawn(self._serve(key))
+        return self._queues[key]
+
+    def _resume(self, key: bytes) -> None:
+        """Queue the operations that have waited for the key's lock again."""
+        queue, resumed = self._queue_of(key), self.lock_waits.release(key)
+        self._waiting += len(resumed)
+        self._queues[key] = deque(sorted([*resumed, *queue], key=turn_of))
 
     async def _serve(self, key: bytes) -> None:
         try:
-            while operations := self._take(self._queues[key]):
+            while operations := self._next_group(key):
                 group = Group(operations)
                 try:
                     outcomes: list[Effect] | list[Problem] = await self._decide(group)
                 except Problem as problem:
                     outcomes = _failures(group, problem.with_traceback(None))
                 for index, operation in enumerate(operations):
-                    self._answer(operation, outcomes[index])
+                    outcome = outcomes[index]
+                    if isinstance(outcome, Effect) and outcome.lock:
+                        self.lock_waits.add(operation, outcome.lock)
+                    else:
+                        self._answer(operation, outcome)
         finally:
             self._waiting -= len(self._queues.pop(key))
+
+    def _next_group(self, key: bytes) -> list[Atomic]:
+        if key in self.lock_waits.queues and any(
+            isinstance(it.change, ResolveLock) for it in self._queues[key]
+        ):
+            self._resume(key)
+        return self._take(self._queues[key])
 
     def _take(self, queue: deque[Atomic]) -> list[Atomic]:
         """The next operations that can share a proposal."""
@@ -161,7 +183,7 @@ class Proposer:
         result, effects = applying.applied(
             state, changes, now_ms=clock.now_ms(), watermark=attempt.watermark, fence=attempt.ballot
         )
-        versions = [*state.versions, *(version for effect in effects for version in effect.versions)]
+        versions = [*state.versions, *result.versions, *(it for effect in effects for it in effect.versions)]
         if any(version.expires_ms for version in versions) and not clock.known:
             raise time_unknown()
         if result is state:
@@ -173,7 +195,7 @@ class Proposer:
         """Whether a majority has synced the proposal, which is then chosen."""
         state, gaps = proposal.state, self._gaps(record, proposal.state, attempt.watermark)
         content = state.clock, state.cancelled, state.versions
-        slot = Slot(attempt.ballot, state.clock.last, proposal.origins, content, gaps=gaps)
+        slot = Slot(attempt.ballot, state.clock.last, proposal.origins, content, gaps=gaps, lock=state.lock)
         attempt.carry(encode(Record(slot=slot)))
         rival = max(await self._accepting.run(attempt))
         self._acceptor.hear_of(rival)
@@ -207,6 +229,11 @@ class Proposer:
 
     def _answer(self, operation: Atomic, outcome: Effect | Problem) -> None:
         self._mesh.loop.call_soon(operation.conclude, outcome)  # So that no caller's failure blocks the key.
+
+
+def _room_to_resolve(operation: Atomic) -> int:
+    """Operations that wait for locks must not keep out the ones that end them."""
+    return WAITING_MAX if operation.change.is_repeatable and not operation.change.is_read_only else 0
 
 
 def _can_follow(last: Atomic, following: Atomic) -> bool:

@@ -1,15 +1,15 @@
 """Linearizable reads, which are the default. They answer only with what a majority has synced.
 
 Where the owners agree, that takes one round. Where they differ, their merge is written back first. Paxos is
-needed only where an atomic operation could still contradict the answer, and then runs as one that changes
-nothing.
+needed only where an atomic operation or a transaction could still contradict the answer, and then runs as an
+operation that changes nothing.
 """
 
 from functools import partial, reduce
 
 from cluster.membership.mesh import Mesh
 from kvstore.atomic.acceptor import READ_SYNCED, SyncedCopies
-from kvstore.atomic.proposer import Atomic
+from kvstore.atomic.operation import Atomic
 from kvstore.atomic.routing import AtomicRouter
 from kvstore.model.changes import Effect, Look
 from kvstore.model.encoding import decode, is_lasting_overwrite, merge_encoded
@@ -27,13 +27,29 @@ from kvstore.replication.tally import Tally
 EXPIRY_MARGIN_MS = 100  # A value this close to its deadline is read through Paxos.
 
 
-class SyncedReader(Reader):
-    """The base of default reads and of a watch's. It asks only for what owners have synced."""
+class QuorumReader(Reader):
+    """Serves sloppy reads and those of listings. It needs Paxos only where it meets a lock."""
 
     def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
         super().__init__(mesh, stats)
         self._router = router
-        self._watermark = 0  # The highest that any owner has reported.
+
+    def _read_past_the_lock(self, read: Read, before: Reading) -> None:
+        may_be_stale = not read.quorum.strict and self._stand_ins_suffice(before.versions)
+        self._read_through_paxos(read, before if may_be_stale else None)
+
+    def _read_through_paxos(self, read: Read, on_failure: Reading | None = None) -> None:
+        if not self._charge_or_refuse(read, 0):
+            return
+        operation = Atomic(read.key, LINEARIZABLE, read.deadline, Look())
+        operation.on_done = partial(_pass_on, read, on_failure)
+        self._router.start(operation)
+
+
+class SyncedReader(QuorumReader):
+    """The base of default reads and of a watch's. It asks only for what owners have synced."""
+
+    _watermark = 0  # The highest that any owner has reported.
 
     def ask(self, call: Call[Read, Copy]) -> None:
         self.send(call, READ_SYNCED, Positions([read.position for read in call.operations]), self._copies_in)
@@ -41,13 +57,6 @@ class SyncedReader(Reader):
     def _copies_in(self, reply: SyncedCopies) -> Answers[Copy]:
         self._watermark = max(self._watermark, reply.watermark)
         return with_refusals(reply.copies.records, reply.copies.doubted)
-
-    def _read_through_paxos(self, read: Read) -> None:
-        if not self._charge_or_refuse(read, 0):
-            return
-        operation = Atomic(read.key, LINEARIZABLE, read.deadline, Look())
-        operation.on_done = partial(_pass_on, read)
-        self._router.start(operation)
 
 
 class WriteBack(Operation[int]):
@@ -94,7 +103,9 @@ class LinearizableReader(SyncedReader):
                 read, sum(len(it.value) for it in record.versions)
             ):
                 continue
-            if data and not is_agreed:
+            if record.lock and record.has_a_pending_write:
+                self._read_through_paxos(read)
+            elif data and not is_agreed:
                 self.stats.read_repairs += sum(copy != data for copy in tally.answers.values())
                 self._write_back(read, record, data)
             elif data and proposals_have_gaps and is_lasting_overwrite(data):  # By far the most common.
@@ -151,5 +162,8 @@ class LinearizableReader(SyncedReader):
         return self.mesh.membership.topology.level >= 2
 
 
-def _pass_on(read: Read, outcome: Effect | Problem) -> None:
-    read.conclude(outcome if isinstance(outcome, Problem) else Reading(outcome.clock, outcome.versions, True))
+def _pass_on(read: Read, on_failure: Reading | None, outcome: Effect | Problem) -> None:
+    if isinstance(outcome, Problem):
+        read.conclude(on_failure or outcome)
+    else:
+        read.conclude(Reading(outcome.clock, outcome.versions, True))

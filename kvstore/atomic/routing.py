@@ -1,20 +1,20 @@
 """Takes an atomic operation to the first owner of its key that responds, so that proposers rarely duel.
 
-Safety does not rest on that. But a write that an owner may have got is never run anywhere else.
+Safety does not rest on that. But a change that an owner may have got is run nowhere else, unless it is
+repeatable.
 """
 
 import asyncio
 from functools import partial
 from types import NoneType
 
-import msgspec
-
 from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId, key_at
 from cluster.rpc.methods import NOTHING, Message, Method
-from kvstore.atomic.proposer import Atomic, Proposer
-from kvstore.model.changes import Change, Effect
+from kvstore.atomic.operation import Atomic
+from kvstore.atomic.proposer import Proposer
+from kvstore.model.changes import Change, Effect, Packed
 from kvstore.model.problems import Problem, QuorumFailed, maybe_applied
 from kvstore.replication.calls import Position
 from kvstore.replication.quorum import LINEARIZABLE
@@ -31,8 +31,7 @@ class Forward(Message):
     """Asks an owner to run a change."""
 
     position: Position
-    kind: str  # The name of the change's class.
-    fields: bytes  # The change in msgpack.
+    change: Packed
     quorum_size: int
     stale_at_ms: int  # In the cluster's time, or 0. An owner that was frozen until then leaves it undone.
 
@@ -83,8 +82,7 @@ class AtomicRouter:
             self._mesh.loop.call_later(READ_PATIENCE_S, self._on_reply, operation, owner, ForwardReply())
         clock = self._mesh.clock
         stale_at_ms = clock.now_ms() + int(1000 * (self._timeout_s + CLOCK_MARGIN_S)) if clock.known else 0
-        kind, fields = type(operation.change).__name__, msgspec.msgpack.encode(operation.change)
-        forward = Forward(operation.position, kind, fields, operation.quorum.size, stale_at_ms)
+        forward = Forward(operation.position, operation.change.packed(), operation.quorum.size, stale_at_ms)
         on_reply = partial(self._on_reply, operation)
         self._mesh.peers.call(owner, APPLY_CHANGE, forward, on_reply, deadline=operation.deadline + GRACE_S)
 
@@ -96,19 +94,20 @@ class AtomicRouter:
         return self._me
 
     def _on_reply(self, operation: Atomic, owner: NodeId, reply: ForwardReply | CallFailed) -> None:
-        if self._sent.get(owner, {}).pop(operation, True):
-            return  # It has been given up.
-        if isinstance(reply, CallFailed) and reply.reason not in _NEVER_RAN:
+        is_given_up = self._sent.get(owner, {}).pop(operation, True)
+        if isinstance(reply, ForwardReply) and reply.effect:
+            operation.conclude(reply.effect)  # Also of a read that was taken back while it waited for a lock.
+        elif is_given_up:
+            return
+        elif isinstance(reply, CallFailed) and reply.reason not in _NEVER_RAN:
             self._give_up(operation, owner, reply)
-        elif isinstance(reply, ForwardReply) and reply.effect:
-            operation.conclude(reply.effect)
         elif isinstance(reply, ForwardReply) and reply.failure:
             operation.conclude(QuorumFailed(reply.failure.cause, reply.failure.remedy, **reply.failure.facts))
         else:
             self._proposer.start(operation)
 
     def _give_up(self, operation: Atomic, owner: NodeId, failure: CallFailed) -> None:
-        if operation.change.is_read_only:
+        if operation.change.is_repeatable:
             self._proposer.start(operation)
         else:
             name = self._mesh.membership.topology.name_of(owner)
@@ -131,10 +130,10 @@ class AtomicRouter:
     def _on_forwarded(self, forward: Forward) -> "asyncio.Future[ForwardReply]":
         loop = self._mesh.loop
         reply: asyncio.Future[ForwardReply] = loop.create_future()
-        if self._is_stale(forward) or forward.kind not in Change.kinds:
+        if self._is_stale(forward) or forward.change.kind not in Change.kinds:
             reply.set_result(ForwardReply())
             return reply
-        change = msgspec.msgpack.decode(forward.fields, type=Change.kinds[forward.kind])
+        change = forward.change.unpacked()
         quorum = LINEARIZABLE._replace(size=forward.quorum_size)
         operation = Atomic(key_at(forward.position), quorum, loop.time() + self._timeout_s, change)
         operation.on_done = lambda outcome: reply.set_result(_account_of(outcome))

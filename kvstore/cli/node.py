@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from kvstore.cli.parsing import Exit, duration, fail, flag, flags_first, size
-from kvstore.model.limits import COPIES_MAX, VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
+from kvstore.model.limits import COPIES_MAX, TTL_MAX_S, VALUE_BYTES_MAX, WEIGHT_MAX, WEIGHT_MIN
 from kvstore.process.logs import LogFormat, LogLevel, configure
 from kvstore.system.addresses import host_of, split_address
 
@@ -130,6 +130,12 @@ def node(
     change_retention: Annotated[
         float, flag("change-retention", "How long a watch can be resumed.", _LIMITS, **_DURATION)
     ] = "1h",  # type: ignore[assignment]
+    idempotency_window: Annotated[
+        float,
+        flag(
+            "idempotency-window", "How long a repeated Idempotency-Key is recognised.", _LIMITS, **_DURATION
+        ),
+    ] = "1h",  # type: ignore[assignment]
     drain: Annotated[
         float,
         flag("drain", "How long it serves on after SIGTERM, while /readyz fails.", _LIMITS, **_DURATION),
@@ -180,6 +186,8 @@ def node(
         fail("--scrub-interval must be at least 1s", Exit.USAGE)
     if change_retention < 1:
         fail("--change-retention must be at least 1s", Exit.USAGE)
+    if not 1 <= idempotency_window <= TTL_MAX_S:
+        fail("--idempotency-window must be from 1s to 100 years", Exit.USAGE)
     if max_value > VALUE_BYTES_MAX:
         fail(f"--max-value must be at most {VALUE_BYTES_MAX >> 20}MiB", Exit.USAGE)
     if (tls_key or tls_ca) and not tls_cert:
@@ -222,6 +230,7 @@ def node(
         hint_bytes_max=max_hints,
         scrub_interval_s=scrub_interval,
         change_retention_s=change_retention,
+        idempotency_window_s=idempotency_window,
         hold_level=hold_level,
         default_quorum=default_quorum,
     )

@@ -74,6 +74,8 @@ class Access:
         self._grants = {
             _fingerprint(token.value): token.grant(number) for number, token in enumerate(tokens, 1)
         }
+        for fingerprint, grant in self._grants.items():
+            grant.identity = fingerprint
         self._grants |= {_fingerprint(it): Grant([(Role.ADMIN, b"")], "the cluster secret") for it in secrets}
         for fingerprint, held in former.items():
             if now := self._grants.get(fingerprint):

@@ -218,7 +218,7 @@ class Mender:
 
     def _may_have_ghosts(self, record: Record) -> bool:
         is_old = any(version.dot[0] <= self._records.watermark for version in record.versions)
-        return is_old or bool(record.slot and record.slot.proposal)
+        return is_old or bool(record.lock or (record.slot and record.slot.proposal))
 
     def _drop_ghosts_of(self, position: bytes, copies: list[bytes | None]) -> None:
         data = self._records.get_unvouched(position)

@@ -2,7 +2,8 @@
 
 Every member is asked for its next keys that have a value. A stretch ends where the first reply that was cut
 short ends, and counts once the replies make a quorum for every arc. Deleted keys are in no index, so they
-are never sent. A key that too few of its owners have named may have been deleted, and is read.
+are never sent. A key that too few of its owners have named may have been deleted, and is read. So
+is one that a transaction has locked.
 """
 
 import asyncio
@@ -20,10 +21,10 @@ from cluster.membership.mesh import Mesh
 from cluster.moves.records import Row
 from cluster.placement.ring import NodeId, Span, cell_at, position_of
 from cluster.rpc.methods import Message, Method
-from kvstore.listing.by_ring import REPLY_BYTES, RETRY_S, SCAN_BYTES, Page, without_values
-from kvstore.model.encoding import decode, encode, merge_encoded
+from kvstore.listing.by_ring import REPLY_BYTES, RETRY_S, SCAN_BYTES, Page, read_listed
+from kvstore.model.encoding import decode, encode, merge_encoded, without_values
 from kvstore.model.limits import PAGE_KEYS_MAX
-from kvstore.model.problems import NotImplementedYet, NotReady, Problem, below_level_2, time_unknown
+from kvstore.model.problems import NotImplementedYet, NotReady, Problem, below_level, time_unknown
 from kvstore.model.versions import NO_DOT, Version, overwritten
 from kvstore.replication.quorum import STRICT, CurrentPlacements, Placements, vouching
 from kvstore.replication.reads import Reader, Reading
@@ -121,7 +122,7 @@ class SortedLister:
                 raise NotReady(obstacle)
             topology, gathering = membership.topology, _Gathering(self._placements())
             if topology.level < 2:
-                raise below_level_2("the key index waits")
+                raise below_level(2, "the key index waits")
             # Each node holds only its share of the keys.
             share = min(
                 wanted, SCAN_KEYS, wanted * topology.ring.copies * 5 // (4 * len(gathering.awaited)) + 16
@@ -143,20 +144,12 @@ class SortedLister:
         clock, readings = self._mesh.clock, {}
         now_ms = clock.now_ms()
         for key, data in records.items():
-            if data:
-                record = decode(data)
+            if data and not (record := decode(data)).has_a_pending_write:
                 if not clock.known and any(version.expires_ms for version in record.versions):
                     raise time_unknown()
                 readings[key] = Reading(record.clock, record.visible(now_ms), True)
-        if unsure := [key for key in records if key not in readings]:
-            deadline = self._mesh.loop.time() + self._timeout_s
-            for key, outcome in (await self._reader.read_some(unsure, deadline, SCAN_BYTES)).items():
-                if isinstance(outcome, Problem):
-                    raise outcome
-                if not values:
-                    outcome.versions = [version.without_value() for version in outcome.versions]
-                readings[key] = outcome
-        return readings
+        unsure = [key for key in records if key not in readings]
+        return readings | await read_listed(self._reader, unsure, self._timeout_s, values=values)
 
     def _warm(self, scan: IndexScan) -> Awaitable[None] | None:
         def positions() -> Iterator[bytes]:

@@ -22,10 +22,11 @@ from cluster.placement.ring import (
     spans_of,
 )
 from cluster.rpc.methods import Message, Method
-from kvstore.model.encoding import decode, encode, merge_encoded
-from kvstore.model.problems import NotReady, time_unknown
+from kvstore.model.encoding import FLAGS_AT, LOCKED, decode, merge_encoded, without_values
+from kvstore.model.key_spaces import LEDGER_MARK
+from kvstore.model.problems import NotReady, Problem, time_unknown
 from kvstore.replication.quorum import STRICT, CurrentPlacements, Needs
-from kvstore.replication.reads import Reading
+from kvstore.replication.reads import Reader, Reading
 from kvstore.replication.tally import Tally
 from kvstore.storage.damage import Damage, refusal
 from kvstore.storage.records import Records
@@ -58,9 +59,27 @@ class Page(NamedTuple):
     cursor: bytes | None
 
 
+async def read_listed(
+    reader: Reader, keys: list[bytes], timeout_s: float, *, values: bool
+) -> dict[bytes, Reading]:
+    """Read the keys that a scan left in doubt, as far as their values fit."""
+    readings = {}
+    for key, outcome in (
+        await reader.read_some(keys, reader.mesh.loop.time() + timeout_s, SCAN_BYTES)
+    ).items():
+        if isinstance(outcome, Problem):
+            raise outcome
+        if not values:
+            outcome.versions = [version.without_value() for version in outcome.versions]
+        readings[key] = outcome
+    return readings
+
+
 class RingLister:
-    def __init__(self, mesh: Mesh, records: Records, damage: Damage, timeout_s: float) -> None:
-        self._mesh = mesh
+    def __init__(
+        self, mesh: Mesh, reader: Reader, records: Records, damage: Damage, timeout_s: float
+    ) -> None:
+        self._mesh, self._reader = mesh, reader
         self._records = records
         self._damage = damage
         self._timeout_s = timeout_s
@@ -79,7 +98,7 @@ class RingLister:
             await gathering.ended.wait()
             timer.cancel()
             unmet = gathering.unmet()
-            if not unmet and (page := self._assemble(gathering, limit)):
+            if not unmet and (page := await self._assemble(gathering, limit, values)):
                 return page
             if loop.time() + 2 * RETRY_S >= deadline or (unmet and not gathering.met_other_epoch):
                 raise unmet.failure() if unmet else time_unknown()
@@ -101,23 +120,26 @@ class RingLister:
             self._mesh.peers.call(node, SCAN, scan, gathering.on_reply, topology.epoch, deadline)
         return gathering
 
-    def _assemble(self, gathering: "_Gathering", limit: int) -> Page | None:
+    async def _assemble(self, gathering: "_Gathering", limit: int, values: bool) -> Page | None:
         """Merge the replies into a page, or return None if a key expires and the time is unknown."""
         end, clock = gathering.end, self._mesh.clock
         merged: dict[bytes, bytes] = {}
         for position, data in gathering.rows:
             if position < end:
                 merged[position] = merge_encoded(merged.get(position), data)
+        locked = [key_at(position) for position in sorted(merged) if merged[position][FLAGS_AT] & LOCKED]
+        readings = await read_listed(self._reader, locked, self._timeout_s, values=values)
         items: list[tuple[bytes, Reading]] = []
         now_ms, time_known = clock.now_ms(), clock.known
         for position in sorted(merged):
-            if len(items) == limit:
+            key, record = key_at(position), decode(merged[position])
+            if len(items) == limit or (record.holder and key not in readings):
                 return Page(items, position)
-            record = decode(merged[position])
             if not time_known and any(version.expires_ms for version in record.versions):
                 return None
-            if versions := record.visible(now_ms):
-                items.append((key_at(position), Reading(record.clock, versions, True)))
+            reading = readings.get(key) or Reading(record.clock, record.visible(now_ms), True)
+            if reading.versions:
+                items.append((key, reading))
         return Page(items, None if end == cell_start(CELLS) else end)
 
     def _scan(self, scan: Scan) -> Scanned:
@@ -140,7 +162,7 @@ class RingLister:
                     return Scanned(rows, position)
                 last = position
                 scanned_bytes += len(data)
-                if position.startswith(scan.prefix, TOKEN_BYTES):
+                if position.startswith(scan.prefix, TOKEN_BYTES) and position[TOKEN_BYTES] != LEDGER_MARK:
                     rows.append((position, data if scan.with_values else without_values(data)))
                     reply_bytes += len(rows[-1][1])
         except CallFailed as failure:
@@ -180,9 +202,3 @@ class _Gathering:
 
     def unmet(self) -> Tally[None, None] | None:
         return next((t for t in self._tallies if t.is_open and cell_start(t.cell) < self.end), None)
-
-
-def without_values(data: bytes) -> bytes:
-    record = decode(data)
-    versions = tuple(version.without_value() for version in record.versions)
-    return encode(record._replace(versions=versions, slot=None))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cluster.placement.ring import TOKEN_BYTES, key_at
 from kvstore.listing.by_key import AFTER_EVERY_KEY, Range, SortedLister
 from kvstore.listing.by_ring import RingLister
+from kvstore.model.key_spaces import FIRST_PLAIN_KEY, is_ledger
 from kvstore.model.limits import KEY_BYTES_MAX
 from kvstore.model.problems import BadRequest, NotImplementedYet
 from kvstore.replication.reads import Reading
@@ -71,6 +72,8 @@ def _ranges(listing: Listing, prefixes: tuple[bytes, ...], edge: bytes | None) -
 def _without_foreign_key(position: bytes, prefixes: tuple[bytes, ...]) -> bytes:
     """A scan stops at any key, also one that the caller may not see. This is the same place among its own."""
     key = key_at(position)
+    if key and is_ledger(key):
+        position, key = position.removesuffix(key) + FIRST_PLAIN_KEY, FIRST_PLAIN_KEY
     if key.startswith(prefixes):
         return position
     return position.removesuffix(key) + next((it for it in prefixes if it > key), AFTER_EVERY_KEY)

@@ -4,13 +4,14 @@ To add one, subclass `Change` in any module that every node imports, and give it
 """
 
 from enum import StrEnum
-from typing import Annotated, ClassVar, Literal
+from math import inf
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 
 from kvstore.model.limits import NUMBER_MAX, NUMBER_MIN, check_value, number_in
 from kvstore.model.problems import BadRequest
-from kvstore.model.versions import NO_DOT, Clock, Dot, Version
+from kvstore.model.versions import NO_DOT, Clock, Dot, Lock, Version
 
 EXPIRED_TTL_MS = -60_000  # The value expires at once, also for a clock that is behind.
 
@@ -43,10 +44,22 @@ class Verdict(StrEnum):
     NO_SINGLE_VALUE = "no_single_value"
     NOT_A_NUMBER = "not_a_number"
     OUT_OF_RANGE = "out_of_range"
+    LOCKED = "locked"  # A transaction holds the key. No client is told this.
 
 
 # The key's values after a change, and its verdict. The list that it was given means no write.
 Applied = tuple[list[Version], Verdict]
+
+
+class Seen(NamedTuple):
+    """A state of a key. Every write changes it, also one that deletes what an earlier one created."""
+
+    clock: Clock
+    dots: tuple[Dot, ...]
+
+    @staticmethod
+    def of(clock: Clock, live: list[Version]) -> "Seen":
+        return Seen(clock, tuple(version.dot for version in live))
 
 
 class Effect(Struct, array_like=True, gc=False):
@@ -57,6 +70,8 @@ class Effect(Struct, array_like=True, gc=False):
     verdict: Verdict = Verdict.DONE
     has_written: bool = False
     fence: int = 0
+    seen: Seen | None = None  # What a transaction found, and must find again before it commits.
+    lock: Lock | None = None  # The one that was in the way.
 
     strict: ClassVar[bool] = True
 
@@ -76,6 +91,7 @@ class Change(Struct, array_like=True, gc=False, kw_only=True):
 
     kinds: ClassVar[dict[str, type["Change"]]] = {}
     is_read_only: ClassVar[bool] = False
+    is_repeatable: ClassVar[bool] = False  # Whether a second run, however late, can do no harm.
     returns_the_value: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
@@ -91,6 +107,17 @@ class Change(Struct, array_like=True, gc=False, kw_only=True):
 
     def is_allowed_by(self, live: list[Version]) -> bool:
         return self.condition is None or self.condition.holds(live)
+
+    def is_held_up_by(self, lock: Lock) -> bool:
+        return lock.holder is not None and (lock.write is not None or not self.is_read_only)
+
+    def packed(self) -> "Packed":
+        return Packed(type(self).__name__, msgpack.encode(self))
+
+    @property
+    def wait_s_max(self) -> float:
+        """How long it waits for locks, if its deadline allows."""
+        return inf
 
     @property
     def bytes_sent(self) -> int:
@@ -112,13 +139,30 @@ class Change(Struct, array_like=True, gc=False, kw_only=True):
         return False
 
 
-class Look(Change):
-    """Changes nothing. It makes Paxos settle what the key holds."""
+class Packed(NamedTuple):
+    """A change on its way to another node."""
 
-    is_read_only = True
+    kind: str  # The name of its class.
+    fields: bytes
+
+    def unpacked(self) -> Change:
+        return msgpack.decode(self.fields, type=Change.kinds[self.kind])
+
+
+class Look(Change):
+    """Changes nothing. It makes Paxos settle what the key holds, or is a transaction's read."""
+
+    is_read_only = is_repeatable = True
+    needs_room = False
 
     def apply(self, live: list[Version], now_ms: int) -> Applied:
-        return live, Verdict.DONE
+        return live, Verdict.DONE if self.is_allowed_by(live) else Verdict.CONDITION_FAILED
+
+
+class Check(Look):
+    """A condition on a key that its transaction does not write."""
+
+    returns_the_value = False
 
 
 class Replace(Change):

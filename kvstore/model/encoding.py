@@ -3,7 +3,7 @@
     format (1) | type (1) | flags (1) | highest stamp (8) | the record as msgpack arrays
 
 The header lets the common cases skip decoding. The type leaves room for counters and sets. Only
-atomic operations make records of format 2, which have a slot, and of format 3, whose slot has gaps.
+atomic operations make records of format 2, which have a slot, and of format 3, which has gaps or a lock.
 """
 
 import struct
@@ -11,14 +11,15 @@ import struct
 import msgspec
 
 from kvstore.model import versions
-from kvstore.model.versions import RELEASED, Gap, Record, Slot
+from kvstore.model.versions import FIRST_ACTOR, RELEASED, Gap, Record, Slot
 
-FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_GAPS = 1, 2, 3
+FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_LOCKS = 1, 2, 3
 REGISTER = 0
 
 LIVE = 1  # Has a value, though that may have expired.
 PLAIN = 2  # Is nothing but an overwrite.
 HAS_PURGEABLE = 4  # Has, or will have, something to purge.
+LOCKED = 8  # Is held by a transaction.
 
 SPARE_ENTRIES_MAX = 8  # A clock with no more dead entries than this is not worth a purge.
 
@@ -26,13 +27,13 @@ _HEADER = struct.Struct(">BBBQ")
 _FORMAT_AT, FLAGS_AT = 0, 2
 _STAMP, _BODY = slice(FLAGS_AT + 1, _HEADER.size), slice(_HEADER.size, None)
 _BEFORE_GAPS = slice(Slot._fields.index("gaps"))  # The fields of a slot that format 2 has.
-_PREFIXES = tuple(bytes([format_, REGISTER]) for format_ in (FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_GAPS))
+_PREFIXES = tuple(bytes([format_, REGISTER]) for format_ in (FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_LOCKS))
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 def encode(record: Record) -> bytes:
-    clock, cancelled, live, slot = record
+    clock, cancelled, live, slot, lock = record
     flags = 0 if live else HAS_PURGEABLE
     if clock.vector or clock.dots or cancelled:
         highest = clock.highest
@@ -46,11 +47,14 @@ def encode(record: Record) -> bytes:
             flags |= HAS_PURGEABLE
         if version.expires_ms != RELEASED:
             flags |= LIVE
-    if slot is None:
+    if slot is None and lock is None:
         return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode((clock, cancelled, live))
-    format_, fields = (FORMAT_WITH_GAPS, slot) if slot.gaps else (FORMAT_WITH_SLOT, slot[_BEFORE_GAPS])
-    header = _HEADER.pack(format_, REGISTER, flags & ~PLAIN, max(highest, slot.dot[0]))
-    return header + _encode((clock, cancelled, live, fields))
+    flags = flags & ~PLAIN | (LOCKED if record.holder else 0)
+    highest = max(highest, slot.dot[0] if slot else 0, lock.dot[0] if lock else 0)
+    if slot and not (lock or slot.gaps or slot.lock):
+        body = _encode((clock, cancelled, live, slot[_BEFORE_GAPS]))
+        return _HEADER.pack(FORMAT_WITH_SLOT, REGISTER, flags, highest) + body
+    return _HEADER.pack(FORMAT_WITH_LOCKS, REGISTER, flags, highest) + _encode(record)
 
 
 def is_lasting_overwrite(data: bytes) -> bool:
@@ -64,7 +68,7 @@ def gaps_in(data: bytes) -> tuple[Gap, ...]:
 
 
 def has_dead_entries(record: Record) -> bool:
-    clock, cancelled, live, _ = record
+    clock, cancelled, live, _, _ = record
     return bool(cancelled) or len(clock.vector) + len(clock.dots) > len(live) + SPARE_ENTRIES_MAX
 
 
@@ -78,12 +82,31 @@ def decode(data: bytes | None) -> Record:
 
 
 def holds_a_value(data: bytes) -> bool:
-    """Whether the record has an unreleased value, as a version or in its slot's proposal."""
+    """Whether the record has an unreleased value: as a version, in its lock, or in its slot's proposal."""
     if data[FLAGS_AT] & LIVE or data[_FORMAT_AT] == FORMAT:
         return bool(data[FLAGS_AT] & LIVE)
-    slot = decode(data).slot
-    proposed = Record(*slot.proposal).versions if slot and slot.proposal else ()
-    return any(version.expires_ms != RELEASED for version in proposed)
+    record = decode(data)
+    proposed = record.slot.proposed if record.slot else versions.EMPTY
+    pending = [version for lock in (record.lock, proposed.lock) if lock for version in lock.write or ()]
+    return any(version.expires_ms != RELEASED for version in (*proposed.versions, *pending))
+
+
+def is_news(old: bytes | None, new: bytes) -> bool:
+    """Whether a watcher must look at the key again. A ballot, a proposal or a lock is no reason to."""
+    if new[_FORMAT_AT] == FORMAT:
+        return True
+    before, after = decode(old), decode(new)
+    if not (before.versions or after.versions) and after.clock.floor[1] == FIRST_ACTOR:
+        return False  # The tombstone with which a lock on an absent key steps over the watermark.
+    return (before.clock, before.cancelled, before.versions) != (after.clock, after.cancelled, after.versions)
+
+
+def without_values(data: bytes) -> bytes:
+    """The record without the bytes of any value, and without its slot."""
+    clock, cancelled, live, _, lock = decode(data)
+    if lock and lock.write:
+        lock = lock._replace(write=tuple(version.without_value() for version in lock.write))
+    return encode(Record(clock, cancelled, tuple(version.without_value() for version in live), None, lock))
 
 
 def first_deadline(data: bytes | None) -> int:

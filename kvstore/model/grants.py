@@ -15,9 +15,10 @@ class Role(IntEnum):
 
 
 class Grant:
-    __slots__ = ("everywhere", "name", "parts", "role")
+    __slots__ = ("everywhere", "identity", "name", "parts", "role")
 
     def __init__(self, parts: Iterable[tuple[Role, bytes]], name: str = "an anonymous client") -> None:
+        self.identity = b""  # The same on every node for one token. Ids of requests are kept apart by it.
         self.change(parts, name)
 
     def change(self, parts: Iterable[tuple[Role, bytes]], name: str) -> None:

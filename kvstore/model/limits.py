@@ -14,6 +14,8 @@ PARTITIONS_ALLOWED_FOR = 4  # Each side of a partition can fill a key, and an ex
 IMPORTED_SIBLINGS_MAX = SIBLINGS_MAX * PARTITIONS_ALLOWED_FOR
 BATCH_OPERATIONS_MAX = 1000
 BATCH_BYTES_MAX = 16 << 20
+TRANSACTION_OPERATIONS_MAX = 100  # One that writes nothing may have as many as a batch.
+REQUEST_ID_LENGTH_MAX = 255
 PAGE_KEYS_MAX = 10_000
 COPIES_MAX = 9
 NUMBER_MIN, NUMBER_MAX = -(1 << 63), (1 << 63) - 1
@@ -53,6 +55,11 @@ def _check_label(name: str, text: str) -> None:
     """A label is stored now and sent as a header later."""
     if len(text) > LABEL_LENGTH_MAX or not (text.isascii() and text.isprintable()):
         raise BadRequest(f"{name} must be at most {LABEL_LENGTH_MAX} printable ASCII characters")
+
+
+def check_request_id(name: str, text: str) -> None:
+    if not (0 < len(text) <= REQUEST_ID_LENGTH_MAX and text.isprintable()):
+        raise BadRequest(f"{name} must be 1 to {REQUEST_ID_LENGTH_MAX} printable characters")
 
 
 def number_in(text: bytes) -> int | None:

@@ -66,6 +66,22 @@ class OutOfRange(Problem):
     code = "out_of_range"
 
 
+class TransactionRefused(Problem):
+    code = "transaction_refused"
+
+
+class TransactionConflict(Problem):
+    code = "transaction_conflict"
+
+
+class AlreadyCommitted(Problem):
+    code = "already_committed"
+
+
+class IdempotencyMismatch(Problem):
+    code = "idempotency_mismatch"
+
+
 class TooLarge(Problem):
     code = "too_large"
 
@@ -113,7 +129,7 @@ def time_unknown() -> NotReady:
     )
 
 
-def below_level_2(what_waits: str) -> NotImplementedYet:
+def below_level(level: int, what_waits: str) -> NotImplementedYet:
     return NotImplementedYet(
-        f"{what_waits} for level 2: every member must run this release, without --hold-level"
+        f"{what_waits} for level {level}: every member must run this release, without --hold-level"
     )

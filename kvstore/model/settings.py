@@ -32,6 +32,7 @@ class Settings:
     give_up_move_after_s: float = 60.0  # Long enough for a gaining node to restart and resume.
     scrub_interval_s: float = 3600.0  # Shorter finds rot sooner, and reads more.
     change_retention_s: float = 3600.0  # How long a watch can be resumed. It costs disk space for each write.
+    idempotency_window_s: float = 3600.0  # How long a repeat is recognised. It costs disk space for each id.
     hold_level: bool = False
     default_quorum: str = "strict"  # With "sloppy", a request that names none may be stale or be undone.
 
@@ -44,6 +45,7 @@ class Settings:
             "--request-timeout": f"{self.request_timeout_s:g}s",
             "--tombstone-grace": f"{self.tombstone_grace_s:g}s",
             "--change-retention": f"{self.change_retention_s:g}s",
+            "--idempotency-window": f"{self.idempotency_window_s:g}s",
         }
 
     @property

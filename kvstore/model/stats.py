@@ -53,6 +53,12 @@ class Stats:
     pages: int = 0
     atomic_operations: int = 0
     atomic_refusals: int = 0
+    transactions_committed: int = 0
+    transactions_refused: int = 0
+    transactions_replayed: int = 0
+    transaction_conflicts: int = 0
+    transaction_retries: int = 0
+    locks_settled: int = 0
     replica_operations: int = 0
     quorum_failures: int = 0
     sloppy_answers: int = 0

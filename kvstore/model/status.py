@@ -42,6 +42,16 @@ class MemberLatency(Struct, kw_only=True):
     peers_ms: dict[str, float]  # Its own pings of the others.
 
 
+class TransactionStatus(Struct, kw_only=True, frozen=True):
+    """The transactions that a member has coordinated since its start, and those that it holds a part of."""
+
+    committed: int = 0
+    refused: int = 0
+    conflicts: int = 0  # Those that others kept from their keys for the whole time-out.
+    retries: int = 0  # Attempts that were made again within their request.
+    oldest_open_s: float = 0  # The age of its oldest lock or unfinished ledger.
+
+
 class MemberStatus(Struct, kw_only=True):
     """One member's place in the ring, its health and its load."""
 
@@ -65,6 +75,7 @@ class MemberStatus(Struct, kw_only=True):
     latency: MemberLatency
     share_indexed: float  # Of its keys. Sorted listings need 1 on a majority of the owners.
     problem: str | None
+    transactions: TransactionStatus = TransactionStatus()
 
 
 class Move(Struct, kw_only=True):

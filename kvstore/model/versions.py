@@ -11,6 +11,7 @@ from typing import NamedTuple
 Dot = tuple[int, int]  # A stamp and the actor that made it. Stamps follow microseconds since 1970.
 
 NO_DOT: Dot = (0, 0)
+FIRST_ACTOR = 1  # Of the dot that an atomic operation takes just above the watermark.
 NEWEST_KEPT = 8
 ORIGINS_KEPT = 8
 CONFIRMED = 1  # A bit of a version's attempt: the write will not be given a second dot.
@@ -117,6 +118,28 @@ class Gap(NamedTuple):
     watermark: int
 
 
+class Holder(NamedTuple):
+    """One attempt at a transaction. Of two that want a key, the lower goes first."""
+
+    began_ms: int
+    run: int  # A random number that the attempts of one transaction share.
+    attempt: int  # A random number of its own.
+    ledger: bytes  # The key that says whether it has committed. Empty if it has nothing to record.
+
+
+class Lock(NamedTuple):
+    """A transaction's hold on a key. It changes neither the key's versions nor its clock.
+
+    Its dot is the one that its write will get, so that write, or any later overwrite, ends it. If it ends
+    without a write, its dot stays behind with no holder, and outranks the copies that still have one.
+    """
+
+    dot: Dot
+    holder: Holder | None = None
+    taken_ms: int = 0
+    write: tuple[Version, ...] | None = None  # No version deletes. None only keeps other changes out.
+
+
 class Slot(NamedTuple):
     """The highest proposal of an atomic operation that a record has met. No read returns it.
 
@@ -129,6 +152,11 @@ class Slot(NamedTuple):
     proposal: tuple[Clock, tuple[int, ...], tuple[Version, ...]] | None = None  # Until the record has it.
     is_chosen: bool = False  # Whether it came with its commit.
     gaps: tuple[Gap, ...] = ()  # Of the proposal, and of those that it builds on.
+    lock: Lock | None = None  # Of the proposal.
+
+    @property
+    def proposed(self) -> "Record":
+        return Record(*self.proposal, lock=self.lock) if self.proposal else EMPTY
 
 
 class Record(NamedTuple):
@@ -136,12 +164,22 @@ class Record(NamedTuple):
     cancelled: tuple[int, ...] = ()  # Attempts whose versions must never show.
     versions: tuple[Version, ...] = ()
     slot: Slot | None = None
+    lock: Lock | None = None
+
+    @property
+    def holder(self) -> Holder | None:
+        return self.lock.holder if self.lock else None
+
+    @property
+    def has_a_pending_write(self) -> bool:
+        """Whether a transaction may have replaced these versions, so that no read may return them yet."""
+        return self.lock is not None and self.lock.write is not None
 
     def visible(self, now_ms: int) -> list[Version]:
         return [version for version in self.versions if not 0 < version.expires_ms <= now_ms]
 
     def without_slot(self) -> "Record":
-        return Record(self.clock, self.cancelled, self.versions)
+        return Record(self.clock, self.cancelled, self.versions, None, self.lock)
 
 
 EMPTY = Record()
@@ -152,9 +190,9 @@ def merge(a: Record, b: Record) -> Record:
     if not (a.slot or b.slot):
         return merged
     slot = _higher_slot(a.slot, b.slot)
-    if slot and slot.proposal and _merge_states(merged, Record(*slot.proposal)) == merged:
+    if slot and slot.proposal and _merge_states(merged, slot.proposed) == merged:
         slot = Slot(slot.ballot, slot.dot, slot.origins)
-    return Record(merged.clock, merged.cancelled, merged.versions, slot)
+    return Record(merged.clock, merged.cancelled, merged.versions, slot, merged.lock)
 
 
 def proposed_state(record: Record) -> Record:
@@ -164,9 +202,9 @@ def proposed_state(record: Record) -> Record:
     """
     if not (record.slot and record.slot.proposal):
         return record.without_slot()
-    proposal = Record(*record.slot.proposal)
+    proposal = record.slot.proposed
     if unseen := passed_over(record, record.slot.gaps):
-        stamp, actor = proposal.clock.floor
+        stamp, actor = max(proposal.clock.floor, proposal.lock.dot if proposal.lock else NO_DOT)
         proposal = _merge_states(proposal, overwritten((stamp, actor + 1), unseen.touched(unseen.expires_ms)))
     return _merge_states(record, proposal)
 
@@ -195,6 +233,14 @@ def _higher_slot(a: Slot | None, b: Slot | None) -> Slot | None:
 
 
 def _merge_states(a: Record, b: Record) -> Record:
+    merged = _merge_values(a, b)
+    if not (a.lock or b.lock):
+        return merged
+    lock = max(filter(None, (a.lock, b.lock)), key=lambda it: (it.dot, not it.holder, it.holder))
+    return merged._replace(lock=lock if lock.dot > merged.clock.floor else None)
+
+
+def _merge_values(a: Record, b: Record) -> Record:
     if not (a.cancelled or a.clock.vector or a.clock.dots or b.cancelled or b.clock.vector or b.clock.dots):
         if a.clock.floor != b.clock.floor:
             return (a if a.clock.floor > b.clock.floor else b).without_slot()
@@ -234,9 +280,8 @@ def updated(record: Record, seen: Clock, version: Version, cancelled: Iterable[i
     """
     base = merge(record, Record(seen, tuple(cancelled)))
     added = () if version.attempt in base.cancelled else (version,)
-    return Record(
-        base.clock.join(Clock(vector=(version.dot,))), base.cancelled, base.versions + added, base.slot
-    )
+    clock = base.clock.join(Clock(vector=(version.dot,)))
+    return Record(clock, base.cancelled, base.versions + added, base.slot, base.lock)
 
 
 def released(record: Record, passed_ms: int) -> Record:
@@ -256,6 +301,8 @@ def without_ghosts(record: Record, sound: Record, watermark: int) -> Record:
     """
     if record.slot and record.slot.proposal and record.slot != sound.slot:
         record = without_its_proposal(record)
+    if record.lock and record.lock != sound.lock:
+        record = without_its_lock(record)
     floor, vector, dots = record.clock
     newer = Clock.of(
         floor if floor[0] > watermark else NO_DOT,
@@ -275,6 +322,11 @@ def without_its_proposal(record: Record) -> Record:
     return record._replace(slot=None)
 
 
+def without_its_lock(record: Record) -> Record:
+    """Drop a damaged owner's lock, whose write may have been made, deleted and purged since."""
+    return record._replace(lock=None)
+
+
 def with_its_proposal(record: Record) -> Record:
     """Commit a proposal that every owner has, so all later ones build on it. It may keep a value alive."""
     return merge(record, proposed_state(record))
@@ -284,5 +336,9 @@ def pruned(record: Record, expired_by_ms: int) -> Record | None:
     """The record without its past, or None if nothing is left. Safe only once no older copy exists."""
     if record.versions and record.slot and record.slot.proposal:
         return with_its_proposal(record)
+    if record.holder:
+        return record
     live = tuple(record.visible(expired_by_ms))
-    return Record(record.clock.trimmed([v.dot for v in live], newest=0), (), live) if live else None
+    # An ended lock stays, or the next could get a lower dot than one that another owner still has.
+    clock = record.clock.trimmed([v.dot for v in live], newest=0)
+    return Record(clock, (), live, None, record.lock) if live else None

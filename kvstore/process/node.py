@@ -35,6 +35,7 @@ from kvstore.admin.traffic import WINDOW_S, Traffic
 from kvstore.admin.vitals import Vitals, concerns_of
 from kvstore.atomic.acceptor import Acceptor
 from kvstore.atomic.proposer import Proposer
+from kvstore.atomic.reads import LinearizableReader, QuorumReader
 from kvstore.atomic.routing import AtomicRouter
 from kvstore.healing.anti_entropy import AntiEntropy
 from kvstore.healing.expiry import Expirer
@@ -48,15 +49,15 @@ from kvstore.listing.by_ring import RingLister
 from kvstore.listing.pages import Pages
 from kvstore.model.settings import Settings
 from kvstore.model.stats import Stats
-from kvstore.model.status import DamageStatus
+from kvstore.model.status import DamageStatus, TransactionStatus
 from kvstore.process.identity import identity
-from kvstore.replication.reads import Reader
 from kvstore.replication.replica import Replica
 from kvstore.replication.writes import Storer, Writer
 from kvstore.service.cluster import ClusterService
 from kvstore.service.fences import Fences
 from kvstore.service.keys import Keys
 from kvstore.service.service import Service
+from kvstore.service.transactions import Transactions
 from kvstore.storage import changelog
 from kvstore.storage.damage import Damage
 from kvstore.storage.disk import Disk
@@ -65,6 +66,10 @@ from kvstore.storage.reclaiming import FREED_BYTES_MIN, ReclaimSchedule
 from kvstore.storage.records import Records
 from kvstore.storage.store import NO_ROOM, Store
 from kvstore.system.release import VERSION
+from kvstore.transactions.coordinator import Coordinator
+from kvstore.transactions.settling import Settler
+from kvstore.transactions.sweeper import Sweeper
+from kvstore.transactions.validation import Validating
 from kvstore.watch.feed import Feed
 from kvstore.watch.logs import LogServer
 from kvstore.watch.reads import SettledReader
@@ -128,17 +133,28 @@ class Node:
 
         replica = Replica(mesh, records, hints, settings.value_bytes_max, stats, env.rng)
         storer = Storer(mesh, hints, stats)
-        reader, writer = Reader(mesh, stats), Writer(mesh, replica, storer, stats, env.rng, tasks)
+        writer = Writer(mesh, replica, storer, stats, env.rng, tasks)
         timeout_s = settings.request_timeout_s
-        lister = SortedLister(mesh, reader, records, damage, timeout_s)
-        LogServer(mesh, records)
         acceptor = Acceptor(mesh, replica, records, damage, store)
-        self.proposer = Proposer(mesh, acceptor, records, stats, env.rng, tasks)
+        self.proposer = Proposer(mesh, acceptor, records, stats, env.rng, tasks, timeout_s)
         atomics = AtomicRouter(mesh, self.proposer, timeout_s)
+        reader, default_reader = QuorumReader(mesh, stats, atomics), LinearizableReader(mesh, stats, atomics)
+        self.keys = Keys(
+            mesh, reader, default_reader, writer, atomics, records, settings, self._traffic, stats
+        )
+
+        settler = Settler(mesh, atomics, settings, stats, tasks)
+        self.proposer.lock_waits.settle = settler.settle_lock
+        self.sweeper = Sweeper(mesh, records, settler, timeout_s)
+        self.coordinator = coordinator = Coordinator(
+            mesh, default_reader, atomics, Validating(mesh, stats), settler, settings, stats, env.rng
+        )
+
+        lister = SortedLister(mesh, reader, records, damage, timeout_s)
+        pages = Pages(lister, RingLister(mesh, reader, records, damage, timeout_s))
+        LogServer(mesh, records)
         feed = Feed(mesh, SettledReader(mesh, stats, atomics), tasks, timeout_s)
         self.watches = Watches(mesh, feed, lister, settings)
-        self.keys = Keys(mesh, reader, writer, atomics, records, settings, self._traffic, stats)
-        pages = Pages(lister, RingLister(mesh, records, damage, timeout_s))
 
         self._handoff = Handoff(mesh, hints, records, stats)
         self._anti_entropy = AntiEntropy(mesh, reconciler, damage, stats, env, settings.repair_interval_s)
@@ -163,6 +179,7 @@ class Node:
         self.service = Service(
             mesh,
             self.keys,
+            Transactions(self.keys, coordinator, self._traffic, settings),
             pages,
             self.watches,
             Fences(mesh, agreement),
@@ -195,6 +212,7 @@ class Node:
         tasks.every(0.5, self._witness.save)
         tasks.every(self._purger.interval_s, self._purger.run)
         tasks.every(1.0, self._expirer.run)
+        tasks.every(self.sweeper.interval_s, self.sweeper.run)
         tasks.every(1.0, self._keep_index_and_log)
         tasks.every(WINDOW_S, self._keep_house)
 
@@ -280,6 +298,13 @@ class Node:
             requests_per_s=self._traffic.requests_per_s,
             replica_operations_per_s=self._traffic.replica_operations_per_s,
             hot_keys=self._traffic.hot_keys,
+            transactions=TransactionStatus(
+                committed=self.stats.transactions_committed,
+                refused=self.stats.transactions_refused,
+                conflicts=self.stats.transaction_conflicts,
+                retries=self.stats.transaction_retries,
+                oldest_open_s=round(self.sweeper.oldest_s, 1),
+            ),
             level=max(self.settings.level_offered, self.membership.topology.level),
             scrubbing=self._scrubber.requested,
             damage=self._damage_status(),

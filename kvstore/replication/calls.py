@@ -71,6 +71,7 @@ class Minted(NamedTuple):
 
 READ_EACH = Method("read_each", Lookup, Copies, same_epoch=True)
 READ = Method("read", Positions, list[bytes | None], same_epoch=True)  # Fails if any key is doubted.
+READ_WITHOUT_VALUES = Method("read_without_values", Positions, Copies, same_epoch=True)
 STAMP_EACH = Method("stamp_each", Lookup, Stamps, same_epoch=True)
 STORE = Method("store", Rows, NoneType, same_epoch=True, durable=True)
 STORE_AND_GET_WATERMARK = Method("store_new", Rows, int, same_epoch=True, durable=True)

@@ -1,5 +1,6 @@
 """Reads that need not be linearizable, such as sloppy ones, and the repair of stale owners."""
 
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from kvstore.model.versions import Clock, Dot, Version
 from kvstore.replication import calls
 from kvstore.replication.calls import Lookup, Rows, with_refusals
 from kvstore.replication.operations import Operation
-from kvstore.replication.quorum import STRICT
+from kvstore.replication.quorum import ALL, MAJORITY, STRICT
 from kvstore.replication.rounds import Call, Step
 from kvstore.replication.tally import Tally
 
@@ -94,6 +95,8 @@ class Reader(Step[Read, Copy]):
                 continue
             if not time_known and any(version.expires_ms for version in record.versions):
                 self.retry(read, time_unknown())
+            elif record.has_a_pending_write and not tally.stand_ins and read.quorum.size in (MAJORITY, ALL):
+                self._read_past_the_lock(read, Reading(record.clock, versions, False))
             elif not tally.stand_ins or self._stand_ins_suffice(versions):
                 read.conclude(Reading(record.clock, versions, not tally.stand_ins))
             else:
@@ -101,6 +104,10 @@ class Reader(Step[Read, Copy]):
                 self.submit(read)
         if repairs:
             self._repair(repairs, tallies[0].needs.placement.topology.epoch)
+
+    @abstractmethod
+    def _read_past_the_lock(self, read: Read, before: Reading) -> None:
+        """End a read that has met a transaction's write. `before` is what that write would replace."""
 
     def _charge_or_refuse(self, read: Read, size: int) -> bool:
         """Take `size` from the read's allowance. If that is overdrawn, `submit` refuses the read."""

@@ -6,7 +6,7 @@ from random import Random
 from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from kvstore.model import versions
-from kvstore.model.encoding import decode, encode, highest_stamp
+from kvstore.model.encoding import decode, encode, highest_stamp, without_values
 from kvstore.model.limits import SIBLING_BYTES_FACTOR, SIBLINGS_MAX
 from kvstore.model.stats import Stats
 from kvstore.model.versions import NO_DOT, Record, Version
@@ -17,6 +17,7 @@ from kvstore.storage.hints import Hints
 from kvstore.storage.records import Edit, Records
 
 REPLY_BYTES = 4 << 20  # A reply stops after the record that passes this; the caller asks again.
+SMALL_RECORD_BYTES = 2048
 ATTEMPTS_REMEMBERED = 4096
 
 
@@ -36,6 +37,9 @@ class Replica:
         self._attempts: dict[int, None] = {}
         serve = mesh.peers.serve
         serve(calls.READ_EACH, self.read, lambda lookup: records.warm(lookup.positions))
+        serve(
+            calls.READ_WITHOUT_VALUES, self._read_without_values, lambda asked: records.warm(asked.positions)
+        )
         serve(calls.STAMP_EACH, self._stamps, lambda lookup: records.warm(lookup.positions))
         serve(calls.STORE, self._store, lambda stored: records.warm(at for at, _ in stored.rows))
         serve(
@@ -123,6 +127,12 @@ class Replica:
                 break
         self._stats.replica_operations += len(records)
         return Copies(records, doubted)
+
+    def _read_without_values(self, asked: Positions) -> Copies:
+        """A small record is sent as it is, which costs less than taking its values out."""
+        copies = self.read(Lookup(asked.positions, as_stand_in=False))
+        records = [without_values(it) if it and len(it) > SMALL_RECORD_BYTES else it for it in copies.records]
+        return Copies(records, copies.doubted)
 
     def _read_vouched(self, asked: Positions) -> list[bytes | None]:
         copies = self.read(Lookup(asked.positions, as_stand_in=False))

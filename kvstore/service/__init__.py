@@ -9,6 +9,7 @@ from kvstore.replication.quorum import ALL, MAJORITY
 from kvstore.replication.reads import Allowance, Reading
 from kvstore.replication.writes import Written
 from kvstore.service.service import Service
+from kvstore.transactions.transaction import Decision
 from kvstore.watch.channels import Event
 from kvstore.watch.stream import Update
 
@@ -16,6 +17,7 @@ __all__ = [
     "ALL",
     "MAJORITY",
     "Allowance",
+    "Decision",
     "Event",
     "KeyPage",
     "Listing",

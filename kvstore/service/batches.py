@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kvstore.atomic.proposer import Atomic
+from kvstore.atomic.operation import Atomic
 from kvstore.model.changes import Effect
 from kvstore.model.grants import Grant
 from kvstore.model.limits import BATCH_BYTES_MAX

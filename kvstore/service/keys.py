@@ -7,8 +7,7 @@ from cluster.errors import CallFailed
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import majority, position_of
 from kvstore.admin.traffic import Traffic
-from kvstore.atomic.proposer import Atomic
-from kvstore.atomic.reads import LinearizableReader
+from kvstore.atomic.operation import Atomic
 from kvstore.atomic.routing import AtomicRouter
 from kvstore.model import contexts
 from kvstore.model.attempts import ClientAttempt
@@ -16,7 +15,7 @@ from kvstore.model.changes import new_version
 from kvstore.model.encoding import decode
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import check_value, checked_key, whole_number
-from kvstore.model.problems import BadRequest, NotReady, below_level_2
+from kvstore.model.problems import BadRequest, NotReady, below_level
 from kvstore.model.settings import Settings
 from kvstore.model.stats import Stats
 from kvstore.model.versions import Clock, Version, spare_dots
@@ -35,6 +34,7 @@ class Keys:
         self,
         mesh: Mesh,
         reader: Reader,
+        linearizable_reader: Reader,
         writer: Writer,
         atomics: AtomicRouter,
         records: Records,
@@ -44,9 +44,9 @@ class Keys:
     ) -> None:
         self._membership, self._clock, self._now = mesh.membership, mesh.clock, mesh.loop.time
         self._reader, self._writer, self._atomics = reader, writer, atomics
-        self._linearizable_reader = LinearizableReader(mesh, stats, atomics)
+        self._linearizable_reader = linearizable_reader
         self._records, self._settings, self._traffic, self._stats = records, settings, traffic, stats
-        self._check_room = RoomCheck(mesh)
+        self.check_room = RoomCheck(mesh)
         default = SLOPPY if settings.default_quorum == "sloppy" else LINEARIZABLE
         self._usual_quorums = {DEFAULT: default, STRICT: LINEARIZABLE}
 
@@ -109,7 +109,7 @@ class Keys:
     ) -> Write:
         """Start a plain write whose key and values have been checked."""
         if versions:
-            self._check_room(key, quorum)
+            self.check_room(key, quorum)
         write = Write(key, quorum, self._now() + self._settings.request_timeout_s, versions, seen)
         write.attempt = attempt
         self._traffic.note(key)
@@ -136,21 +136,25 @@ class Keys:
         if obstacle := self._membership.why_not_ready():
             raise NotReady(obstacle)
 
-    def require_level_2(self, what_waits: str) -> None:
+    def require_level(self, level: int, what_waits: str) -> None:
         self.check_ready()
-        if self._membership.topology.level < 2:
-            raise below_level_2(what_waits)
+        if self._membership.topology.level < level:
+            raise below_level(level, what_waits)
+
+    def checked_atomic_quorum(self, quorum: Quorum, attempt: ClientAttempt | None) -> Quorum:
+        """The quorum for an atomic operation or a transaction, if the client's attempt is still in time."""
+        if not self._is_a_majority(quorum.size):
+            raise BadRequest("an atomic operation needs at least a majority; leave r and w out")
+        if attempt:
+            attempt.check_stamp(int(self._clock.now_s() * 1e6))
+        return LINEARIZABLE._replace(size=quorum.size)
 
     def _apply(self, key: bytes, quorum: Quorum, request: Apply) -> Atomic:
         request.change.check(self._settings.value_bytes_max)
-        self.require_level_2("atomic operations wait")
-        if not self._is_a_majority(quorum.size):
-            raise BadRequest("an atomic operation needs at least a majority; leave r and w out")
-        if request.attempt:
-            request.attempt.check_stamp(int(self._clock.now_s() * 1e6))
-        quorum = LINEARIZABLE._replace(size=quorum.size)
+        self.require_level(2, "atomic operations wait")
+        quorum = self.checked_atomic_quorum(quorum, request.attempt)
         if request.change.needs_room:
-            self._check_room(key, quorum)
+            self.check_room(key, quorum)
         operation = Atomic(key, quorum, self._now() + self._settings.request_timeout_s, request.change)
         self._traffic.note(key)
         self._stats.atomic_operations += 1

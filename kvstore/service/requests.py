@@ -1,12 +1,13 @@
-"""What a front can ask of one key, and what comes back."""
+"""What a front can ask of keys, and what comes back."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from kvstore.model.attempts import ClientAttempt
-from kvstore.model.changes import Change, Effect
-from kvstore.model.problems import Problem
+from kvstore.model.changes import Change, Effect, Look, Remove, Replace
+from kvstore.model.problems import BadRequest, Problem
 from kvstore.replication.quorum import MAJORITY
 from kvstore.replication.reads import Reading
 from kvstore.replication.writes import Written
@@ -64,9 +65,42 @@ class Apply(Struct, gc=False):
     attempt: ClientAttempt | None = None
 
 
+class Rerun(Struct, forbid_unknown_fields=True):
+    """Marks the requests of a client that has lost a race and reads again, so that it does not starve."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=64, description="The same in all of them.")]
+    age: Annotated[float, Meta(ge=0, le=3600, description="Seconds since the client first tried.")]
+    keep: Annotated[bool, Meta(description="Keep the keys of this read locked for a moment.")] = False
+
+
+class Transact(Struct, gc=False):
+    """Changes of distinct keys that take effect together or not at all. Its result is a `Decision`."""
+
+    changes: Sequence[tuple[str, Change]]
+    consistency: Consistency = STRICT
+    attempt: ClientAttempt | None = None
+    request_id: str | None = None  # A repeat with it gets the first answer.
+    once: str | None = None  # Of the transactions with this name, whatever their changes, only one commits.
+    rerun: Rerun | None = None
+    is_single: bool = False  # Whether it stands for a write of one key.
+
+
 Request = Get | Put | Delete | Apply
 Result = Reading | Written | Effect
 Outcome = Result | Problem
+
+
+def change_of(request: Request) -> Change:
+    """The atomic operation that does what the request does, for a transaction."""
+    if isinstance(request, Get):
+        return Look()
+    if isinstance(request, Apply):
+        return request.change
+    if request.context is not None:
+        raise BadRequest("a write with a context cannot be in a transaction, or have an Idempotency-Key")
+    if isinstance(request, Delete):
+        return Remove()
+    return Replace(request.value, request.ttl_ms, request.content_type, request.content_encoding)
 
 
 def bytes_fetched(outcome: Outcome) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from cluster.membership.mesh import Mesh
@@ -10,7 +10,7 @@ from kvstore.listing.pages import KeyPage, Listing, Pages
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import BATCH_OPERATIONS_MAX, PAGE_KEYS_MAX, whole_number
-from kvstore.model.problems import BadRequest, Problem, overloaded
+from kvstore.model.problems import BadRequest, Overloaded, Problem, overloaded
 from kvstore.model.settings import Settings
 from kvstore.model.stats import Stats
 from kvstore.replication.reads import Allowance
@@ -32,8 +32,11 @@ from kvstore.service.requests import (
     Put,
     Request,
     Result,
+    Transact,
     bytes_fetched,
 )
+from kvstore.service.transactions import Transactions
+from kvstore.transactions.transaction import Decision
 from kvstore.watch import cursors
 from kvstore.watch.cursors import Cursor
 from kvstore.watch.stream import Update, Watches
@@ -46,6 +49,7 @@ class Service:
         self,
         mesh: Mesh,
         keys: Keys,
+        transactions: Transactions,
         pages: Pages,
         watches: Watches,
         fences: Fences,
@@ -57,6 +61,7 @@ class Service:
         """`is_behind` says whether the disk or the links have a backlog, which large requests wait out."""
         self._membership, self._clock, self._loop = mesh.membership, mesh.clock, mesh.loop
         self._keys, self._pages, self._watches, self._fences = keys, pages, watches, fences
+        self._transactions, self._running_transactions = transactions, SmallRequests()
         self.cluster, self.stats, self.load = cluster, stats, Load()
         self.value_bytes_max = settings.value_bytes_max
         self.check_key, self.context, self.read_own_copy = keys.checked_key, keys.context, keys.read_own_copy
@@ -109,6 +114,22 @@ class Service:
             fetched.size = sum(map(bytes_fetched, outcomes))
         return outcomes
 
+    async def transact(self, grant: Grant, request: Transact, share: Share) -> Decision:
+        self._keys.check_ready()
+        queue, started = self._running_transactions, self._loop.time()
+        if queue.running >= queue.limit:
+            raise overloaded()
+        queue.running += 1
+        try:
+            async with self._batch_budget.place() as fetched, self._turn(len(request.changes), share):
+                decision = await self._transactions.run(grant, request)
+                fetched.size = sum(map(bytes_fetched, decision.effects))
+        finally:
+            queue.leave(self._loop.time() - started, self._loop.time())
+        with suppress(Overloaded):  # It is too late to refuse.
+            share.hold(fetched.size)
+        return decision
+
     async def import_page(
         self, grant: Grant, page: Import, share: Share, attempt: ClientAttempt | None
     ) -> Counts:
@@ -149,13 +170,13 @@ class Service:
         if "\0" in prefix:  # At its end, that would make it stand for one key.
             raise BadRequest("a prefix cannot contain a zero byte, as no key does")
         prefixes = grant.narrowed(Role.READ, prefix.encode())
-        self._keys.require_level_2("watching waits")
+        self._keys.require_level(2, "watching waits")
         place = cursors.parse(cursor, self._membership.topology.cluster_id) if cursor else None
         return self._watches.updates(prefixes, place, initial=initial, heartbeat_s=heartbeat_s)
 
     def watch_key(self, grant: Grant, text: str, *, heartbeat_s: float) -> AsyncGenerator[Update, None]:
         key = self._keys.checked_key(grant, text, Role.READ)
-        self._keys.require_level_2("watching waits")
+        self._keys.require_level(2, "watching waits")
         return self._watches.updates(
             (key + b"\0",), None, initial=False, heartbeat_s=heartbeat_s, is_brief=True
         )

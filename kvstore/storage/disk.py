@@ -22,9 +22,11 @@ MARKS = b"m"  # + name: how far the index and the change log reach. Unlike `STAT
 RECORDS = b"r"  # + position
 STATE = b"s"  # + name: what the node knows of itself and its cluster.
 MILESTONES = b"t"  # + number: written by the engine's driver, to show that no file has gone missing.
+UNSETTLED = b"u"  # + position: a record with a lock, or a ledger whose transaction has not ended.
 
 AFTER_SPACE = slice(1, None)  # A stored key without the byte of its space.
-DATA_SPACES = (CHANGES, PURGEABLE, DEADLINES, HINTS, HINT_TOTALS, JOURNAL, INDEX, LEAVES, MARKS, RECORDS)
+DERIVED_SPACES = (CHANGES, PURGEABLE, JOURNAL, INDEX, LEAVES, MARKS, UNSETTLED)  # A recount makes them anew.
+DATA_SPACES = (*DERIVED_SPACES, DEADLINES, HINTS, HINT_TOTALS, RECORDS)
 EVERY_KEY = (b"", b"\xff")
 LOSS = STATE + b"loss"
 

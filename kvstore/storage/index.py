@@ -1,4 +1,4 @@
-"""The keys that have a value here, in the order of their bytes. It is kept from level 2 on.
+"""The keys that have a value or a lock here, in the order of their bytes. It is kept from level 2 on.
 
 A write changes it only when a key appears or goes, or stops being plain. Older records are added in the
 background.
@@ -9,7 +9,8 @@ from functools import cache
 
 from cluster.moves.records import first_batch
 from cluster.placement.ring import CELLS, cell_at, cell_start, key_at
-from kvstore.model.encoding import FLAGS_AT, HAS_PURGEABLE, LIVE, PLAIN
+from kvstore.model.encoding import FLAGS_AT, HAS_PURGEABLE, LIVE, LOCKED, PLAIN
+from kvstore.model.key_spaces import is_ledger
 from kvstore.storage.damage import Damage
 from kvstore.storage.deadlines import Deadlines
 from kvstore.storage.disk import INDEX, MARKS, RECORDS, KeyWrite
@@ -25,7 +26,9 @@ PLAIN_VALUE = b""  # An overwrite with no deadline. Any merge of such records ha
 
 @cache
 def entry_for(flags: int) -> bytes | None:
-    return None if not flags & LIVE else PLAIN_VALUE if flags & (PLAIN | HAS_PURGEABLE) == PLAIN else b"?"
+    if not flags & (LIVE | LOCKED):
+        return None
+    return PLAIN_VALUE if flags & (PLAIN | HAS_PURGEABLE) == PLAIN else b"?"
 
 
 class KeyIndex:
@@ -46,7 +49,7 @@ class KeyIndex:
             rows = first_batch(self._store.scan(RECORDS, built_below), BUILD_RECORDS, BUILD_BYTES)
             changes: list[KeyWrite] = []
             for position, record in rows:
-                if record[FLAGS_AT] & LIVE:
+                if record[FLAGS_AT] & LIVE and not is_ledger(key_at(position)):
                     changes.append((INDEX + key_at(position), entry_for(record[FLAGS_AT])))
                     self._deadlines.add_changes(changes, RECORDS + position, None, record)
             built_below = rows[-1][0] + b"\0" if rows else _END

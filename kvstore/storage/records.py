@@ -10,27 +10,19 @@ from kvstore.model.encoding import (
     FLAGS_AT,
     HAS_PURGEABLE,
     LIVE,
+    LOCKED,
     decode,
     has_dead_entries,
     holds_a_value,
+    is_news,
     merge_encoded,
 )
+from kvstore.model.key_spaces import LEDGER_MARK
 from kvstore.model.versions import RELEASED
 from kvstore.storage.changelog import ChangeLog
 from kvstore.storage.damage import Damage, refusal
 from kvstore.storage.deadlines import Deadlines
-from kvstore.storage.disk import (
-    CHANGES,
-    INDEX,
-    JOURNAL,
-    LEAVES,
-    MARKS,
-    PURGEABLE,
-    RECORDS,
-    KeyWrite,
-    Room,
-    whole,
-)
+from kvstore.storage.disk import DERIVED_SPACES, INDEX, PURGEABLE, RECORDS, UNSETTLED, KeyWrite, Room, whole
 from kvstore.storage.index import KeyIndex, entry_for
 from kvstore.storage.store import NO_ROOM, Store
 from kvstore.storage.treelog import TreeLog
@@ -61,6 +53,18 @@ def _takes_room(old: bytes | None, new: bytes | None) -> bool:
     return old is None or not holds_a_value(old) or len(new) > len(old) + SLOT_BYTES_MAX
 
 
+def _add_ledger_changes(
+    changes: list[KeyWrite], unsettled: dict[bytes, bool], position: bytes, old_flags: int, new_flags: int
+) -> None:
+    """A ledger is unsettled until it has a deadline. Nobody watches it, so its purge needs no grace."""
+    was, now = (bool(it & LOCKED) or it & (LIVE | HAS_PURGEABLE) == LIVE for it in (old_flags, new_flags))
+    if was != now:
+        unsettled[position] = now
+    was, now = (it & (LIVE | HAS_PURGEABLE) == HAS_PURGEABLE for it in (old_flags, new_flags))
+    if was != now:
+        changes.append((PURGEABLE + position, bytes(8) if now else None))
+
+
 class Records:
     """Reads and merges records. Each write keeps the hash tree, the index and the logs current with it."""
 
@@ -77,6 +81,7 @@ class Records:
         self.watermark = int.from_bytes(store.load("watermark") or b"")  # No higher stamp was ever purged.
         self.reloads = 0  # At each, this node may have lost records that others still hold.
         self.freed_bytes = 0
+        self.unsettled: dict[bytes, None] = {}  # The positions of `UNSETTLED`, which is slow to scan.
         self._counted_below: bytes | None = None  # During a recount, the tree has only positions below this.
         self._reload()
         store.on_reload(self._reload)
@@ -137,10 +142,11 @@ class Records:
     def announce(self, rows: Sequence[Row]) -> None:
         self._damage.check_counted()
         if self._is_level_2():
-            self._store.write([self.changes.entry([key_at(position) for position, _ in rows])])
+            keys = [key_at(position) for position, _ in rows if position[TOKEN_BYTES] != LEDGER_MARK]
+            self._store.write([self.changes.entry(keys)])
 
     def discard(self, rows: Sequence[Row]) -> None:
-        self.apply([(position, record, None) for position, record in rows], is_news=False)
+        self.apply([(position, record, None) for position, record in rows], is_logged=False)
 
     def wipe(self) -> None:
         if self._is_level_2():
@@ -148,18 +154,21 @@ class Records:
         else:
             self._store.wipe()
 
-    def apply(self, edits: Sequence[Edit], *, is_news: bool = True) -> None:
+    def apply(self, edits: Sequence[Edit], *, is_logged: bool = True) -> None:
         """Write the edits. If some have no room, the others are made and `CallFailed` is raised."""
         if self._store.room() is Room.EXHAUSTED and (
             refused := {position for position, old, new in edits if _takes_room(old, new)}
         ):
-            self.apply([edit for edit in edits if edit[0] not in refused], is_news=is_news)
+            self.apply([edit for edit in edits if edit[0] not in refused], is_logged=is_logged)
             raise CallFailed(Reason.STORAGE, NO_ROOM)
         changes: list[KeyWrite] = [(RECORDS + position, new) for position, _, new in edits]
         # Until a recount has begun, the log may be damaged. It is then thrown away.
-        if is_news and self._is_level_2() and self._counted_below != b"":
+        if is_logged and self._is_level_2() and self._counted_below != b"":
             keys = [
-                position[KEY_PART] for position, old, new in edits if new or (old and old[FLAGS_AT] & LIVE)
+                position[KEY_PART]
+                for position, old, new in edits
+                if position[TOKEN_BYTES] != LEDGER_MARK
+                and (is_news(old, new) if new else old and old[FLAGS_AT] & LIVE)
             ]
             if keys:
                 changes.append(self.changes.entry(keys))
@@ -178,9 +187,7 @@ class Records:
             self._store.check_writable()  # Or each try on a full disk would use up an era.
             if self._is_level_2():
                 self.changes.begin_era()
-            self._store.delete_ranges(
-                [whole(it) for it in (PURGEABLE, JOURNAL, LEAVES, INDEX, CHANGES, MARKS)]
-            )
+            self._store.delete_ranges([whole(space) for space in DERIVED_SPACES])
             self.changes.forget()
         rows = first_batch(self.scan(self._counted_below, cell_start(CELLS)), RECOUNT_RECORDS, RECOUNT_BYTES)
         if rows:
@@ -189,8 +196,9 @@ class Records:
         return not rows
 
     def _commit(self, changes: list[KeyWrite], edits: Iterable[Edit]) -> None:
-        """Write `changes`, with what `edits` do to the tree, the index, the deadlines and the purge list."""
+        """Write `changes`, with what `edits` do to the tree and to the lists that are derived."""
         words: list[int] = []
+        unsettled: dict[bytes, bool] = {}
         live_keys, is_indexed = self._tree_log.live_keys, self._is_level_2()
         for position, old, new in edits:
             digest = size = old_flags = new_flags = 0
@@ -203,17 +211,29 @@ class Records:
                 if size < 0 and not new_flags & LIVE:
                     self.freed_bytes -= size
             words += (cell_at(position), digest, size & _MASK)
+            if (new_flags | old_flags) & HAS_PURGEABLE:
+                self.deadlines.add_changes(changes, RECORDS + position, old, new)
+            if position[TOKEN_BYTES] == LEDGER_MARK:
+                _add_ledger_changes(changes, unsettled, position, old_flags, new_flags)
+                continue
             if new_flags != old_flags:
                 live_keys += (new_flags & LIVE) - (old_flags & LIVE)
                 if is_indexed and (entry := entry_for(new_flags)) != entry_for(old_flags):
                     changes.append((INDEX + position[KEY_PART], entry))
-            if (new_flags | old_flags) & HAS_PURGEABLE:
-                self.deadlines.add_changes(changes, RECORDS + position, old, new)
+                if (new_flags ^ old_flags) & LOCKED:
+                    unsettled[position] = bool(new_flags & LOCKED)
             if new_flags & HAS_PURGEABLE:
                 changes.append((PURGEABLE + position, self._purgeable_since(position, new).to_bytes(8)))
             elif old_flags & HAS_PURGEABLE:
                 changes.append((PURGEABLE + position, None))
+        for position, is_unsettled in unsettled.items():
+            changes.append((UNSETTLED + position, b"" if is_unsettled else None))
         self._tree_log.commit(changes, words, live_keys)
+        for position, is_unsettled in unsettled.items():
+            if is_unsettled:
+                self.unsettled[position] = None
+            else:
+                self.unsettled.pop(position, None)
 
     def _purgeable_since(self, position: bytes, data: bytes | None) -> int:
         record, now_ms = decode(data), max(0, self._now_ms())
@@ -231,10 +251,11 @@ class Records:
     def _reload(self) -> None:
         self.reloads += 1
         self._tree_log = TreeLog(self._store)
-        self._counted_below = None
+        self._counted_below, self.unsettled = None, {}
         try:
             self._damage.check_counted()
             self._tree_log.load()
+            self.unsettled = dict.fromkeys(position for position, _ in self._store.scan(UNSETTLED))
         except CallFailed as failure:
             if failure.reason != Reason.DAMAGED:
                 raise

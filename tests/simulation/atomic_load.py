@@ -3,13 +3,14 @@
 import asyncio
 from math import inf
 
-from kvstore.model.changes import Condition, Effect, Increment, Remove, Replace, Touch
+from kvstore.model.changes import Check, Condition, Effect, Increment, Remove, Replace, Touch
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import Problem
 from kvstore.replication.writes import Written
 from kvstore.service.requests import Apply, Delete, Get, Put
 from tests.simulation.retries import write_with_retries
-from tests.support.linearizability import ABSENT, PRESENT, AtomicHistory
+from tests.support.linearizability import ABSENT, PRESENT
+from tests.support.serializability import TransactionHistory
 
 PREFIX = "atomic/"
 CALLS_PER_KEY = 24  # Keeps the checker quick.
@@ -29,6 +30,8 @@ def request_for(call, tag, attempt):
     match call.kind:
         case "get":
             return Get(key)
+        case "check":
+            return Apply(key, Check(condition=condition))
         case "put" if condition or ttl_ms == "keep":
             return Apply(key, Replace(b"%d" % call.value, ttl_ms, condition=condition), attempt=attempt)
         case "put":
@@ -43,10 +46,21 @@ def request_for(call, tag, attempt):
             return Apply(key, Touch(ttl_ms or None, condition=condition))
 
 
+def facts_of(outcome):
+    """What a history notes of a reading or an effect."""
+    version = outcome.versions[0] if outcome.versions else None
+    return {
+        "done": not (isinstance(outcome, Effect) and outcome.is_refused),
+        "result": int(version.value) if version and version.value else None,
+        "etag": version and str(version.tag),
+        "fence": getattr(outcome, "fence", 0),
+    }
+
+
 class AtomicLoad:
     def __init__(self, world, paths):
         self._world, self._rng, self._paths = world, world.rng, paths
-        self.history = AtomicHistory(lambda: world.now)
+        self.history = TransactionHistory(lambda: world.now)
         self.keys = {}
         self.unchecked_keys = []  # Of races that keep no history here.
         self.ending = False
@@ -60,7 +74,7 @@ class AtomicLoad:
             for _ in range(
                 self._rng.choice([1, 1, 2, 3]) if self._world.members() and not self.is_paused else 0
             ):
-                self._requests.append(asyncio.ensure_future(self._request(key)))
+                self._requests.append(asyncio.ensure_future(self.request(key)))
             if self._requests:
                 await asyncio.wait(self._requests[-1:], timeout=0.2)
 
@@ -91,7 +105,7 @@ class AtomicLoad:
             self._paths["a write that was tried again"] += any(it.latest < inf for it in history.calls)
         await asyncio.sleep(0.0001)
 
-    async def _request(self, key):
+    async def request(self, key):
         await asyncio.sleep(0.004 * self._rng.random())
         members = self._world.members()
         if members and self._rng.random() < 0.06:
@@ -125,13 +139,6 @@ class AtomicLoad:
         elif isinstance(outcome, Written):
             self.history.answered(call, etag=str(outcome.tag) if call.kind == "put" else None)
         else:
-            version = outcome.versions[0] if outcome.versions else None
-            self.history.answered(
-                call,
-                done=not (isinstance(outcome, Effect) and outcome.is_refused),
-                result=int(version.value) if version and version.value else None,
-                etag=version and str(version.tag),
-                fence=getattr(outcome, "fence", 0),
-            )
+            self.history.answered(call, **facts_of(outcome))
         await asyncio.sleep(0.0001)  # So that the history shows what follows as later.
         return call

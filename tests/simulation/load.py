@@ -115,7 +115,7 @@ class Load:
                 is_sorted=bool(order),
             )
             self.history.answered(
-                op, strict=True, values=[k for k in keys if not k.startswith(("large", "atomic/"))]
+                op, strict=True, values=[k for k in keys if not k.startswith(("large", "atomic/", "tx/"))]
             )
             self._invariants.paths["a sorted listing"] += bool(order)
 

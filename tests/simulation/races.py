@@ -6,9 +6,11 @@ Each takes a new key and draws its nodes and delays. The other faults go on arou
 import asyncio
 
 from kvstore.replication.quorum import Quorum
+from tests.simulation import transaction_load
 from tests.simulation.atomic_load import PREFIX
 from tests.simulation.atomic_races import ON_ANY_RING
 from tests.simulation.default_races import DefaultRaces
+from tests.simulation.transaction_races import STEP_RACES, TRANSACTION_RACES, TransactionRaces
 from tests.simulation.watch_races import WatchRaces
 from tests.simulation.world import STRICT
 from tests.support.history import NOTHING_SEEN
@@ -27,9 +29,14 @@ RACES = [
 ]
 
 
-class Races(DefaultRaces, WatchRaces):
-    def __init__(self, world, load, atomic_load, watcher, faults):
-        self._atomic, self._watcher = atomic_load, watcher
+class Races(TransactionRaces, WatchRaces):
+    def __init__(self, world, load, atomic_load, transactions, watcher, faults, clocks):
+        self._atomic, self._transactions, self._watcher, self._clocks = (
+            atomic_load,
+            transactions,
+            watcher,
+            clocks,
+        )
         self._world, self._rng, self._network = world, world.rng, world.network
         self._load, self._history, self._faults = load, load.history, faults
         self._running = None
@@ -38,11 +45,13 @@ class Races(DefaultRaces, WatchRaces):
         """One at a time, and mostly only on a ring of three or more owners."""
         if (self._running is None or self._running.done()) and self._world.members():
             key = f"race/{len(self._load.keys)}"
-            owners = self._world.owners(PREFIX + key if hasattr(DefaultRaces, kind) else key)
-            if len(owners) >= (1 if kind in ON_ANY_RING else 3) and all(owner.ready for owner in owners):
+            given = transaction_load.PREFIX + key if kind in TRANSACTION_RACES else key
+            owners = self._world.owners(PREFIX + key if hasattr(DefaultRaces, kind) else given)
+            needed = 1 if kind in (*ON_ANY_RING, *STEP_RACES) else 3
+            if len(owners) >= needed and all(owner.ready for owner in owners):
                 self._load.keys.append(key)
                 self._rng.shuffle(owners)
-                self._running = self._faults.errand(getattr(self, kind)(key, *owners[:3]))
+                self._running = self._faults.errand(getattr(self, kind)(given, *owners[:3]))
 
     async def dot_lost_at_a_restart(self, key, *owners):
         """An owner gives a write its dot, restarts before its sync, and gives the next write one too."""

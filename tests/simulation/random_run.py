@@ -17,6 +17,8 @@ from tests.simulation.faults import DAMAGE, OUTAGES, RING_CHANGES, Faults
 from tests.simulation.invariants import Invariants, lacks_a_write_quorum
 from tests.simulation.load import STILL_KEYS, Load
 from tests.simulation.races import RACES, Races
+from tests.simulation.transaction_load import TransactionLoad
+from tests.simulation.transaction_races import STEP_RACES, TRANSACTION_RACES
 from tests.simulation.watch_races import WATCH_RACES
 from tests.simulation.watcher import Watcher
 from tests.simulation.world import STRICT, World
@@ -35,6 +37,11 @@ COUNTED_PATHS = {
     "a salvage": "damage_found",
     "a directory from the past": "rollbacks_found",
     "a dropped ghost": "ghosts_dropped",
+    "a committed transaction": "transactions_committed",
+    "a refused transaction": "transactions_refused",
+    "a replayed transaction": "transactions_replayed",
+    "a transaction that was tried again": "transaction_retries",
+    "a lock that another node settled": "locks_settled",
 }
 
 
@@ -54,6 +61,7 @@ class RandomRun:
         self._only = only
         self._is_watched = settings.pop("watched", not only)
         draw = Random(f"settings {seed}").choice
+        self._has_transactions = settings.pop("transacting", not only)
         self._size = settings.pop("size", None) or draw([1, 2, 3, 3, 3, 3, 4, 4, 5, 6])
         self._held = not only and draw([True, *[False] * 9])
         drawn = {
@@ -64,6 +72,7 @@ class RandomRun:
             "repair_interval_s": draw([2, 4]),
             "scrub_interval_s": 3,
             "change_retention_s": draw([1, 3600, 3600, 3600]),
+            "idempotency_window_s": draw([1, 3600]),
         }
         self.world = world = World(seed, **drawn | settings)
         self.rng = world.rng
@@ -72,8 +81,11 @@ class RandomRun:
         self._load = Load(world, self._invariants, self._clocks)
         self._faults = Faults(world, self._invariants, self._clocks, self._is_whole)
         self._atomic = AtomicLoad(world, self._invariants.paths)
-        self._watcher = Watcher(world, self._load, self._invariants.paths)
-        self._races = Races(world, self._load, self._atomic, self._watcher, self._faults)
+        self._transactions = TransactionLoad(world, self._atomic, self._clocks, self._invariants.paths)
+        self._watcher = Watcher(world, self._load, self._atomic, self._invariants.paths)
+        self._races = Races(
+            world, self._load, self._atomic, self._transactions, self._watcher, self._faults, self._clocks
+        )
         self.history = self._load.history
         self._last_copies = {}  # By node: the still keys that it held when whole quorums were removed.
         self._invariants.on_epoch = self._on_epoch
@@ -104,6 +116,8 @@ class RandomRun:
             await load.write(world.machines[0], self.history.put(key), Quorum())
         clients = [asyncio.ensure_future(load.client()) for _ in range(CLIENTS)]
         clients.append(asyncio.ensure_future(self._atomic.client()))
+        if self._has_transactions:
+            clients.append(asyncio.ensure_future(self._transactions.client()))
         if self._is_watched:
             clients += map(asyncio.ensure_future, (self._watcher.client(), self._watcher.write_rarely()))
         kinds = self._only or self._draw_kinds()
@@ -120,7 +134,7 @@ class RandomRun:
                 self._faults.inflict(kind, machine)
         load.ending = self._atomic.ending = self._watcher.ending = True
         await asyncio.gather(self._faults.end(), *clients)
-        await asyncio.gather(load.finish(), self._atomic.finish())
+        await asyncio.gather(load.finish(), self._atomic.finish(), self._transactions.finish())
         if self._invariants.violations:
             return []
         return await self._heal() or await self._check_history()
@@ -140,6 +154,9 @@ class RandomRun:
             kinds += rng.choices(ATOMIC_RACES) * 2
         if rng.random() < 0.2:
             kinds += rng.choices(DEFAULT_RACES) * 2
+        if rng.random() < 0.4:
+            purges_soon = self.world.machines[0].settings.tombstone_grace_s < 1
+            kinds += rng.choices(TRANSACTION_RACES if purges_soon else STEP_RACES, k=2)
         if rng.random() < 0.15:
             kinds += rng.choices(WATCH_RACES) * 2
         return kinds
@@ -182,7 +199,9 @@ class RandomRun:
                 m["problem"] for m in status["members"]
             ]
             return [f"stuck: {members} {waiting}: {status['move']} {status['warnings']} {problems}"]
-        return self._misplaced()
+        return self._misplaced() or [
+            f"stuck: {m} has {keys} unsettled" for m in members if (keys := m.unsettled_keys())
+        ]
 
     async def _operate(self, via):
         """Only what is the operator's to decide: who is gone for good, and how fast data may move."""
@@ -222,7 +241,12 @@ class RandomRun:
             key: world.owners(key)
             for key in [*self._load.keys, *self._atomic.keys, *self._atomic.unchecked_keys, "large"]
         }
-        strays = [f"stray: {key} on {m}" for m in members for key in m.stored_keys() if m not in owners[key]]
+        strays = [
+            f"stray: {key} on {m}"
+            for m in members
+            for key in m.stored_keys()
+            if m not in (owners.get(key) or world.owners(key))
+        ]
         strays += [f"stray: hints on {m}" for m in members if m.hint_count()]
         return strays + divergences(
             {key: {m.name: m.record(key) for m in its} for key, its in owners.items()}
@@ -242,7 +266,8 @@ class RandomRun:
         history.clock_error_s = self._atomic.history.clock_error_s = self._clocks.error_s
         if self._clocks.majority_was_wrong:
             history.ordered_by_clocks.clear()
-        return history.violations() + self._atomic.history.violations() + gaps
+        repeats = self._transactions.violations(self._watcher)
+        return history.violations() + repeats + self._atomic.history.violations() + gaps
 
     async def _check_the_watcher(self):
         gaps, world, watcher = await self._watcher.gaps(), self.world, self._watcher

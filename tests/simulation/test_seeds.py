@@ -6,6 +6,7 @@ import pytest
 
 from tests.simulation import planted
 from tests.simulation import planted_defaults as defaults
+from tests.simulation import planted_transactions as transactions
 from tests.simulation.random_run import RandomRun
 
 SEEDS_TO_CATCH = 300
@@ -31,6 +32,9 @@ THREE = {"size": 3, "replicas": 3}
 FIVE = {"size": 5, "replicas": 3}
 PURGING = {"tombstone_grace_s": 0, "request_timeout_s": 0.3}
 WATCHED = THREE | {"watched": True, "change_retention_s": 3600}
+PATIENT = THREE | {"request_timeout_s": 2}
+TRANSACTING = PATIENT | {"transacting": True, "idempotency_window_s": 3600}
+TORN = ("unserializable", "nonlinear", "lost")
 DUELS = ["duel", "crash_between_rounds"]
 
 # Each with the faults that provoke it, the settings that it needs, and how it is reported.
@@ -143,6 +147,40 @@ PLANTED = {
     defaults.take_over_no_vote: (["vote_from_the_past"], THREE, "forked"),
     defaults.deliver_hints_while_abstaining: (["hint_from_the_past"], THREE | PURGING, NONLINEAR),
     defaults.keep_hints_from_the_past: (["hint_from_the_past"], THREE | PURGING, NONLINEAR),
+    transactions.validate_no_locked_key: (["overwrite_before_the_last_lock"], PATIENT, TORN),
+    transactions.validate_no_key_that_is_only_read: (["overwrite_before_the_last_lock"], PATIENT, TORN),
+    transactions.validate_no_refusal: (["keys_that_take_turns"], PATIENT, TORN),
+    transactions.validate_despite_another_lock: (["write_skew"], PATIENT, TORN),
+    transactions.take_every_absence_for_the_same: (["keys_that_take_turns"], PATIENT, TORN),
+    transactions.validate_an_expired_value: (["condition_that_expires"], PATIENT, TORN),
+    transactions.read_under_a_lock: (["commit_left_unresolved"], PATIENT, TORN),
+    transactions.watch_under_a_lock: (["commit_left_unresolved"], PATIENT, TORN),
+    transactions.list_the_ring_under_a_lock: (["commit_left_unresolved"], PATIENT, TORN),
+    transactions.leave_locks_out_of_the_index: (["commit_left_unresolved"], PATIENT, TORN),
+    transactions.change_under_a_lock: (["commit_left_unresolved"], PATIENT, TORN),
+    transactions.lock_over_a_lock: (["heal_all"], TRANSACTING, TORN),
+    transactions.begin_the_ledger_after_the_locks: (["holder_that_stalls"], PATIENT, TORN),
+    transactions.give_all_attempts_one_name: (["lock_that_comes_late"], PATIENT, TORN),
+    transactions.ask_for_a_lock_again: (["lock_that_comes_late"], PATIENT, TORN),
+    transactions.remove_a_lock_without_aborting: (["holder_that_stalls"], PATIENT, TORN),
+    transactions.take_an_unknown_commit_for_an_abort: (["commit_without_an_answer"], PATIENT, TORN),
+    transactions.take_a_finished_ledger_for_an_aborted_one: (["commit_without_an_answer"], PATIENT, TORN),
+    transactions.finish_with_a_lock_left: (["commit_left_unresolved"], PATIENT, TORN),
+    transactions.begin_the_window_at_the_commit: (
+        ["commit_left_unresolved"],
+        PATIENT | {"idempotency_window_s": 1},
+        TORN,
+    ),
+    transactions.commit_for_any_attempt: (["repeat_beside_a_stalled_request"], PATIENT, (*TORN, "twice")),
+    transactions.begin_over_a_decided_ledger: (["heal_all"], TRANSACTING, "twice"),
+    transactions.sweep_nothing: (["commit_left_unresolved"], PATIENT, "stuck"),
+    transactions.purge_a_lock: (["lock_under_a_purge"], THREE | PURGING, TORN),
+    transactions.purge_an_ended_lock: (["lock_after_half_a_purge"], THREE | PURGING, TORN),
+    transactions.lock_below_the_watermark: (["lock_after_half_a_purge"], THREE | PURGING, TORN),
+    transactions.lock_with_the_dot_of_an_ended_lock: (["heal_all"], TRANSACTING, TORN),
+    transactions.forget_an_ended_lock_in_a_proposal: (["queue_behind_a_kept_lock"], PATIENT, TORN),
+    transactions.drop_a_lock_at_a_write_with_a_context: (["sibling_under_a_lock"], ALONE, TORN),
+    transactions.keep_ghostly_locks: (["lock_from_the_past"], THREE | PURGING, TORN),
 }
 
 
@@ -162,8 +200,9 @@ def test_a_planted_fault_is_reported(monkeypatch, plant):
 
 
 def test_every_planted_fault_is_tried():
-    modules = (planted, defaults)
+    modules = (planted, defaults, transactions)
     defined = {
         it for module in modules for it in vars(module).values() if getmodule(it) is module and callable(it)
     }
+    defined = {it for it in defined if not it.__name__.startswith("_")}
     assert defined == set(PLANTED)

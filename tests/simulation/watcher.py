@@ -8,19 +8,21 @@ from kvstore.model.problems import CursorExpired, Problem
 from kvstore.replication.quorum import Quorum
 
 PATIENCE_S = 12
-PREFIXES = ("atomic/touched/", "cart/", "mixed/", "plain/", "race/", "rare/", "still/")
+PREFIXES = ("atomic/touched/", "cart/", "mixed/", "plain/", "race/", "rare/", "still/", "tx/")
 GRANT = Grant((Role.READ, prefix.encode()) for prefix in PREFIXES)
 STRICT = Quorum(strict=True)
 
 
 class Watcher:
-    def __init__(self, world, load, paths):
+    def __init__(self, world, load, atomic, paths):
+        self._atomic = atomic
         self._world, self._rng, self._load, self._paths = world, world.rng, load, paths
         self.copy, self._draft = {}, {}
         self.cursor = ""
         self.expiries = 0
         self._shown, self._ended = set(), set()
         self.revivals = []
+        self.shown_in_transactions = {}
         self.is_scripted = self.had_a_log_trimmed = self.ending = False
         self.began_without_a_log = self.has_lost_a_log = False
         self._absent_at_first = set()
@@ -93,7 +95,9 @@ class Watcher:
         while True:
             machine = self._rng.choice(world.members())
             await self.visit(machine, 0.1 if world.now < deadline - PATIENCE_S + 0.2 else 1)
-            keys = sorted({*self.copy, *self._load.keys})
+            keys = sorted(
+                {*self.copy, *self._load.keys, *(it for it in self._atomic.keys if it.startswith("tx/"))}
+            )
             held = {key: (await machine.get(key, STRICT)).values for key in keys if key.startswith(PREFIXES)}
             found = [
                 f"gap: the watcher has {self.copy.get(key)} for {key}, and the store {values}"
@@ -109,6 +113,8 @@ class Watcher:
             key, values = event.key.decode(), sorted(version.value for version in event.versions)
             (self.copy if self.cursor else self._draft)[key] = values
             self._load.history.event(0, key, values)
+            if key.startswith("tx/"):
+                self.shown_in_transactions.update(((key, int(value)), None) for value in values)
             if key.startswith("atomic/"):  # Each is written once, and the history does not know its touch.
                 self.revivals += [f"backward: {key} came back"] * bool(values and key in self._ended)
                 self._ended.update([key] * (not values and key in self._shown))

@@ -13,6 +13,7 @@ from cluster.ports import Environment
 from kvstore.listing.pages import Listing
 from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
+from kvstore.model.key_spaces import is_ledger
 from kvstore.model.problems import NotReady, Problem
 from kvstore.model.settings import Settings
 from kvstore.process.node import Node
@@ -193,6 +194,16 @@ class Machine:
 
     def stored_keys(self):
         return [key[9:].decode() for key in self.disk.data.irange(RECORDS, end_of(RECORDS), (True, False))]
+
+    def unsettled_keys(self):
+        """Those with a lock, and the ledgers that would never expire."""
+        records = {key: decode(self.record(key)) for key in self.stored_keys()}
+        return [
+            key
+            for key, it in records.items()
+            if it.holder
+            or (is_ledger(key.encode()) and any(not version.expires_ms for version in it.versions))
+        ]
 
     def has_a_true_tree(self):
         keys = self.disk.data.irange(RECORDS, end_of(RECORDS), (True, False))

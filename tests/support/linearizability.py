@@ -7,6 +7,7 @@ may take effect at any later time, or never, unless it is an attempt of a call t
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ STEPS_MAX = 2_000_000
 
 @dataclass(eq=False)
 class Call:
-    kind: str  # get, put, delete, increment or touch.
+    kind: str  # get, put, delete, increment or touch; in a transaction also check.
     key: str
     start: float
     value: int | None = None  # What a put writes.
@@ -34,6 +35,10 @@ class Call:
     def is_plain(self):
         return self.kind in ("put", "delete") and self.condition is None and self.ttl_s != "keep"
 
+    @property
+    def only_reads(self):
+        return self.kind in ("get", "check") or not self.done
+
 
 class State(NamedTuple):
     value: int | None = None
@@ -49,6 +54,8 @@ class AtomicHistory:
         self.calls = {}
         self._puts = 0
         self._last_tagged = {}
+
+    error_s = property(lambda self: self.clock_error_s + 0.002)
 
     def begin(self, kind, key, **details):
         self._puts += kind == "put"
@@ -95,8 +102,8 @@ class AtomicHistory:
                 by_key[call.key].append(call)
         found = []
         for key, calls in by_key.items():
-            found += _wrong_tags(calls)
-            if not _is_linearizable(calls, self.clock_error_s + 0.002):
+            found += wrong_tags(calls)
+            if not has_an_order(calls, State(), partial(states_after, error_s=self.error_s)):
                 found.append(f"nonlinear: {key} has no order for " + "\n  ".join(["", *map(str, calls)]))
         return found
 
@@ -105,7 +112,7 @@ def _shown(call):
     return call.value if call.kind == "put" else call.result
 
 
-def _wrong_tags(calls):
+def wrong_tags(calls):
     values, tags, written = {}, {}, set()
     for call in calls:
         if call.etag:
@@ -116,12 +123,15 @@ def _wrong_tags(calls):
             written |= {call.etag} if writes else set()
 
 
-def _is_linearizable(calls, error_s):
-    """Wing and Gong's search. A place that was reached with fewer open writes used up is not tried again."""
+def has_an_order(calls, initial, after):
+    """Wing and Gong's search. A place that was reached with fewer open writes used up is not tried again.
+
+    `after(state, call, by)` gives each state that a call can leave, if it takes effect no later than `by`.
+    """
     answered = [call for call in calls if call.end < inf]
     unanswered = [call for call in calls if call.end == inf]
     everything, tried = (1 << len(answered)) - 1, defaultdict(list)
-    stacks = defaultdict(list, {0: [(0, 0, State())]})  # By the number of open writes that are used up.
+    stacks = defaultdict(list, {0: [(0, 0, initial)]})  # By the number of open writes that are used up.
     for _ in range(STEPS_MAX):
         fewest = min((count for count, stack in stacks.items() if stack), default=None)
         if fewest is None:
@@ -139,53 +149,58 @@ def _is_linearizable(calls, error_s):
         if idle := sum(
             1 << index
             for index, call in waiting
-            if call.start <= limit and _changes_nothing(state, call, by, error_s)
+            if call.start <= limit and _changes_nothing(state, call, by, after)
         ):
             stacks[fewest].append((placed | idle, used, state))
             continue
         for index, call in waiting:
             if call.start <= by:
-                stacks[fewest] += [(placed | 1 << index, used, it) for it in _after(state, call, by, error_s)]
+                stacks[fewest] += [(placed | 1 << index, used, it) for it in after(state, call, by)]
         since = max((call.start for index, call in enumerate(answered) if placed >> index & 1), default=-inf)
         for index, call in enumerate(unanswered):
             if call.start <= by and since <= call.latest and not used >> index & 1:
-                stacks[fewest + 1] += [
-                    (placed, used | 1 << index, it) for it in _after(state, call, by, error_s)
-                ]
+                stacks[fewest + 1] += [(placed, used | 1 << index, it) for it in after(state, call, by)]
     raise AssertionError("the history is too long to check")
 
 
-def _changes_nothing(state, call, by, error_s):
+def _changes_nothing(state, call, by, after):
     """A read or a refusal that fits now loses nothing by being placed now."""
-    only_reads = call.kind == "get" or not call.done
-    return only_reads and call.start <= by and state in _after(state, call, by, error_s)
+    return call.only_reads and call.start <= by and state in after(state, call, by)
 
 
-def _after(state, call, by, error_s):
-    """Each state in which the call can leave the key, if it takes effect no later than `by`."""
+def states_after(state, call, by, error_s):
+    for found in states_found(state, call, by):
+        yield from _step(found, call, error_s)
+
+
+def states_found(state, call, by):
+    """The key as the call may find it: expired, alive, or either."""
     if by >= state.may_expire_at:
-        yield from _step(State(fence=state.fence), call, error_s)
+        yield State(fence=state.fence)
     if call.start <= state.has_expired_at or call.is_plain:
-        yield from _step(state, call, error_s)
+        yield state
+
+
+def is_allowed(call, value):
+    holds = call.condition in (None, value, ABSENT if value is None else PRESENT)
+    if call.kind == "touch" or call.ttl_s == "keep":
+        holds &= value is not None
+    return holds and (call.kind != "increment" or (value or 0) + 1 <= call.most)
 
 
 def _step(state, call, error_s):
     value, is_open = state.value, call.end == inf
-    holds = call.condition in (None, value, ABSENT if value is None else PRESENT)
-    if call.kind == "touch" or call.ttl_s == "keep":
-        holds &= value is not None
-    if call.kind == "increment":
-        holds &= (value or 0) + 1 <= call.most
+    holds = is_allowed(call, value)
     if not (holds and call.done):
         if not (holds or call.done or is_open):
             yield state
         return
     deadline = (inf, inf)
-    if call.ttl_s == "keep" or (call.kind == "increment" and value is not None) or call.kind == "get":
+    if call.ttl_s == "keep" or (call.kind == "increment" and value is not None) or call.only_reads:
         deadline = state[1:3]
     elif call.ttl_s:
         deadline = (call.start + call.ttl_s - error_s, call.end + call.ttl_s + error_s)
     new = {"put": call.value, "delete": None, "increment": (value or 0) + 1}.get(call.kind, value)
-    is_right = is_open or call.kind in ("put", "delete") or call.result == new
+    is_right = is_open or call.kind in ("put", "delete", "check") or call.result == new
     if is_right and not 0 < call.fence <= state.fence:
         yield State(new, *deadline, call.fence or state.fence)

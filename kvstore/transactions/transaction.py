@@ -1,0 +1,35 @@
+"""What a coordinator is asked, and what it answers."""
+
+from typing import NamedTuple
+
+from kvstore.model.changes import Change, Effect
+from kvstore.replication.quorum import LINEARIZABLE, Quorum
+
+
+class Rerun(NamedTuple):
+    """Ties together the requests of a client that reads, computes and commits, once it has lost a race."""
+
+    run: int
+    age_ms: int  # It goes before transactions that are younger.
+    keeps_locks: bool  # For the next request of the run. They are settled like any lock that is left behind.
+
+
+class Transaction(NamedTuple):
+    """Changes of distinct keys, which have been checked against the limits and the grant."""
+
+    changes: dict[bytes, Change]
+    quorum: Quorum = LINEARIZABLE  # That its locks and its commit must reach.
+    ledger: bytes = b""  # The key that its request id names, if it has one.
+    fingerprint: bytes = b""  # Of its request, if that has an id.
+    rerun: Rerun | None = None
+
+
+class Decision(NamedTuple):
+    """The effect of each change. If any is refused, none has taken effect."""
+
+    effects: list[Effect]
+    is_replayed: bool = False
+
+    @property
+    def is_refused(self) -> bool:
+        return any(effect.is_refused for effect in self.effects)
