@@ -11,6 +11,8 @@ else:
 
     def __getattr__(name):
         # On first use, because a node imports this package too and has no need of an HTTP client.
+        if name == "testing":
+            return import_module("kvstore.testing")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module("kvstore.client"), name)
@@ -22,7 +24,9 @@ else:
 __all__ = [  # noqa: F405
     "NO_CONTEXT",
     "AccessDenied",
+    "AlreadyCommitted",
     "AsyncClient",
+    "AsyncTransaction",
     "BatchError",
     "Client",
     "ConditionFailed",
@@ -31,6 +35,7 @@ __all__ = [  # noqa: F405
     "Error",
     "Event",
     "Lease",
+    "LeaseLost",
     "OutcomeUnknown",
     "Reading",
     "Record",
@@ -38,6 +43,8 @@ __all__ = [  # noqa: F405
     "Sibling",
     "Siblings",
     "TooManySiblings",
+    "Transaction",
+    "TransactionConflict",
     "Unavailable",
     "Written",
     "__version__",

@@ -55,7 +55,9 @@ def locked(state: Record, taking: TakeLock, now_ms: int, watermark: int, fence: 
         clock, _, write, _, _ = overwritten(dot, after[0] if after else None)
         effect = Effect(clock, list(write), verdict, True, fence * change.takes_a_fence)
     effect.seen = Seen.of(state.clock, live)
-    return state._replace(lock=Lock(dot, taking.holder, now_ms, write)), effect_of(change, effect)
+    # A client that reads again and again must not keep the key for ever.
+    taken_ms = state.lock.taken_ms if state.lock and state.holder and write is None else now_ms
+    return state._replace(lock=Lock(dot, taking.holder, taken_ms, write)), effect_of(change, effect)
 
 
 def resolved(state: Record, resolving: ResolveLock) -> Record:

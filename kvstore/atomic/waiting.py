@@ -16,8 +16,7 @@ from kvstore.model.changes import Effect, Verdict
 from kvstore.model.problems import not_applied
 from kvstore.model.versions import Clock, Lock
 
-PATIENCE_SHARE = 0.25  # Of the request time-out. A lock that is older is settled by whoever meets it.
-RECHECK_SHARE = 0.025  # A lock may end at another proposer, or by an overwrite.
+RECHECK_SHARE = 0.025  # Of the request time-out. A lock may end at another proposer, or by an overwrite.
 
 
 @dataclass(slots=True)
@@ -32,7 +31,7 @@ class LockWaits:
 
     def __init__(self, mesh: Mesh, timeout_s: float, on_recheck: Callable[[bytes], None]) -> None:
         self._loop, self._clock = mesh.loop, mesh.clock
-        self._patience_s, self._recheck_s = PATIENCE_SHARE * timeout_s, RECHECK_SHARE * timeout_s
+        self._recheck_s = RECHECK_SHARE * timeout_s
         self._on_recheck = on_recheck
         self.settle: Callable[[bytes, Lock], None] = lambda key, lock: None
         self.queues: dict[bytes, _Queue] = {}
@@ -72,17 +71,18 @@ class LockWaits:
         return [it for it in queue.operations if it.waits_until > now and it.outcome is None]
 
     def _has_waited_enough(self, operation: Atomic, lock: Lock) -> bool:
-        change = operation.change
-        is_older = isinstance(change, TakeLock) and lock.holder and change.holder[:2] <= lock.holder[:2]
-        held_s = abs(self._clock.now_ms() - lock.taken_ms) / 1000
-        return held_s >= (self._recheck_s if is_older else self._patience_s)
+        change, holder = operation.change, lock.holder
+        assert holder
+        is_older = isinstance(change, TakeLock) and change.holder.rank <= holder.rank
+        held_ms = abs(self._clock.now_ms() - lock.taken_ms)
+        return held_ms >= (1000 * self._recheck_s if is_older else holder.patience_ms)
 
 
 def turn_of(operation: Atomic) -> tuple[int, ...]:
     """The end of a lock comes first, then all that takes none, and then transactions by their age."""
     change = operation.change
     if isinstance(change, TakeLock):
-        return 2, change.holder.began_ms, change.holder.run
+        return 2, *change.holder.rank
     return (0,) if isinstance(change, ResolveLock) else (1,)
 
 

@@ -18,6 +18,7 @@ _COMMANDS = {
     **dict.fromkeys(("get", "put", "delete"), ("keys", "Data")),
     **dict.fromkeys(("list", "watch"), ("prefixes", "Data")),
     **dict.fromkeys(("increment", "touch"), ("atomic", "Data")),
+    "transact": ("transact", "Data"),
     "lock": ("lock.command", "Data"),
     "export": ("backup.export_command", "Data"),
     "import": ("backup.import_command", "Data"),

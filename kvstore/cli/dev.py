@@ -7,33 +7,50 @@ import signal
 import socket
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
+from kvstore.cli.output import print_json
 from kvstore.cli.parsing import fail
 from kvstore.client import Client, Error
+from kvstore.system.launching import local_flags, node_command, reserved_port
 
-ZONES = "abc"
 STOP_S = 10.0
 
 
 def dev(
     nodes: Annotated[int, typer.Option(help="How many nodes.", min=1, max=64)] = 3,
-    port: Annotated[int, typer.Option(help="The first of the consecutive ports.", min=1, max=65000)] = 7001,
+    port: Annotated[
+        int,
+        typer.Option(help="The first of the consecutive ports, or 0 for any free ones.", min=0, max=65000),
+    ] = 7001,
     data_dir: Annotated[Path, typer.Option(help="Gets one folder for each node.")] = Path(".kvstore"),
     memcached_port: Annotated[
-        int | None, typer.Option(help="Also speak Memcached, from this port on.", min=1, max=65000)
+        int | None, typer.Option(help="Also speak Memcached, from this port on.", min=0, max=65000)
     ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the URLs, once they serve.")] = False,
 ) -> None:
     """Run a local cluster in three zones. Ctrl-C stops it; the data stays."""
-    _check_free(range(port, port + nodes), "--port")
-    if memcached_port:
-        _check_free(range(memcached_port, memcached_port + nodes), "--memcached-port")
-    if not asyncio.run(_supervise(nodes, port, memcached_port, data_dir.absolute())):
-        fail("the nodes that this command started have ended; the lines above say why")
+    with ExitStack() as ports:
+        addresses = _addresses(port, nodes, "--port", ports)
+        flags = [local_flags(index, addresses, data_dir.absolute()) for index in range(nodes)]
+        if memcached_port is not None:
+            for its, address in zip(
+                flags, _addresses(memcached_port, nodes, "--memcached-port", ports), strict=True
+            ):
+                its["memcached-listen"] = address
+        if not asyncio.run(_supervise(flags, as_json)):
+            fail("the nodes that this command started have ended; the lines above say why")
+
+
+def _addresses(first: int, count: int, flag: str, ports: ExitStack) -> list[str]:
+    if not first:
+        return [f"127.0.0.1:{ports.enter_context(reserved_port())}" for _ in range(count)]
+    _check_free(range(first, first + count), flag)
+    return [f"127.0.0.1:{first + index}" for index in range(count)]
 
 
 def _check_free(ports: range, flag: str) -> None:
@@ -45,27 +62,23 @@ def _check_free(ports: range, flag: str) -> None:
             fail(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another with {flag}")
 
 
-async def _supervise(count: int, port: int, memcached_port: int | None, data_dir: Path) -> bool:
+async def _supervise(nodes: list[dict[str, str]], as_json: bool) -> bool:
     """False if the nodes ended without being asked to."""
     stop = asyncio.Event()
     for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
-    addresses = [f"127.0.0.1:{port + index}" for index in range(count)]
+    out = sys.stderr if as_json else sys.stdout
     processes: list[Process] = []
     relays: list[asyncio.Task[None]] = []
     stopped = asyncio.create_task(stop.wait())
-    ready = asyncio.create_task(_announce_when_ready(addresses))
+    ready = asyncio.create_task(_announce_when_ready(nodes, as_json))
     try:
-        for index, address in enumerate(addresses):
-            name, zone = f"n{index + 1}", ZONES[index % len(ZONES)]
-            flags = {"name": name, "zone": zone, "listen": address, "join": ",".join(addresses)}
-            flags |= {"data-dir": str(data_dir / name), "allow-host": "localhost"}
-            if memcached_port:
-                flags["memcached-listen"] = f"127.0.0.1:{memcached_port + index}"
+        for flags in nodes:
             processes.append(await _start(flags))
-            relays.append(asyncio.create_task(_relay(name, processes[-1], stop, flags)))
-            also = f"  memcached {flags['memcached-listen']}" if memcached_port else ""
-            print(f"{name}  zone {zone}  http://{address}{also}  pid {processes[-1].pid}", flush=True)
+            relays.append(asyncio.create_task(_relay(processes[-1], stop, flags, out)))
+            where = f"{flags['name']}  zone {flags['zone']}  http://{flags['listen']}"
+            also = f"  memcached {flags['memcached-listen']}" if "memcached-listen" in flags else ""
+            print(f"{where}{also}  pid {processes[-1].pid}", file=out, flush=True)
         await asyncio.wait([ready, stopped, *relays], return_when=asyncio.FIRST_COMPLETED)
         if ready.done():
             await asyncio.wait(
@@ -79,34 +92,33 @@ async def _supervise(count: int, port: int, memcached_port: int | None, data_dir
         await asyncio.gather(*relays)
 
 
-def _command(flags: dict[str, str]) -> list[str]:
-    arguments = [part for flag, value in flags.items() for part in (f"--{flag}", value)]
-    # Without -P, a `cluster.py` in the user's folder would be imported in place of ours.
-    python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
-    return [*python, "-m", "kvstore", "node", *arguments]
-
-
 async def _start(flags: dict[str, str]) -> Process:
-    return await asyncio.create_subprocess_exec(*_command(flags), stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+    return await asyncio.create_subprocess_exec(
+        *node_command(flags), stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
+    )
 
 
-async def _relay(name: str, process: Process, stop: asyncio.Event, flags: dict[str, str]) -> None:
+async def _relay(process: Process, stop: asyncio.Event, flags: dict[str, str], out: TextIO) -> None:
+    name = flags["name"]
     assert process.stdout
     async for line in process.stdout:
         print(f"{name} | {line.decode(errors='replace')}", end="", file=sys.stderr, flush=True)
     status = await process.wait()
     if not stop.is_set():
-        print(
-            f"{name} ended with status {status}; restart it with: {shlex.join(_command(flags))}", flush=True
-        )
+        command = shlex.join(node_command(flags))
+        print(f"{name} ended with status {status}; restart it with: {command}", file=out, flush=True)
 
 
-async def _announce_when_ready(addresses: list[str]) -> None:
-    for address in addresses:
-        while not await asyncio.to_thread(_is_ready, address):  # noqa: ASYNC110 (another process has no event to wait on)
+async def _announce_when_ready(nodes: list[dict[str, str]], as_json: bool) -> None:
+    for flags in nodes:
+        while not await asyncio.to_thread(_is_ready, flags["listen"]):  # noqa: ASYNC110 (another process has no event to wait on)
             await asyncio.sleep(0.05)
-    url = f"http://{addresses[0]}"
-    print(f"ready: curl -X PUT -d hello {url}/v1/kv/greeting   dashboard: {url}/ui", flush=True)
+    urls = [f"http://{flags['listen']}" for flags in nodes]
+    if as_json:
+        memcached = [flags["memcached-listen"] for flags in nodes if "memcached-listen" in flags]
+        print_json({"urls": urls} | ({"memcached": memcached} if memcached else {}))
+    else:
+        print(f"ready: curl -X PUT -d hello {urls[0]}/v1/kv/greeting   dashboard: {urls[0]}/ui", flush=True)
 
 
 def _is_ready(address: str) -> bool:

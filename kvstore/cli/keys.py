@@ -46,6 +46,9 @@ Writes = Annotated[
 IfMatch = Annotated[
     str | None, typer.Option(help="Only if the key has this ETag, or with * any. Else exit 6.")
 ]
+RequestId = Annotated[
+    str | None, typer.Option(help="Any name. A repeat with it changes nothing, and gets the first answer.")
+]
 Strict = Annotated[
     bool | None,
     typer.Option(
@@ -123,6 +126,7 @@ def put(
         bool, typer.Option("--if-absent", help="Only if the key is absent. Else exit 6.")
     ] = False,
     content_type: Annotated[str | None, typer.Option(help="Served with the value.")] = None,
+    request_id: RequestId = None,
     w: Writes = None,
     strict: Strict = None,
     as_json: AsJson = False,
@@ -140,6 +144,7 @@ def put(
             ttl=ttl,
             content_type=content_type,
             if_absent=if_absent,
+            request_id=request_id,
             w=w,
             strict=strict,
             **given(context=context, if_match=if_match),
@@ -157,6 +162,7 @@ def delete(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="With --prefix, only count the keys.")] = False,
     context: Context = None,
     if_match: IfMatch = None,
+    request_id: RequestId = None,
     w: Writes = None,
     strict: Strict = None,
     as_json: AsJson = False,
@@ -166,13 +172,15 @@ def delete(
         if dry_run:
             fail("--dry-run goes only with --prefix; nothing was deleted", Exit.USAGE)
         with connection.client() as client:
-            written = client.delete(key, w=w, strict=strict, **given(context=context, if_match=if_match))
+            written = client.delete(
+                key, request_id=request_id, w=w, strict=strict, **given(context=context, if_match=if_match)
+            )
         if as_json:
             print_json(written)
     elif key is not None or prefix is None:
         fail("pass a key or --prefix, and not both", Exit.USAGE)
-    elif (context, if_match, w) != (None, None, None) or strict is False:
-        fail("--prefix takes no --context, --if-match, --w or --sloppy", Exit.USAGE)
+    elif (context, if_match, request_id, w) != (None, None, None, None) or strict is False:
+        fail("--prefix takes no --context, --if-match, --request-id, --w or --sloppy", Exit.USAGE)
     else:
         _delete_prefix(connection, prefix, yes=yes, dry_run=dry_run, as_json=as_json)
 

@@ -3,23 +3,29 @@
 from kvstore.client.clients import AsyncClient, Client
 from kvstore.client.errors import (
     AccessDenied,
+    AlreadyCommitted,
     BatchError,
     ConditionFailed,
     CursorExpired,
     Error,
+    LeaseLost,
     OutcomeUnknown,
     Rejected,
     Siblings,
     TooManySiblings,
+    TransactionConflict,
     Unavailable,
 )
-from kvstore.client.locks import Lease
+from kvstore.client.leases import Lease
 from kvstore.client.models import NO_CONTEXT, Entry, Event, Reading, Record, Sibling, Written
+from kvstore.client.tx import AsyncTransaction, Transaction
 
 __all__ = [
     "NO_CONTEXT",
     "AccessDenied",
+    "AlreadyCommitted",
     "AsyncClient",
+    "AsyncTransaction",
     "BatchError",
     "Client",
     "ConditionFailed",
@@ -28,6 +34,7 @@ __all__ = [
     "Error",
     "Event",
     "Lease",
+    "LeaseLost",
     "OutcomeUnknown",
     "Reading",
     "Record",
@@ -35,6 +42,8 @@ __all__ = [
     "Sibling",
     "Siblings",
     "TooManySiblings",
+    "Transaction",
+    "TransactionConflict",
     "Unavailable",
     "Written",
 ]

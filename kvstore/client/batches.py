@@ -1,25 +1,16 @@
 """Any number of operations, sent as batches that a node accepts. Those that fail for now are sent again."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import msgspec
 
 from kvstore.client.errors import Error, Unavailable, error_of
+from kvstore.client.ops import MSGPACK, Op, Result, results_in
 from kvstore.client.routing import RetryBudget, Router, may_take_effect
 from kvstore.client.steps import Request, Steps
 
 OPERATIONS_MAX = 1000
 BYTES_MAX = 8 << 20
-
-Op = dict[str, Any]
-Result = dict[str, Any]
-
-
-class _Answer(msgspec.Struct):
-    """The body of the answer to `/v1/batch`."""
-
-    results: list[Result]
 
 
 def run(
@@ -54,12 +45,9 @@ def _settle(
     """Moves each operation from `batch` to `outcomes` once its result is final."""
     while batch:
         body = msgspec.msgpack.encode({"ops": list(batch.values())})
-        request = Request("POST", target, {"Content-Type": "application/msgpack"}, body, writes=writes)
-        reply = yield from router.send(request, budget)
-        if error := reply.error():
-            raise error
+        request = Request("POST", target, MSGPACK, body, writes=writes)
         sent = list(batch)
-        for key, result in zip(sent, reply.parsed(_Answer).results, strict=True):
+        for key, result in zip(sent, results_in((yield from router.send(request, budget))), strict=True):
             # Only a result that tells a key's state has a context.
             outcome = outcomes[key] = result if "context" in result else error_of(result)
             if not (isinstance(outcome, Unavailable) or _did_not_fit_answer(batch[key], result)):

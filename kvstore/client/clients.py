@@ -1,9 +1,19 @@
 """`Client` and `AsyncClient`: the same operations, carried out by two transports."""
 
 import asyncio
+import inspect
 import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterator,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, closing, suppress
 from datetime import timedelta
 from functools import wraps
@@ -15,11 +25,14 @@ from kvstore.client.blocking import BlockingTransport
 from kvstore.client.errors import Unavailable
 from kvstore.client.headers import CommonHeaders, Token, common_headers
 from kvstore.client.holding import held_by_task, held_by_thread
-from kvstore.client.locks import Lease, Lock
+from kvstore.client.leases import Lease
+from kvstore.client.locks import Lock
 from kvstore.client.models import Event, KeyRange, Quorums, QuorumSize, Reading
 from kvstore.client.operations import Operations
 from kvstore.client.routing import Router
 from kvstore.client.steps import Pause, Reply, Steps
+from kvstore.client.transactions import Runs
+from kvstore.client.tx import AsyncTransaction, Transaction
 from kvstore.client.watches import Watch
 
 DEFAULT_URL = "http://127.0.0.1:7001"
@@ -137,6 +150,8 @@ class Client(_ClientBase):
     get_many = _blocking(Operations.get_many)
     put_many = _blocking(Operations.put_many)
     delete_many = _blocking(Operations.delete_many)
+    batch = _blocking(Operations.batch)
+    transaction = _blocking(Operations.transaction)
     keys_page = _blocking(Operations.keys_page)
     items_page = _blocking(Operations.items_page)
     delete_prefix = _blocking(Operations.delete_prefix)
@@ -148,6 +163,26 @@ class Client(_ClientBase):
     locate = _blocking(Operations.locate)
     check_ready = _blocking(Operations.check_ready)
     admin = _blocking(Operations.admin)
+
+    def transact(self, function: Callable[[Transaction], T], *, request_id: str | None = None) -> T:
+        """Run `function(tx)` as one transaction, and return its result. It reruns if what it read changes.
+
+        Raises `ConditionFailed` if a condition or a bound of its writes fails, and `AlreadyCommitted` if a
+        transaction with this `request_id` has committed. Whatever the function raises, nothing is written.
+        """
+        runs = Runs(self._operations.transactions, request_id)
+        while True:
+            try:
+                result = function(Transaction(runs, self._run))
+            except Exception as error:
+                if self._run(runs.confirm(error)):
+                    raise
+            else:
+                if inspect.iscoroutine(result):
+                    result.close()
+                    raise TypeError("an async function needs an AsyncClient")
+                if self._run(runs.commit()):
+                    return result
 
     def keys(self, prefix: str = "", *, limit: int | None = None, **keys: Unpack[KeyRange]) -> Iterator[str]:
         """The keys that start with `prefix`, in order, fetched a page at a time. `limit` is for all pages."""
@@ -226,6 +261,8 @@ class AsyncClient(_ClientBase):
     get_many = _awaitable(Operations.get_many)
     put_many = _awaitable(Operations.put_many)
     delete_many = _awaitable(Operations.delete_many)
+    batch = _awaitable(Operations.batch)
+    transaction = _awaitable(Operations.transaction)
     keys_page = _awaitable(Operations.keys_page)
     items_page = _awaitable(Operations.items_page)
     delete_prefix = _awaitable(Operations.delete_prefix)
@@ -237,6 +274,22 @@ class AsyncClient(_ClientBase):
     locate = _awaitable(Operations.locate)
     check_ready = _awaitable(Operations.check_ready)
     admin = _awaitable(Operations.admin)
+
+    async def transact(
+        self, function: Callable[[AsyncTransaction], Awaitable[T] | T], *, request_id: str | None = None
+    ) -> T:
+        """As `Client.transact`. A function that reads must be async."""
+        runs = Runs(self._operations.transactions, request_id)
+        while True:
+            try:
+                returned = function(AsyncTransaction(runs, self._run))
+                result: T = await returned if inspect.isawaitable(returned) else returned
+            except Exception as error:
+                if await self._run(runs.confirm(error)):
+                    raise
+            else:
+                if await self._run(runs.commit()):
+                    return result
 
     async def keys(
         self, prefix: str = "", *, limit: int | None = None, **keys: Unpack[KeyRange]

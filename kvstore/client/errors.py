@@ -31,12 +31,24 @@ class OutcomeUnknown(Unavailable):
     """A write that must not be repeated may have taken effect, or may still. Read the key to find out."""
 
 
+class TransactionConflict(Unavailable):
+    """Others held or changed a transaction's keys for all of `retry_for`, and nothing was changed."""
+
+
+class AlreadyCommitted(Error):
+    """A transaction with this `request_id` has committed before, and nothing was changed now."""
+
+
 class ConditionFailed(Error):
     """The key was not as the call required, and nothing was changed. `etag` is its current one, if any."""
 
     @property
     def etag(self) -> str | None:
         return self.facts.get("etag")
+
+
+class LeaseLost(ConditionFailed):
+    """The lock that a write required is no longer held, and nothing was changed."""
 
 
 class Rejected(Error):
@@ -75,6 +87,14 @@ class BatchError(Error):
         self.errors = dict(errors)
 
 
+_BY_CODE: dict[str, type[Error]] = {
+    "already_committed": AlreadyCommitted,
+    "cursor_expired": CursorExpired,
+    "too_many_siblings": TooManySiblings,
+    "transaction_conflict": TransactionConflict,
+}
+
+
 def error_of(problem: Mapping[str, Any]) -> Error:
     """Makes the exception for a problem that a node describes, in an answer of its own or in a batch."""
     status, code = problem["status"], problem["code"]
@@ -85,8 +105,4 @@ def error_of(problem: Mapping[str, Any]) -> Error:
         kind = Unavailable
     elif status == 412:
         kind = ConditionFailed
-    elif code == "cursor_expired":
-        kind = CursorExpired
-    elif code == "too_many_siblings":
-        kind = TooManySiblings
-    return kind(problem["detail"], code, problem)
+    return _BY_CODE.get(code, kind)(problem["detail"], code, problem)

@@ -12,7 +12,8 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-from kvstore.client.locks import Lease, Lock
+from kvstore.client.leases import Lease
+from kvstore.client.locks import Lock
 from kvstore.client.steps import Steps
 
 RELEASE_S_MAX = 10.0  # How long the end of a block waits for the release. After that, the lock expires.

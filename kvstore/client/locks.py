@@ -1,7 +1,6 @@
 """A lock is a key with a deadline, created only if it is absent and renewed by touch. No I/O."""
 
 import math
-import mmap
 import os
 import random
 import secrets
@@ -11,6 +10,7 @@ from datetime import timedelta
 from http import HTTPStatus
 
 from kvstore.client.errors import AccessDenied, ConditionFailed, Error, OutcomeUnknown, Unavailable
+from kvstore.client.leases import Lease
 from kvstore.client.lock_queue import LockQueue
 from kvstore.client.operations import path_of
 from kvstore.client.results import accepted, reading_in, written_in
@@ -30,42 +30,6 @@ LATE_GRANT_S = 0.5  # How long to look for the grant of a request that got no an
 ROTATION_S = 5.0  # How long a waiter bears with the refusal of a token that was accepted before.
 
 _NOT_HELD = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED)
-
-
-class Lease:
-    """A held lock. `token` rises with every grant of the lock, so pass it to whatever the lock guards."""
-
-    def __init__(self, token: int, valid_until: float) -> None:
-        self.token = token
-        # In shared memory, so that a forked child sees the renewals and the release.
-        self._valid_until = memoryview(mmap.mmap(-1, 8)).cast("d")
-        self._valid_until[0] = valid_until
-        self._has_ended = False
-
-    @property
-    def lost(self) -> bool:
-        """Whether the lock is gone. It turns true before another can be granted the lock, and stays so."""
-        return not self.remaining_s
-
-    @property
-    def remaining_s(self) -> float:
-        """The seconds until it is lost, unless it is renewed."""
-        seconds = self._valid_until[0] - uptime_s()
-        if seconds <= 0:
-            self._has_ended = True
-        return 0 if self._has_ended else seconds
-
-    @property
-    def _renew_in_s(self) -> float:
-        """After a renewal has failed, the next ones follow ever sooner."""
-        return max(self.remaining_s / 4, POLL_S_MAX)
-
-    def _extend(self, valid_until: float) -> None:
-        if not self.lost:
-            self._valid_until[0] = valid_until
-
-    def _end(self) -> None:
-        self._has_ended, self._valid_until[0] = True, 0
 
 
 class Lock:
@@ -167,7 +131,7 @@ class Lock:
             if not (self._is_wanted and (yield from self._touch())):
                 self._first_ttl_s *= 2  # The way to the nodes is too slow for so short a deadline.
                 return None
-        self._lease = Lease(fence, asked_at + self._valid_s)
+        self._lease = Lease(fence, asked_at + self._valid_s, self._key, self._etag or "")
         return self._lease
 
     def _create(self, ttl_s: int) -> Steps[int | None]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from http import HTTPStatus
 from time import monotonic
 from typing import Any, Literal, TypeVar, Unpack
@@ -11,7 +11,20 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from kvstore.client import batches
+from kvstore.client.arguments import (
+    LEFT_OUT,
+    body_of,
+    bytes_of,
+    checked_headers,
+    conditions_of,
+    context_of,
+    distinct,
+    headers_of,
+    seconds_of,
+    utf8,
+)
 from kvstore.client.errors import BatchError, ConditionFailed, Error, Rejected, Siblings, TooManySiblings
+from kvstore.client.leases import Lease
 from kvstore.client.models import (
     DeletedPage,
     Entry,
@@ -28,19 +41,28 @@ from kvstore.client.models import (
     Ttl,
     Written,
 )
+from kvstore.client.ops import (
+    MSGPACK,
+    Op,
+    Result,
+    body_for,
+    delete_op,
+    increment_op,
+    may_be_repeated,
+    put_op,
+    results_in,
+    touch_op,
+)
 from kvstore.client.results import accepted, entry_of, reading_in, reading_of, written_in, written_of
 from kvstore.client.routing import RetryBudget, Router
 from kvstore.client.steps import Request, Steps
+from kvstore.client.transactions import Runs, Transactions
 
 KEY_BYTES_MAX = 1024  # Repeats kvstore.model.limits, which would load the server's errors.
 
 POLL_S, POLL_MARGIN_S = 20.0, 5.0  # One long poll, and how late its answer may be.
 T = TypeVar("T")
 Merge = Callable[[list[bytes]], bytes | str]
-
-# The default of an argument that guards a write. None is refused there: it is what a program has in place
-# of the ETag or context of an absent key, and must not turn the write into an overwrite.
-_LEFT_OUT: Any = msgspec.UNSET
 
 
 class Operations:
@@ -51,6 +73,7 @@ class Operations:
         self._retry_for_s = retry_for_s
         self._quorums = quorums
         self._usual_query = self._query_for({})
+        self.transactions = Transactions(router, retry_for_s)
 
     def get(
         self, key: str, *, linearizable: bool = False, merge: Merge | None = None, **quorums: Unpack[Quorums]
@@ -71,35 +94,53 @@ class Operations:
     def put(
         self,
         key: str,
-        value: bytes | str,
+        value: bytes | str = LEFT_OUT,
         *,
-        context: str = _LEFT_OUT,
+        json: object = LEFT_OUT,
+        context: str = LEFT_OUT,
         ttl: Ttl | Literal["keep"] | None = None,
         content_type: str | None = None,
         content_encoding: str | None = None,
-        if_match: str = _LEFT_OUT,
+        if_match: str = LEFT_OUT,
         if_absent: bool = False,
         if_exists: bool = False,
+        request_id: str | None = None,
+        lease: Lease | None = None,
         **quorums: Unpack[Quorums],
     ) -> Steps[Written]:
         """Overwrite the key, or with `context` replace only what that had seen. `ttl` is in seconds.
 
         With a condition, or a `ttl` of "keep", it is atomic, and may raise `ConditionFailed`.
+        It takes effect once for a `request_id`, and with a `lease` only while that lock is held.
         """
-        conditions = _conditions(if_match, if_absent, if_exists)
-        headers = _headers(context, content_type, content_encoding) | conditions
-        target = path_of("/v1/kv/", key, self._query(quorums, ttl=_seconds(ttl)))
-        request = Request("PUT", target, headers, _bytes(value), is_atomic=bool(conditions) or ttl == "keep")
-        return self._write(key, request, self._new_budget())
+        value, content_type = body_of(value, json, content_type)
+        conditions = conditions_of(if_match, if_absent, if_exists)
+        if lease is not None:
+            op = put_op(key, value, ttl, content_type, content_encoding, conditions)
+            return written_of(key, (yield from self._fenced(op, lease, request_id, quorums, context)))
+        headers = headers_of(context, content_type, content_encoding) | conditions
+        target = path_of("/v1/kv/", key, self._query(quorums, ttl=seconds_of(ttl)))
+        request = Request("PUT", target, headers, value, is_atomic=bool(conditions) or ttl == "keep")
+        return (yield from self._write(key, request.with_id(request_id), self._new_budget()))
 
     def delete(
-        self, key: str, *, context: str = _LEFT_OUT, if_match: str = _LEFT_OUT, **quorums: Unpack[Quorums]
+        self,
+        key: str,
+        *,
+        context: str = LEFT_OUT,
+        if_match: str = LEFT_OUT,
+        request_id: str | None = None,
+        lease: Lease | None = None,
+        **quorums: Unpack[Quorums],
     ) -> Steps[Written]:
         """Delete the key, or with `context` only what that had seen. An absent key is no error."""
+        if lease is not None:
+            op = delete_op(key, if_match)
+            return written_of(key, (yield from self._fenced(op, lease, request_id, quorums, context)))
         target = path_of("/v1/kv/", key, self._query(quorums))
-        headers = _headers(context) | _conditions(if_match)
-        request = Request("DELETE", target, headers, is_atomic=if_match is not _LEFT_OUT)
-        return self._write(key, request, self._new_budget())
+        headers = headers_of(context) | conditions_of(if_match)
+        request = Request("DELETE", target, headers, is_atomic=if_match is not LEFT_OUT)
+        return (yield from self._write(key, request.with_id(request_id), self._new_budget()))
 
     def increment(
         self,
@@ -109,26 +150,43 @@ class Operations:
         min: int | None = None,
         max: int | None = None,
         ttl: Ttl | None = None,
+        request_id: str | None = None,
+        lease: Lease | None = None,
         **quorums: Unpack[Quorums],
     ) -> Steps[int]:
         """Add to a number atomically, and return the sum. Raises `ConditionFailed` past a bound.
 
         An absent key counts as 0, and only then does `ttl` apply.
         """
-        query = self._query(quorums, by=by, min=min, max=max, ttl=_seconds(ttl))
+        if lease is not None:
+            op = increment_op(key, by, min, max, ttl)
+            return int((yield from self._fenced(op, lease, request_id, quorums))["value"])
+        query = self._query(quorums, by=by, min=min, max=max, ttl=seconds_of(ttl))
         request = Request("POST", path_of("/v1/increment/", key, query), is_atomic=True, writes=True)
-        reply = yield from self._router.send(request, self._new_budget(), key.encode())
+        reply = yield from self._router.send(request.with_id(request_id), self._new_budget(), key.encode())
         if reply.status == HTTPStatus.CONFLICT:
             entry_of(key, reading_in(reply))  # Raises `Siblings`.
         return accepted(reply).parsed(int)
 
     def touch(
-        self, key: str, ttl: Ttl | None, *, if_match: str = _LEFT_OUT, **quorums: Unpack[Quorums]
+        self,
+        key: str,
+        ttl: Ttl | None,
+        *,
+        if_match: str = LEFT_OUT,
+        request_id: str | None = None,
+        lease: Lease | None = None,
+        **quorums: Unpack[Quorums],
     ) -> Steps[Entry | None]:
         """Set the key's deadline, or with None remove it, and return its value. An absent key stays so."""
-        query = self._query(quorums, ttl="none" if ttl is None else _seconds(ttl))
+        if lease is not None:
+            op = touch_op(key, ttl, if_match)
+            return entry_of(key, reading_of((yield from self._fenced(op, lease, request_id, quorums))))
+        query = self._query(quorums, ttl="none" if ttl is None else seconds_of(ttl))
         target = path_of("/v1/touch/", key, query)
-        request = Request("POST", target, _conditions(if_match), is_atomic=True, writes=True)
+        request = Request("POST", target, conditions_of(if_match), is_atomic=True, writes=True).with_id(
+            request_id
+        )
         reading = reading_in((yield from self._router.send(request, self._new_budget(), key.encode())))
         if len(reading.siblings) > 1:
             raise Siblings(key, reading)
@@ -143,6 +201,8 @@ class Operations:
         ttl: Ttl | Literal["keep"] | None = "keep",
         content_type: str | None = None,
         atomic: bool | None = None,
+        request_id: str | None = None,
+        lease: Lease | None = None,
         **quorums: Unpack[Quorums],
     ) -> Steps[bytes]:
         """Replace the key's value with `change(value)`, and return that. An absent key gives it None.
@@ -151,22 +211,30 @@ class Operations:
         With `merge` it merges any siblings, and writes with the context that it read.
 
         The content type and encoding stay. So does the deadline, unless `ttl` sets one or is None.
+        With a `request_id` or a `lease` it is a transaction, and raises what `transact` does.
         """
+        if request_id is not None or lease is not None:
+            if merge or atomic is False or quorums:
+                raise TypeError(
+                    "an update with a request_id or a lease is atomic, and takes no merge or quorum"
+                )
+            runs = Runs(self.transactions, request_id)
+            return (yield from runs.update(key, change, ttl, content_type, lease))
         budget, atomic = self._new_budget(), merge is None if atomic is None else atomic
         while True:
             reading = yield from self.read(key, linearizable=atomic, **quorums)
             if atomic and len(reading.siblings) > 1:
                 raise Siblings(key, reading)
-            value = _bytes(change(_merged(key, reading, merge)))
+            value = bytes_of(change(_merged(key, reading, merge)))
             old = reading.siblings[0] if reading.siblings else Sibling(b"")
             labels = content_type or old.content_type, old.content_encoding
             if not atomic:
-                headers = _headers(reading.context, *labels)
+                headers = headers_of(reading.context, *labels)
             elif reading.siblings:
-                headers = _headers(_LEFT_OUT, *labels) | _conditions(reading.etag)
+                headers = headers_of(LEFT_OUT, *labels) | conditions_of(reading.etag)
             else:
-                headers = _headers(_LEFT_OUT, *labels) | _conditions(_LEFT_OUT, if_absent=True)
-            seconds = None if ttl == "keep" and not (atomic and reading.siblings) else _seconds(ttl)
+                headers = headers_of(LEFT_OUT, *labels) | conditions_of(LEFT_OUT, if_absent=True)
+            seconds = None if ttl == "keep" and not (atomic and reading.siblings) else seconds_of(ttl)
             if ttl == "keep" and not atomic and (deadline := _last_deadline(reading)):
                 # A node of release 0.2.0 ignores the header, and goes by `ttl`.
                 headers["KV-Expires"] = deadline.isoformat()
@@ -190,7 +258,7 @@ class Operations:
         """As `get` for each key, in batches. Raises `BatchError` if any fails or has siblings."""
         ops = [
             {"op": "get", "key": key, "quorum": "linearizable" if linearizable else None}
-            for key in _distinct(keys)
+            for key in distinct(keys)
         ]
         return self._batch(ops, quorums, lambda key, result: entry_of(key, reading_of(result)))
 
@@ -209,7 +277,7 @@ class Operations:
             raise TypeError("a batch's ttl is seconds or a timedelta")
         shared = {
             "op": "put",
-            "ttl": _seconds(ttl),
+            "ttl": seconds_of(ttl),
             "content_type": content_type,
             "content_encoding": content_encoding,
         }
@@ -217,10 +285,10 @@ class Operations:
             {
                 **shared,
                 "key": key,
-                "value": _bytes(values[key]),
-                "context": _context((contexts or {}).get(key, _LEFT_OUT)),
+                "value": bytes_of(values[key]),
+                "context": context_of((contexts or {}).get(key, LEFT_OUT)),
             }
-            for key in _distinct(values)
+            for key in distinct(values)
         ]
         return self._batch(ops, quorums, written_of)
 
@@ -229,10 +297,25 @@ class Operations:
     ) -> Steps[dict[str, Written]]:
         """As `delete` for each key, in batches. Not atomic: raises `BatchError` if any fails."""
         ops = [
-            {"op": "delete", "key": key, "context": _context((contexts or {}).get(key, _LEFT_OUT))}
-            for key in _distinct(keys)
+            {"op": "delete", "key": key, "context": context_of((contexts or {}).get(key, LEFT_OUT))}
+            for key in distinct(keys)
         ]
         return self._batch(ops, quorums, written_of)
+
+    def batch(self, ops: Iterable[Mapping[str, Any]], **quorums: Unpack[Quorums]) -> Steps[list[Result]]:
+        """Run up to 1,000 operations of `/v1/batch`, and return each one's result, failed or not."""
+        ops = list(ops)
+        request = Request("POST", "/v1/batch" + self._query(quorums), MSGPACK, body_for(ops))
+        request = request._replace(
+            is_atomic=not all(map(may_be_repeated, ops)), writes=any(op.get("op") != "get" for op in ops)
+        )
+        return results_in((yield from self._router.send(request, self._new_budget())))
+
+    def transaction(
+        self, ops: Iterable[Mapping[str, Any]], *, request_id: str | None = None, once: str | None = None
+    ) -> Steps[list[Result]]:
+        """Commit operations of `/v1/transaction` and return their results, or raise `ConditionFailed`."""
+        return self.transactions.send(list(ops), request_id, once=once)
 
     def keys_page(
         self,
@@ -270,7 +353,7 @@ class Operations:
 
     def wait_for_change(self, key: str, etag: str | None, *, timeout: float = 60) -> Steps[Entry | None]:
         """As `get`, once the key no longer has `etag`, or with None once it exists. Else `TimeoutError`."""
-        deadline, headers = monotonic() + timeout, _checked({"If-None-Match": etag})
+        deadline, headers = monotonic() + timeout, checked_headers({"If-None-Match": etag})
         while True:
             wait_s = max(0, min(POLL_S, deadline - monotonic()))
             target = path_of("/v1/kv/", key, self._query({}, wait=f"{wait_s:.3f}"))
@@ -326,11 +409,18 @@ class Operations:
             raise Siblings(key, reading_in(reply))
         return written_in(reply)
 
+    def _fenced(
+        self, op: Op, lease: Lease, request_id: str | None, quorums: Quorums, context: str = LEFT_OUT
+    ) -> Steps[Result]:
+        if context is not LEFT_OUT or quorums:
+            raise TypeError("a write with a lease is a transaction, and takes no context or quorum")
+        return self.transactions.fenced(op, lease, request_id)
+
     def _fetch(self, request: Request, shape: type[T]) -> Steps[T]:
         return accepted((yield from self._router.send(request, self._new_budget()))).parsed(shape)
 
     def _batch(
-        self, ops: Sequence[batches.Op], quorums: Quorums, convert: Callable[[str, batches.Result], T]
+        self, ops: Sequence[Op], quorums: Quorums, convert: Callable[[str, Result], T]
     ) -> Steps[dict[str, T]]:
         target = "/v1/batch" + self._query(quorums)
         results: dict[str, T] = {}
@@ -363,36 +453,10 @@ class Operations:
         return query_of(**usual | more)
 
 
-def _seconds(ttl: Ttl | str | None) -> float | str | None:
-    return math.ceil(ttl.total_seconds()) if isinstance(ttl, timedelta) else ttl
-
-
 def _last_deadline(reading: Reading) -> datetime | None:
     """When the key would be gone, if ever."""
     deadlines = [sibling.expires_at for sibling in reading.siblings if sibling.expires_at]
     return max(deadlines, default=None) if len(deadlines) == len(reading.siblings) else None
-
-
-def _conditions(if_match: str | None, if_absent: bool = False, if_exists: bool = False) -> dict[str, str]:
-    if if_match is None:
-        raise TypeError(
-            "if_match is None, which would guard nothing; to require an absent key, use put with"
-            " if_absent=True, and for no condition leave if_match out"
-        )
-    etag = None if if_match is _LEFT_OUT else if_match
-    if (etag is not None) + if_absent + if_exists > 1:
-        raise TypeError("pass only one of if_match, if_absent and if_exists")
-    return _checked({"If-Match": "*" if if_exists else etag, "If-None-Match": "*" if if_absent else None})
-
-
-def _context(context: str | None) -> str | None:
-    """The context to send, or None for an overwrite."""
-    if context is None:
-        raise TypeError(
-            "a context is None, which would overwrite concurrent writes; for a key that was absent, pass"
-            " kvstore.NO_CONTEXT, and to overwrite leave the context out"
-        )
-    return None if context is _LEFT_OUT else context
 
 
 def query_of(**parameters: object) -> str:
@@ -400,17 +464,8 @@ def query_of(**parameters: object) -> str:
     return query and f"?{query}"
 
 
-def _utf8(text: str, what: str) -> bytes:
-    if not isinstance(text, str):
-        raise TypeError(f"{what} must be str, not {type(text).__name__}")
-    try:
-        return text.encode()
-    except UnicodeError:
-        raise Rejected(f"{what} is not valid UTF-8: {text[:80]!r}", "bad_request") from None
-
-
 def path_of(route: str, key: str, query: str = "") -> str:
-    encoded = _utf8(key, "a key")
+    encoded = utf8(key, "a key")
     if len(encoded) > KEY_BYTES_MAX:  # The node would say so too, unless the URL grew too long to read.
         raise Rejected(
             f"a key is 1 to {KEY_BYTES_MAX} bytes long, and this one is {len(encoded)}", "bad_request"
@@ -422,41 +477,15 @@ def path_of(route: str, key: str, query: str = "") -> str:
     return route + text + query
 
 
-def _distinct(keys: Iterable[str]) -> list[str]:
-    if isinstance(keys, str):
-        raise TypeError("pass a collection of keys, not one key")
-    return list({_utf8(key, "a key"): key for key in keys}.values())
-
-
-def _bytes(value: bytes | str) -> bytes:
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    return _utf8(value, "a value that is not bytes")
-
-
-def _headers(context: str, content_type: str | None = None, encoding: str | None = None) -> dict[str, str]:
-    return _checked(
-        {"KV-Context": _context(context), "Content-Type": content_type, "Content-Encoding": encoding}
-    )
-
-
-def _checked(given: dict[str, str | None]) -> dict[str, str]:
-    headers = {name: text.strip(" ") for name, text in given.items() if text is not None}
-    for name, text in headers.items():
-        if not (text.isascii() and text.isprintable()):
-            raise Rejected(f"{name} must be printable ASCII, not {text[:80]!r}", "bad_request")
-    return headers
-
-
 def _page_request(route: str, prefix: str, cursor: str | None, limit: int | None, **more: object) -> Request:
-    query = query_of(prefix=_utf8(prefix, "the prefix"), cursor=cursor, limit=limit, **more)
+    query = query_of(prefix=utf8(prefix, "the prefix"), cursor=cursor, limit=limit, **more)
     return Request("GET", route + query, is_slow=True)
 
 
 def _range(keys: KeyRange) -> dict[str, object]:
     if unknown := keys.keys() - KeyRange.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return {name: _utf8(text, name) for name, text in keys.items() if text is not None}  # type: ignore[arg-type]  # All are text.
+    return {name: utf8(text, name) for name, text in keys.items() if text is not None}  # type: ignore[arg-type]  # All are text.
 
 
 def _post(route: str, content: object) -> Request:
@@ -473,4 +502,4 @@ def _merged(key: str, reading: Reading, merge: Merge | None) -> bytes | None:
         return values[0] if values else None
     if merge is None:
         raise Siblings(key, reading)
-    return _bytes(merge(values))
+    return bytes_of(merge(values))

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from kvstore.client.batches import Result
 from kvstore.client.errors import Siblings
 from kvstore.client.models import Entry, Reading, Sibling, Written
+from kvstore.client.ops import Result
 from kvstore.client.steps import Reply
 
 UNTYPED = "application/octet-stream"  # As a single read reports a value that was stored without a type.
@@ -51,7 +51,7 @@ def reading_of(result: Result) -> Reading:
 
 
 def written_of(key: str, result: Result) -> Written:
-    return Written(result["context"], result["quorum"] == "strict", result.get("etag"))
+    return Written(result["context"], result["quorum"] == "strict", result.get("etag"), result.get("fence"))
 
 
 def entry_of(key: str, reading: Reading) -> Entry | None:

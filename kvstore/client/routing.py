@@ -17,7 +17,7 @@ import msgspec
 
 from kvstore.client.attempts import Attempts, ClusterClock
 from kvstore.client.errors import Error, OutcomeUnknown, Unavailable
-from kvstore.client.steps import Pause, Reply, Request, Send, Steps
+from kvstore.client.steps import REQUEST_ID, Pause, Reply, Request, Send, Steps
 
 RING_MAX_AGE_S = 30.0  # A stale ring costs only a hop, since any node serves any key.
 RING_RETRY_S = 2.0
@@ -30,7 +30,8 @@ RETRY_AFTER_S_MAX = 30
 LATE_TRIES = 3
 PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 1.0
 
-_NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded", "slow_request")
+_NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded", "slow_request", "transaction_conflict")
+_ALIKE_ON_ALL_NODES = ("overloaded", "late_attempt", "transaction_conflict")
 
 
 class _Node(msgspec.Struct):
@@ -152,6 +153,10 @@ class Router:
                     if error.code == "overloaded":
                         yield budget.pause_for(error.facts["retry_after_s"])
             if budget.spent:
+                if failure and budget.attempts.in_doubt and REQUEST_ID in request.headers:
+                    facts = failure.facts | {"maybe_applied": True, "request_id": request.headers[REQUEST_ID]}
+                    detail = f"the write may have taken effect; the last attempt ended so: {failure}"
+                    raise OutcomeUnknown(detail, failure.code, facts) from failure
                 raise failure or Unavailable("no node answered", "unreachable")
             yield budget.pause()
 
@@ -171,7 +176,8 @@ class Router:
                 self._clock.mark_stale()
                 if may_take_effect(error) or (tries := tries + 1) == LATE_TRIES:
                     raise
-        if pause := attempts.pause_until_earlier_ones_expire(request, self._clock):
+        pause = attempts.pause_until_earlier_ones_expire(request, self._clock)
+        if pause and REQUEST_ID not in request.headers:  # With an id, an earlier attempt is only a repeat.
             yield pause
         return reply
 
@@ -193,7 +199,7 @@ class Router:
                 error.facts["retry_after_s"] = min(int(asked), RETRY_AFTER_S_MAX) if asked.isdecimal() else 1
                 raise error
         except Unavailable as error:
-            if error.code not in ("overloaded", "late_attempt"):  # The others are likely no better off.
+            if error.code not in _ALIKE_ON_ALL_NODES:
                 self.avoid(url)
             raise
         self._avoid_until.pop(url, None)

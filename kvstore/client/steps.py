@@ -5,11 +5,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from kvstore.client.arguments import checked_headers, utf8
 from kvstore.client.errors import Error, Unavailable, error_of
 
 CONNECT_TIMEOUT_S = 2.0
 SLICE_BYTES = 256 << 10
 EVENTS = "text/event-stream"
+REQUEST_ID = "Idempotency-Key"
 
 T = TypeVar("T")
 
@@ -26,6 +28,14 @@ class Request(NamedTuple):
     writes: bool = False  # Whether it changes keys, so that a late attempt of it must be kept out.
     timeout_s: float = 0  # In place of the client's.
     waits: bool = False  # Whether the node holds its answer back, or sends it as a stream of events.
+
+    def with_id(self, request_id: str | None) -> "Request":
+        """With an id, any write can be repeated."""
+        if request_id is None:
+            return self
+        utf8(request_id, "request_id")
+        headers = {**self.headers, **checked_headers({REQUEST_ID: request_id})}
+        return self._replace(headers=headers, is_atomic=False)
 
 
 class Send(NamedTuple):

@@ -119,12 +119,18 @@ class Gap(NamedTuple):
 
 
 class Holder(NamedTuple):
-    """One attempt at a transaction. Of two that want a key, the lower goes first."""
+    """One attempt at a transaction."""
 
     began_ms: int
     run: int  # A random number that the attempts of one transaction share.
     attempt: int  # A random number of its own.
     ledger: bytes  # The key that says whether it has committed. Empty if it has nothing to record.
+    patience_ms: int  # How long others wait for it before they have it settled.
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Of two transactions that want a key, the one with the lower rank goes first."""
+        return self.began_ms, self.run
 
 
 class Lock(NamedTuple):

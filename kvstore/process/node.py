@@ -53,6 +53,7 @@ from kvstore.model.status import DamageStatus, TransactionStatus
 from kvstore.process.identity import identity
 from kvstore.replication.replica import Replica
 from kvstore.replication.writes import Storer, Writer
+from kvstore.replication.yielding import Yielding
 from kvstore.service.cluster import ClusterService
 from kvstore.service.fences import Fences
 from kvstore.service.keys import Keys
@@ -131,10 +132,11 @@ class Node:
         self._cleanup = Cleanup(mesh, reconciler, records, store, throttle, env, tasks)
         self._director = Director(mesh, agreement, env, give_up_after_s=settings.give_up_move_after_s)
 
-        replica = Replica(mesh, records, hints, settings.value_bytes_max, stats, env.rng)
-        storer = Storer(mesh, hints, stats)
-        writer = Writer(mesh, replica, storer, stats, env.rng, tasks)
         timeout_s = settings.request_timeout_s
+        yielding = Yielding(mesh, timeout_s)
+        replica = Replica(mesh, records, hints, yielding, settings.value_bytes_max, stats, env.rng)
+        storer = Storer(mesh, hints, stats)
+        writer = Writer(mesh, replica, storer, yielding, stats, env.rng, tasks)
         acceptor = Acceptor(mesh, replica, records, damage, store)
         self.proposer = Proposer(mesh, acceptor, records, stats, env.rng, tasks, timeout_s)
         atomics = AtomicRouter(mesh, self.proposer, timeout_s)
@@ -147,7 +149,15 @@ class Node:
         self.proposer.lock_waits.settle = settler.settle_lock
         self.sweeper = Sweeper(mesh, records, settler, timeout_s)
         self.coordinator = coordinator = Coordinator(
-            mesh, default_reader, atomics, Validating(mesh, stats), settler, settings, stats, env.rng
+            mesh,
+            default_reader,
+            atomics,
+            Validating(mesh, stats),
+            settler,
+            yielding,
+            settings,
+            stats,
+            env.rng,
         )
 
         lister = SortedLister(mesh, reader, records, damage, timeout_s)

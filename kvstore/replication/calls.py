@@ -37,6 +37,7 @@ class Copies(Message):
 class Stamps(Message):
     highest: list[Stamp]
     doubted: list[int]
+    wanted: Sequence[int] = ()  # The indexes of the keys that a transaction has asked for.
 
 
 class Rows(Message):

@@ -12,6 +12,7 @@ from kvstore.model.stats import Stats
 from kvstore.model.versions import NO_DOT, Record, Version
 from kvstore.replication import calls
 from kvstore.replication.calls import Copies, Lookup, Mint, Minted, Positions, Rows, Stamps
+from kvstore.replication.yielding import Yielding
 from kvstore.storage.damage import refusal
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Edit, Records
@@ -25,11 +26,18 @@ class Replica:
     """Serves the calls in `calls.py`."""
 
     def __init__(
-        self, mesh: Mesh, records: Records, hints: Hints, value_bytes_max: int, stats: Stats, rng: Random
+        self,
+        mesh: Mesh,
+        records: Records,
+        hints: Hints,
+        yielding: Yielding,
+        value_bytes_max: int,
+        stats: Stats,
+        rng: Random,
     ) -> None:
         self._membership, self._clock = mesh.membership, mesh.clock
         self._records = records
-        self._hints = hints
+        self._hints, self._wanted = hints, yielding.wanted
         self._sibling_bytes_max = SIBLING_BYTES_FACTOR * value_bytes_max
         self._stats = stats
         self._rng = rng
@@ -148,7 +156,9 @@ class Replica:
             max(watermark, highest_stamp(record)) if record else watermark
             for record in self._look_up(lookup, doubted)
         ]
-        return Stamps(highest, doubted)
+        if not self._wanted:
+            return Stamps(highest, doubted)
+        return Stamps(highest, doubted, [at for at, it in enumerate(lookup.positions) if it in self._wanted])
 
     def _look_up(self, lookup: Lookup, doubted: list[int]) -> Iterator[bytes | None]:
         """Yield each key's record. One that damage may have cost is None, and its index joins `doubted`."""

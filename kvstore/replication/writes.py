@@ -25,12 +25,13 @@ from kvstore.model.stats import Stats
 from kvstore.model.versions import CONFIRMED, Clock, Dot, Record, Version, tag_of
 from kvstore.replication import calls
 from kvstore.replication.cadence import LaterRoundCadence
-from kvstore.replication.calls import Lookup, Mint, Minted, Rows, RowsFor, Update, with_refusals
+from kvstore.replication.calls import Lookup, Mint, Minted, Rows, RowsFor, Stamps, Update, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import Quorum
 from kvstore.replication.replica import Replica
-from kvstore.replication.rounds import Call, Step
+from kvstore.replication.rounds import Answers, Call, Step
 from kvstore.replication.tally import Tally
+from kvstore.replication.yielding import Yielding
 from kvstore.storage.hints import Hints
 from kvstore.storage.store import NO_ROOM
 
@@ -55,7 +56,17 @@ class Write(Operation[Written]):
     No version makes it a delete. Only an import has several.
     """
 
-    __slots__ = ("attempt", "attempt_id", "cancelled", "record", "seen", "ttl_ms", "versions", "written")
+    __slots__ = (
+        "attempt",
+        "attempt_id",
+        "cancelled",
+        "must_yield",
+        "record",
+        "seen",
+        "ttl_ms",
+        "versions",
+        "written",
+    )
 
     written: Written
     attempt_id: int  # Of a write with a context; 0 below level 3.
@@ -69,6 +80,7 @@ class Write(Operation[Written]):
         self.ttl_ms = 0  # Still to be turned into a deadline, once the time is known.
         self.attempt: ClientAttempt | None = None
         self.cancelled: tuple[int, ...] = ()
+        self.must_yield: bool | None = None  # To a transaction. False once it has.
         self.record = b""  # Once set it never changes, even if the ring does.
 
 
@@ -179,11 +191,19 @@ class Writer(Step[Write, int]):
     """A write's first round, which learns the key's highest stamp and then stamps the write above it."""
 
     def __init__(
-        self, mesh: Mesh, replica: Replica, storer: Storer, stats: Stats, rng: Random, tasks: Tasks
+        self,
+        mesh: Mesh,
+        replica: Replica,
+        storer: Storer,
+        yielding: Yielding,
+        stats: Stats,
+        rng: Random,
+        tasks: Tasks,
     ) -> None:
         super().__init__(mesh, stats)
         self._replica = replica
         self._storer = storer
+        self._pause_s = yielding.pause_s
         self._rng = rng
         self._tasks = tasks
         # Not the replica's actor, whose clock entries would then cover overwrites that it never held.
@@ -197,7 +217,7 @@ class Writer(Step[Write, int]):
 
     def ask(self, call: Call[Write, int]) -> None:
         lookup = Lookup([write.position for write in call.operations], bool(call.in_place_of))
-        self.send(call, calls.STAMP_EACH, lookup, lambda reply: with_refusals(reply.highest, reply.doubted))
+        self.send(call, calls.STAMP_EACH, lookup, partial(_stamps_in, call.operations))
 
     def failure(self, tally: Tally[Write, int]) -> Problem:
         return tally.failure("nothing was changed, so try again", maybe_applied=False)
@@ -207,6 +227,10 @@ class Writer(Step[Write, int]):
         updates: dict[_Minters, list[Write]] = defaultdict(list)
         for tally in tallies:
             write, highest = tally.subject, self._highest(tally)
+            if write.must_yield:
+                write.must_yield = False
+                self.mesh.loop.call_later(self._pause_s, self.submit, write)
+                continue
             if write.attempt:
                 try:
                     highest = self._stamp_to_exceed(write.attempt, highest, len(write.versions))
@@ -345,6 +369,13 @@ class Writer(Step[Write, int]):
                     "read it, merge them, and write the result with that context"
                 )
             )
+
+
+def _stamps_in(writes: list[Write], reply: Stamps) -> Answers[int]:
+    for index in reply.wanted:
+        if writes[index].must_yield is None:
+            writes[index].must_yield = True
+    return with_refusals(reply.highest, reply.doubted)
 
 
 def _confirmed(minted: Minted) -> bytes:

@@ -10,7 +10,7 @@ from kvstore.admin.traffic import Traffic
 from kvstore.model.changes import Change, Check, Condition, Replace
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import BATCH_OPERATIONS_MAX, TRANSACTION_OPERATIONS_MAX, check_request_id
-from kvstore.model.problems import AlreadyCommitted, BadRequest, Problem, TooLarge
+from kvstore.model.problems import BadRequest, DiskFull, Problem, TooLarge
 from kvstore.model.settings import Settings
 from kvstore.service.keys import Keys
 from kvstore.service.requests import Transact
@@ -28,10 +28,18 @@ class Transactions:
         self._keys, self._coordinator, self._traffic, self._settings = keys, coordinator, traffic, settings
 
     async def run(self, grant: Grant, request: Transact) -> Decision:
-        decision = await self._coordinator.run(self._checked(grant, request))
-        if request.once is not None and decision.effects.pop().is_refused:
-            raise AlreadyCommitted("a transaction with this name has committed already; nothing was changed")
-        return decision
+        transaction = self._checked(grant, request)
+        try:
+            self._check_room(transaction)
+        except DiskFull:
+            if not (decision := await self._coordinator.earlier_answer(transaction)):
+                raise
+        else:
+            decision = await self._coordinator.run(transaction)
+        if request.once is None:
+            return decision
+        *effects, mark = decision.effects
+        return Decision(effects, decision.is_replayed, is_name_taken=mark.is_refused)
 
     def _checked(self, grant: Grant, request: Transact) -> Transaction:
         writes = any(not change.is_read_only for _, change in request.changes)
@@ -39,15 +47,12 @@ class Transactions:
         self._keys.require_level(3, "transactions and Idempotency-Key wait")
         quorum = self._keys.checked_quorum(request.consistency)
         quorum = self._keys.checked_atomic_quorum(quorum, request.attempt)
-        needing_room = [key for key, change in changes.items() if change.needs_room]
         ledger_key = fingerprint = b""
         if request.request_id is not None:
             check_request_id("Idempotency-Key", request.request_id)
-            ledger_key = ledger.key_for(b"request", grant.identity, request.request_id.encode())
-            fingerprint = _fingerprint(request)
-            needing_room += [ledger_key] * bool(needing_room or not writes)  # Deletes work on a full disk.
-        for key in needing_room:
-            self._keys.check_room(key, quorum)
+            if grant.role >= Role.WRITE:  # Or a token that can only read could fill the disks with answers.
+                ledger_key = ledger.key_for(b"request", grant.identity, request.request_id.encode())
+                fingerprint = _fingerprint(request)
         for key in changes:
             self._traffic.note(key)
         if request.once is not None:
@@ -73,6 +78,15 @@ class Transactions:
                 changes[key] = change
         return changes
 
+    def _check_room(self, transaction: Transaction) -> None:
+        """Deletes still work on a full disk, since their ledger is small."""
+        changes = transaction.changes
+        keys = [key for key, change in changes.items() if change.needs_room]
+        if transaction.ledger and (keys or any(change.returns_the_value for change in changes.values())):
+            keys.append(transaction.ledger)
+        for key in keys:
+            self._keys.check_room(key, transaction.quorum)
+
     def _mark(self, *, writes: bool) -> Change:
         """Creates the key of a name that may commit only once. A transaction that only reads leaves none."""
         window_ms = int(1000 * self._settings.idempotency_window_s)
@@ -86,7 +100,7 @@ def naming_the_operation(index: int | None, key: str) -> Iterator[None]:
     except Problem as problem:
         if index is None:
             raise
-        cause = f"operation {index}, on {key[:60]!r}: {problem.cause}"
+        cause = f"operation {index}, on {key[:200]!r}: {problem.cause}"
         raise type(problem)(cause, problem.remedy, **problem.facts, index=index) from None
 
 

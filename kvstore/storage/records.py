@@ -18,7 +18,7 @@ from kvstore.model.encoding import (
     merge_encoded,
 )
 from kvstore.model.key_spaces import LEDGER_MARK
-from kvstore.model.versions import RELEASED
+from kvstore.model.versions import RELEASED, proposed_state
 from kvstore.storage.changelog import ChangeLog
 from kvstore.storage.damage import Damage, refusal
 from kvstore.storage.deadlines import Deadlines
@@ -47,10 +47,14 @@ def check_rows(rows: Sequence[Row]) -> None:
         raise CallFailed(Reason.BAD_CALL, str(error)) from error
 
 
-def _takes_room(old: bytes | None, new: bytes | None) -> bool:
+def _takes_room(position: bytes, old: bytes | None, new: bytes | None) -> bool:
+    """What ends a transaction takes none, or a full disk would keep its keys from being read."""
     if new is None or not holds_a_value(new):
         return False
-    return old is None or not holds_a_value(old) or len(new) > len(old) + SLOT_BYTES_MAX
+    if old is None or not holds_a_value(old):
+        return True
+    ends_a_lock = old[FLAGS_AT] & LOCKED and not proposed_state(decode(new)).holder
+    return len(new) > len(old) + SLOT_BYTES_MAX and not (ends_a_lock or position[TOKEN_BYTES] == LEDGER_MARK)
 
 
 def _add_ledger_changes(
@@ -126,7 +130,7 @@ class Records:
         """Positions with something to purge, each with the time from which its grace period counts."""
         return ((position, int.from_bytes(since)) for position, since in self._store.scan(PURGEABLE, start))
 
-    def merge(self, rows: Sequence[Row]) -> None:
+    def merge(self, rows: Sequence[Row], *, is_a_commit: bool = False) -> None:
         check_rows(rows)
         get = self._store.get
         latest: dict[bytes, bytes] = {}
@@ -137,7 +141,7 @@ class Records:
             if new != old:
                 latest[position] = new
                 edits.append((position, old, new))
-        self.apply(edits)
+        self.apply(edits, is_a_commit=is_a_commit)
 
     def announce(self, rows: Sequence[Row]) -> None:
         self._damage.check_counted()
@@ -154,10 +158,10 @@ class Records:
         else:
             self._store.wipe()
 
-    def apply(self, edits: Sequence[Edit], *, is_logged: bool = True) -> None:
+    def apply(self, edits: Sequence[Edit], *, is_logged: bool = True, is_a_commit: bool = False) -> None:
         """Write the edits. If some have no room, the others are made and `CallFailed` is raised."""
         if self._store.room() is Room.EXHAUSTED and (
-            refused := {position for position, old, new in edits if _takes_room(old, new)}
+            refused := {position for position, old, new in edits if _takes_room(position, old, new)}
         ):
             self.apply([edit for edit in edits if edit[0] not in refused], is_logged=is_logged)
             raise CallFailed(Reason.STORAGE, NO_ROOM)
@@ -168,7 +172,7 @@ class Records:
                 position[KEY_PART]
                 for position, old, new in edits
                 if position[TOKEN_BYTES] != LEDGER_MARK
-                and (is_news(old, new) if new else old and old[FLAGS_AT] & LIVE)
+                and (is_news(old, new, is_a_commit) if new else old and old[FLAGS_AT] & LIVE)
             ]
             if keys:
                 changes.append(self.changes.entry(keys))

@@ -17,7 +17,6 @@ from kvstore.atomic.applying import effect_of
 from kvstore.atomic.locks import TakeLock
 from kvstore.atomic.operation import Atomic
 from kvstore.atomic.routing import AtomicRouter
-from kvstore.atomic.waiting import PATIENCE_SHARE
 from kvstore.model.changes import Change, Check, Effect, Seen, Verdict
 from kvstore.model.limits import BATCH_BYTES_MAX
 from kvstore.model.problems import (
@@ -32,13 +31,16 @@ from kvstore.model.problems import (
 from kvstore.model.settings import Settings
 from kvstore.model.stats import Stats
 from kvstore.model.versions import Holder
-from kvstore.replication.reads import Reader
-from kvstore.transactions.ledger import Begin, Decide, key_for, ledger_in
+from kvstore.replication.quorum import LINEARIZABLE
+from kvstore.replication.reads import Read, Reader
+from kvstore.replication.yielding import Yielding
+from kvstore.transactions.ledger import Begin, Decide, Ledger, key_for, ledger_in
 from kvstore.transactions.settling import KEYS_AT_ONCE, Settler
 from kvstore.transactions.transaction import Decision, Transaction
 from kvstore.transactions.validation import Validating
 
 WAITING_SHARE = 0.8  # Of the time-out. The rest is left for the steps after the last wait.
+PATIENCE_SHARE, LONG_PATIENCE_SHARE = 0.25, 0.5  # For how much of it others wait for a lock.
 COMMIT_SHARE = 0.5  # A commit gets at least this much of it, since running out leaves the outcome open.
 PAUSE_S, PAUSE_S_MAX = 0.002, 0.05
 OPTIMISTIC_ATTEMPTS = 2  # After these, every key is locked, also those that are only read.
@@ -54,6 +56,7 @@ class Coordinator:
     router: AtomicRouter
     validating: Validating
     settler: Settler
+    yielding: Yielding
     settings: Settings
     stats: Stats
     rng: Random
@@ -72,6 +75,19 @@ class Coordinator:
         else:
             self.stats.transactions_committed += 1
         return decision
+
+    async def earlier_answer(self, transaction: Transaction) -> Decision | None:
+        """What its request id has been answered, if it has one. This writes nothing."""
+        if not transaction.ledger:
+            return None
+        read = Read(transaction.ledger, LINEARIZABLE, self.mesh.loop.time() + self.settings.request_timeout_s)
+        read.allowance = None
+        self.reader.submit(read)
+        if not (ledger := ledger_in((await read.result()).versions)):
+            return None
+        if earlier := _answer_in(ledger, transaction):
+            return earlier
+        raise _still_running()
 
 
 class _Undecided(Exception):
@@ -95,16 +111,25 @@ class Run:
             rerun.run if rerun else node.rng.getrandbits(63),
             0,
             transaction.ledger or (key_for(node.rng.randbytes(16)) if written else b""),
+            0,
         )
         self._to_lock = set(self._changes) if rerun else written
         self._locked: list[bytes] = []  # The keys that may have a lock of this attempt.
+        self._overwritten: list[bytes] = []  # Those of them that have changed all the same.
         self._bytes_left = 0
 
     async def decision(self) -> Decision:
         attempts = 0
         while True:
             attempts += 1
-            self._holder, self._locked = self._holder._replace(attempt=self._node.rng.getrandbits(63)), []
+            may_be_slow = attempts > 1 or len(self._to_lock) > KEYS_AT_ONCE
+            self._holder = self._holder._replace(
+                attempt=self._node.rng.getrandbits(63),
+                patience_ms=int(
+                    1000 * self._timeout_s * (LONG_PATIENCE_SHARE if may_be_slow else PATIENCE_SHARE)
+                ),
+            )
+            self._locked, self._overwritten = [], []
             self._bytes_left = max(BATCH_BYTES_MAX, self._node.settings.value_bytes_max)
             try:
                 return await self._attempt()
@@ -116,6 +141,14 @@ class Run:
             self._node.stats.transaction_retries += 1
             if attempts >= OPTIMISTIC_ATTEMPTS:
                 self._to_lock = set(self._changes)
+            if self._overwritten:
+                await self._make_way(is_losing=attempts >= OPTIMISTIC_ATTEMPTS)
+
+    async def _make_way(self, *, is_losing: bool) -> None:
+        """A lock keeps out no plain write, and its majority may miss one that only the validation's has."""
+        if is_losing:
+            self._node.yielding.ask_for(self._overwritten)
+        await self._node.reader.read_some(self._overwritten, self._deadline, READ_BYTES)  # It writes back.
 
     async def _attempt(self) -> Decision:
         try:
@@ -137,22 +170,17 @@ class Run:
 
     async def _begin(self) -> Decision | None:
         """Make the ledger pending for this attempt, or return the answer that the request id has had."""
-        fingerprint = self._transaction.fingerprint
-        begin = Begin(self._holder, fingerprint, int(1000 * PATIENCE_SHARE * self._timeout_s))
+        begin = Begin(self._holder, self._transaction.fingerprint)
         for looks in count(1):
             ledger = ledger_in((await self._start(self._holder.ledger, begin).result()).versions)
             assert ledger
             if ledger.holder == self._holder:
                 return None
-            if ledger.fingerprint != fingerprint:
-                raise IdempotencyMismatch(
-                    "this Idempotency-Key has been used for another request", "give each request its own"
-                )
-            if ledger.effects is not None:
-                return Decision(ledger.effects, is_replayed=True)
+            if earlier := _answer_in(ledger, self._transaction):
+                return earlier
             if not await self._pause(looks, self._waits_until):
                 break
-        raise _Undecided(maybe_applied("another request with this Idempotency-Key is still running"))
+        raise _Undecided(_still_running())
 
     async def _observe(self) -> dict[bytes, Effect]:
         """What each change would do. Reads wait for others' locks, so they come before any is taken."""
@@ -197,6 +225,7 @@ class Run:
         if len(seen) > 1 and (
             changed := await self._node.validating.changed(seen, self._holder, self._deadline)
         ):
+            self._overwritten = [key for key in changed if key in self._to_lock]
             self._to_lock.update(changed)
             raise _Undecided(_conflict())
 
@@ -250,6 +279,18 @@ class Run:
             return False
         await asyncio.sleep(pause_s)
         return True
+
+
+def _answer_in(ledger: Ledger, transaction: Transaction) -> Decision | None:
+    if ledger.fingerprint != transaction.fingerprint:
+        raise IdempotencyMismatch(
+            "this Idempotency-Key has been used for another request", "give each its own"
+        )
+    return None if ledger.effects is None else Decision(ledger.effects, is_replayed=True)
+
+
+def _still_running() -> QuorumFailed:
+    return maybe_applied("another request with this Idempotency-Key is still running")
 
 
 def is_in_doubt(outcome: Effect | Problem) -> TypeGuard[Problem]:

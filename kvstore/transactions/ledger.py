@@ -48,7 +48,6 @@ class Begin(Change):
 
     holder: Holder
     fingerprint: bytes
-    patience_ms: int
 
     def apply(self, live: list[Version], now_ms: int) -> Applied:
         if (ledger := ledger_in(live)) and not self._may_replace(ledger, abs(now_ms - live[0].written_ms)):
@@ -56,7 +55,7 @@ class Begin(Change):
         return _stored(Ledger(self.holder, self.fingerprint), now_ms), Verdict.DONE
 
     def _may_replace(self, ledger: Ledger, age_ms: int) -> bool:
-        is_given_up = ledger.holder.run == self.holder.run or age_ms >= self.patience_ms
+        is_given_up = ledger.holder.run == self.holder.run or age_ms >= ledger.holder.patience_ms
         return ledger.effects is None and ledger.fingerprint == self.fingerprint and is_given_up
 
 

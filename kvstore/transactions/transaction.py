@@ -29,7 +29,8 @@ class Decision(NamedTuple):
 
     effects: list[Effect]
     is_replayed: bool = False
+    is_name_taken: bool = False  # Whether it was refused because its name may commit only once.
 
     @property
     def is_refused(self) -> bool:
-        return any(effect.is_refused for effect in self.effects)
+        return self.is_name_taken or any(effect.is_refused for effect in self.effects)

@@ -217,3 +217,30 @@ def test_dropping_a_ghost_forgets_its_overwrite_and_keeps_what_is_newer():
     damaged = updated(overwritten(ghost.dot, ghost), Clock(), newer)
     mended = without_ghosts(damaged, updated(EMPTY, Clock(), replaced), watermark=100)
     assert mended.versions == (replaced, newer)
+
+
+HOLDER = Holder(0, 1, 2, b"ledger", 500)
+
+
+@st.composite
+def locked_records(draw):
+    """As `records`, with locks below, at and above their floors, each held or ended."""
+    three = draw(records(3))
+    dots = [(record.clock.last[0], record.clock.last[1] + step) for record in three for step in (0, 1, 2)]
+    locks = st.none() | st.builds(Lock, st.sampled_from(dots), st.sampled_from([HOLDER, None]))
+    return [merge(record, Record(lock=draw(locks))) for record in three]
+
+
+@settings(max_examples=100)
+@given(locked_records())
+def test_locks_merge_in_any_order_and_survive_their_encoding(three):
+    a, b, c = three
+    assert merge(a, b) == merge(b, a) == decode(merge_encoded(encode(a), encode(b)))
+    assert merge(merge(a, b), c) == merge(a, merge(b, c)) and merge(a, a) == a
+
+
+def test_an_overwrite_that_a_proposal_passed_over_comes_after_its_lock():
+    lock = Lock((10, 3), HOLDER, 0, ())
+    slot = Slot(7, (10, 1), (), (Clock((10, 1)), (), ()), gaps=(Gap((0, 0), 9),), lock=lock)
+    state = proposed_state(overwritten((5, 1), version((5, 1)))._replace(slot=slot))
+    assert state.lock is None and state.clock.floor > lock.dot and state.versions

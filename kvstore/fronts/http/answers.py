@@ -46,10 +46,16 @@ def problem_fields(problem: Problem) -> Failure:
 def problem_answer(problem: Problem, headers: dict[str, str] | None = None) -> Answer:
     status = status_of(problem)
     title = HTTPStatus(status).phrase
-    fields: ProblemDetails = {"type": "about:blank", "title": title, **problem_fields(problem)}
+    fields = cast(ProblemDetails, {"type": "about:blank", "title": title, **problem_fields(problem)})
     headers = {"Content-Type": PROBLEM_JSON, **NO_STORE, **(headers or {})}
     if status == HTTPStatus.SERVICE_UNAVAILABLE:
         headers["Retry-After"] = "1"
     elif isinstance(problem, Unauthorized):
         headers["WWW-Authenticate"] = "Bearer"
     return Answer(status, headers, msgspec.json.encode(fields) + b"\n")
+
+
+def replayed(first: Answer) -> Answer:
+    """Marks an answer as the one that an earlier request with the same Idempotency-Key got."""
+    first.headers["KV-Replayed"] = "true"
+    return first

@@ -8,15 +8,18 @@ ETAG_CONDITIONS = frozenset({"if-match", "if-none-match"})
 # A read always sends the whole value, which is what If-Range asks for when its validator is stale.
 OF_A_READ = ETAG_CONDITIONS | {"if-range"}
 OF_A_WRITE = ETAG_CONDITIONS | {"kv-context"}
+REQUEST_ID = frozenset({"idempotency-key"})
 
 _DATE_CONDITIONS = ("if-modified-since", "if-unmodified-since")
-_ONE_KEY_ONLY = "it applies to a request for one key; in a batch, give each operation its own"
+_ONE_KEY_ONLY = (
+    "it applies to a request for one key; in a batch or a transaction, give each operation its own"
+)
 _ADVICE = {
     "if-match": f"{_ONE_KEY_ONLY} if_match",
     "if-none-match": f"{_ONE_KEY_ONLY} if_none_match",
     "kv-context": "it applies to a PUT or DELETE of one key; in a batch, give each write its own context",
     "kv-fence": "to depend on a key's state, send If-Match with its ETag",
-    "idempotency-key": "repeats are not recognised; guard the write with If-Match or If-None-Match",
+    "idempotency-key": "it applies to a transaction, and to a write of one key without a context",
 }
 
 

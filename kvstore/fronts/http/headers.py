@@ -10,7 +10,7 @@ from kvstore.model import attempts
 from kvstore.model.changes import Tags
 from kvstore.model.problems import BadRequest, NotImplementedYet
 
-_SINGLE = ("authorization", "content-type", "host", "kv-context", "kv-expires", "origin")
+_SINGLE = ("authorization", "content-type", "host", "idempotency-key", "kv-context", "kv-expires", "origin")
 FORWARDING = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
@@ -31,6 +31,7 @@ class Headers(msgspec.Struct, gc=False):
     guards: tuple[str, ...]  # The names of the headers that the route must honour or refuse.
     last_event_id: str
     attempt: attempts.ClientAttempt | None
+    request_id: str | None
 
 
 def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -64,4 +65,5 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         guards=guards_among(found),
         last_event_id=found.get("last-event-id", ""),
         attempt=attempts.parse(found["kv-attempt"]) if "kv-attempt" in found else None,
+        request_id=found.get("idempotency-key"),
     )

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kvstore.fronts.http import requests
-from kvstore.fronts.http.answers import Answer, problem_answer
+from kvstore.fronts.http.answers import Answer, problem_answer, replayed
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.headers import Headers
 from kvstore.fronts.http.params import key_in_path, needs_context, query_of
@@ -16,7 +16,18 @@ from kvstore.model.grants import Role
 from kvstore.model.problems import BadRequest, PreconditionFailed, Problem
 from kvstore.service import Reading, Service, Written
 from kvstore.service.admission import SMALL_BYTES_MAX
-from kvstore.service.requests import DEFAULT, Apply, Consistency, Delete, Get, Outcome, Put, Request
+from kvstore.service.requests import (
+    DEFAULT,
+    Apply,
+    Consistency,
+    Delete,
+    Get,
+    Outcome,
+    Put,
+    Request,
+    Transact,
+    change_of,
+)
 
 ROUTE = "/v1/kv/"
 _GET_PARAMETERS = ("r", "w", "quorum")
@@ -125,7 +136,14 @@ class KeyRoutes:
         return self._show_without_a_value(key, outcome)
 
     async def _run(self, exchange: Exchange, request: Request) -> Answer:
-        return self.answer(request, exchange.headers, await self._service.run(exchange.grant, request))
+        headers = exchange.headers
+        if headers.request_id is None or isinstance(request, Get):
+            return self.answer(request, headers, await self._service.run(exchange.grant, request))
+        changes = [(request.key, change_of(request))]
+        once = Transact(changes, request.consistency, request.attempt, headers.request_id, is_single=True)
+        decision = await self._service.transact(exchange.grant, once, exchange.share)
+        answer = self.answer(request, headers, decision.effects[0])
+        return replayed(answer) if decision.is_replayed else answer
 
     def _show(self, key: bytes, reading: Reading | Effect, headers: dict[str, str]) -> Answer:
         context = headers["KV-Context"] = self._service.context(key, reading)

@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 from http import HTTPStatus
 from inspect import signature
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, get_args, get_origin
 
 import msgspec
 
 from kvstore.fronts.http.admin import COMMANDS
-from kvstore.fronts.http.answers import PROBLEM_JSON
+from kvstore.fronts.http.answers import PROBLEM_JSON, Encoded
 from kvstore.fronts.http.bulk import PAGE_DEFAULT
 from kvstore.fronts.http.endpoints import Endpoint, Names
 from kvstore.fronts.http.exchange import CLIENT_PATIENCE_S
+from kvstore.fronts.http.guards import REQUEST_ID
 from kvstore.fronts.http.shapes import Context, Int64, ProblemDetails, QuorumMode, QuorumSize, Time, Ttl
 from kvstore.fronts.http.watch import HEARTBEAT_S, WAIT_S_MAX
 from kvstore.fronts.statuses import PROBLEMS_BY_STATUS
 from kvstore.model.grants import Role
-from kvstore.model.limits import BATCH_OPERATIONS_MAX, PAGE_KEYS_MAX
+from kvstore.model.limits import BATCH_OPERATIONS_MAX, PAGE_KEYS_MAX, REQUEST_ID_LENGTH_MAX
 from kvstore.service.cluster import Command
 from kvstore.service.fields import Key, stated
 
@@ -75,6 +76,12 @@ _TERMS: dict[str, tuple[object, str]] = {
         Annotated[str, stated(pattern=_ATTEMPT)],
         "Limits the stamp of this attempt of a write, so that it cannot take effect after a later one.",
     ),
+    "Idempotency-Key": (
+        Annotated[str, stated(minLength=1, maxLength=REQUEST_ID_LENGTH_MAX, pattern="^[!-~]([ -~]*[!-~])?$")],
+        "Names this request. A repeat with it changes nothing, and gets the first answer.",
+    ),
+    "KV-Replayed": (Literal["true"], "This is the answer that an earlier request with its id got."),
+    "transaction quorum": (Literal["strict", "linearizable"], "Both mean the same, which is the default."),
     "KV-Expires": (Time, "When the value expires."),
     "put KV-Expires": (Time, "Only with `KV-Context`: the deadline that was read, in place of `ttl`."),
     "KV-Quorum": (QuorumMode, "Which kind of quorum was met."),
@@ -91,6 +98,7 @@ _PROBLEM_NOTES = {
     409: "The body holds any siblings. A refused change makes no sense, or needs `force`.",
     410: "Start again with `initial=true`.",
     412: "Nothing was changed.",
+    422: "The `Idempotency-Key` has been used for another request.",
     501: "The cluster's level is too low, or a header is not offered.",
     503: "After `quorum_failed`, a write may still take effect, unless `maybe_applied` is false.",
 }
@@ -163,6 +171,8 @@ def _operation(tag: str, path: str, method: str, it: Endpoint) -> Json:
 
 def _responses(it: Endpoint, *, has_body: bool) -> dict[int, Json]:
     (text, media, headers, status), shape = it.success, _answer_type(it)
+    takes_an_id = it.guards >= REQUEST_ID
+    headers += ("KV-Replayed",) * takes_an_id
     success: Json = {
         "description": text or (shape.__doc__ if shape else HTTPStatus(status).phrase),
         "headers": {name: _term(name, required=("KV-Context", "KV-Quorum")) for name in headers},
@@ -172,7 +182,7 @@ def _responses(it: Endpoint, *, has_body: bool) -> dict[int, Json]:
         responses[304] = {"description": "The ETag is still current."}
     problems = [400, 403, 501, *it.problems]  # A header alone can cause the first three.
     problems += [401, 503] * (it.role > Role.NONE) + [408, 413] * bool(it.body) + [412] * bool(it.guards)
-    for status in sorted(problems):
+    for status in sorted({*problems, *(409, 422) * takes_an_id}):
         bare: Json = {"description": HTTPStatus(status).phrase}
         responses[status] = {"$ref": f"#/components/responses/{status}"} if has_body else bare
     return responses
@@ -200,4 +210,6 @@ def _content(media: Names, shape: type | None) -> Json:
 
 
 def _answer_type(endpoint: Endpoint) -> type | None:
-    return next(iter(get_args(signature(endpoint.handler).return_annotation)), None)
+    """The `T` of a handler that returns `Encoded[T]`, alone or as the first of a union."""
+    shape = next(iter(get_args(signature(endpoint.handler).return_annotation)), None)
+    return get_args(shape)[0] if get_origin(shape) is Encoded else shape

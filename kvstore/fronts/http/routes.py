@@ -2,11 +2,11 @@
 
 from functools import cache, partial
 
-from kvstore.fronts.http import admin, batch, bulk, kv, views, watch
+from kvstore.fronts.http import admin, batch, bulk, kv, transaction, views, watch
 from kvstore.fronts.http.answers import JSON, MSGPACK, Answer
 from kvstore.fronts.http.endpoints import EVENT_STREAM, Endpoint, Handler, Success
 from kvstore.fronts.http.exchange import Exchange
-from kvstore.fronts.http.guards import ETAG_CONDITIONS, OF_A_READ, OF_A_WRITE
+from kvstore.fronts.http.guards import ETAG_CONDITIONS, OF_A_READ, OF_A_WRITE, REQUEST_ID
 from kvstore.fronts.http.openapi import description
 from kvstore.model.grants import Role
 from kvstore.service.cluster import Command
@@ -41,19 +41,22 @@ def table_of(
             .takes(kv.WAITING_GET_PARAMETERS, OF_A_READ)
             .gives(_VALUE, 404, 409),
             put(kv.ROUTE, keys.write, write, "put", "Store the body byte for byte")
-            .takes(kv.PUT_PARAMETERS, OF_A_WRITE, "KV-Expires", body=bytes)
+            .takes(kv.PUT_PARAMETERS, OF_A_WRITE | REQUEST_ID, "KV-Expires", body=bytes)
             .gives(_WRITTEN, 409, 428),
             delete(kv.ROUTE, keys.write, write, "delete", "Delete a key, whether or not it exists")
-            .takes(kv.DELETE_PARAMETERS, OF_A_WRITE)
+            .takes(kv.DELETE_PARAMETERS, OF_A_WRITE | REQUEST_ID)
             .gives(_WRITTEN, 428),
             post("/v1/increment/", keys.increment, write, "increment", "Add atomically; an absent key is 0")
-            .takes(kv.INCREMENT_PARAMETERS, ETAG_CONDITIONS)
+            .takes(kv.INCREMENT_PARAMETERS, ETAG_CONDITIONS | REQUEST_ID)
             .gives(_SUM, 409),
             post("/v1/touch/", keys.touch, write, "touch", "Set a key's deadline atomically, and read it")
-            .takes(kv.TOUCH_PARAMETERS, ETAG_CONDITIONS)
+            .takes(kv.TOUCH_PARAMETERS, ETAG_CONDITIONS | REQUEST_ID)
             .gives(_VALUE, 404, 409),
             post("/v1/batch", batches.post, read, "batch", "Run many operations, not atomically")
             .takes(batch.PARAMETERS, body=batch.Batch)
+            .gives(Success(media=(JSON, MSGPACK))),
+            post("/v1/transaction", transaction.post, read, "transaction", "Run operations atomically")
+            .takes(transaction.PARAMETERS, REQUEST_ID, body=transaction.Transaction)
             .gives(Success(media=(JSON, MSGPACK))),
             get("/v1/keys", bulk.list_keys, read, "list", "List keys in byte order", bulk.LIST_PARAMETERS),
             delete("/v1/keys", bulk.delete_keys, write, "deletePrefix", "Delete one page of keys").takes(

@@ -1,6 +1,6 @@
 """The types of what clients send and get. Answers are plain dicts at run time, so they cost nothing."""
 
-from typing import Annotated, Required, TypedDict, get_args
+from typing import Annotated, NotRequired, Required, TypedDict, get_args
 
 from kvstore.model import contexts, limits
 from kvstore.model.grants import Role
@@ -42,7 +42,9 @@ class Facts(TypedDict, total=False):
     needed: int
     answered: list[str]
     failed: dict[str, str]
-    index: Annotated[int, stated("The record of an import that was refused.")]
+    index: Annotated[
+        int, stated("The record of an import, or the operation of a transaction, that is at fault.")
+    ]
     stamp: Annotated[int, stated("The stamp that a late attempt would have needed.")]
     maybe_applied: Annotated[bool, stated("Whether a failed write can still take effect.")]
 
@@ -53,13 +55,6 @@ class Failure(Facts):
     status: int
     code: Annotated[str, stated("Stable; programs should go by it.")]
     detail: Annotated[str, stated("The cause and the remedy.")]
-
-
-class ProblemDetails(Failure):
-    """The body of an error, as RFC 9457 lays it out."""
-
-    type: str
-    title: str
 
 
 class Result(Facts, total=False):
@@ -77,8 +72,16 @@ class Result(Facts, total=False):
     expires_at: Time | None
 
 
+class ProblemDetails(Failure):
+    """The body of an error, as RFC 9457 lays it out."""
+
+    type: str
+    title: str
+    results: NotRequired[Annotated[list[Result], stated("Of a refused transaction; 424 did not fail.")]]
+
+
 class Results(TypedDict):
-    """One result for each operation of a batch, in order."""
+    """One result for each operation, in order."""
 
     results: list[Result]
 

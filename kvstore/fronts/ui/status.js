@@ -46,6 +46,9 @@ function showTotals({ members, replicas }) {
     const total = members.reduce((sum, member) => sum + (member.current ? member[field] : 0), 0);
     return `${members.every((member) => member.current) ? "" : "≥ "}${format(total)}`;
   };
+  const transactions = members.filter((member) => member.current).map((member) => member.transactions);
+  const all = (field) => transactions.reduce((total, its) => total + its[field], 0);
+  const oldest = Math.max(0, ...transactions.map((its) => its.oldest_open_s));
   const totals = {
     "Nodes up": `${members.filter((member) => member.health === "up").length} of ${members.length}`,
     "Copies of a key": count(Math.min(replicas, Math.round(sum("share")))),
@@ -53,6 +56,9 @@ function showTotals({ members, replicas }) {
     "Size": known("bytes", bytes),
     "Requests/s": known("requests_per_s", count),
     "Hints waiting": known("hints", count),
+    "Commits": count(all("committed")),
+    "Conflicts": count(all("conflicts")),
+    "Oldest open transaction": oldest >= 1 ? duration(oldest) : "–",
   };
   show(
     byId("totals"),

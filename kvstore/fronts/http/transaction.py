@@ -1,0 +1,89 @@
+"""`/v1/transaction`: operations on many keys that take effect together or not at all."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvstore.fronts.http.answers import Answer, Encoded, answer, problem_answer, replayed
+from kvstore.fronts.http.exchange import Exchange
+from kvstore.fronts.http.operations import Op, result_of
+from kvstore.fronts.http.shapes import Result, Results
+from kvstore.model.changes import Change, Check
+from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, REQUEST_ID_LENGTH_MAX
+from kvstore.model.outlines import Outline
+from kvstore.model.problems import AlreadyCommitted, BadRequest, TransactionRefused
+from kvstore.service import Decision, Service
+from kvstore.service.fields import stated
+from kvstore.service.requests import STRICT, Rerun, Transact, change_of
+from kvstore.service.transactions import naming_the_operation
+
+PARAMETERS = ("quorum",)
+FAILED_DEPENDENCY = 424
+_OUTLINE = Outline(ops=BATCH_OPERATIONS_MAX)
+_ONCE = stated(
+    "Of all transactions with this name, only one commits.", minLength=1, maxLength=REQUEST_ID_LENGTH_MAX
+)
+
+
+class TransactionOp(Op, gc=False):
+    """One operation of a transaction. It has no context, r or w. A `check` has only a condition."""
+
+    op: Literal["get", "put", "delete", "increment", "touch", "check"]  # type: ignore[assignment]
+
+    def change(self) -> Change:
+        if (self.context, self.r, self.w) != (None, None, None):
+            raise BadRequest("a transaction takes no context, r or w", "to depend on a value, give if_match")
+        _check_strict(self.quorum)
+        if self.op != "check":
+            return change_of(self.request(STRICT))
+        bare = TransactionOp("check", self.key, quorum=self.quorum)
+        if not self.condition or msgspec.structs.replace(self, if_match=None, if_none_match=None) != bare:
+            raise BadRequest("a check takes a key, and if_match or if_none_match, and nothing else")
+        return Check(condition=self.condition)
+
+
+class Transaction(msgspec.Struct, forbid_unknown_fields=True):
+    """Operations on distinct keys: up to 100, or up to 1,000 if none writes."""
+
+    ops: Annotated[list[TransactionOp], stated(maxItems=BATCH_OPERATIONS_MAX)]
+    once: Annotated[str, _ONCE] | None = None
+    rerun: Rerun | None = None
+
+
+async def post(exchange: Exchange) -> Encoded[Results] | Answer:
+    _check_strict(exchange.query(PARAMETERS).get("quorum"))
+    body = await exchange.parsed_body(Transaction, BATCH_BYTES_MAX, "the transaction", _OUTLINE)
+    changes = []
+    for index, op in enumerate(body.ops):
+        with naming_the_operation(index, op.key):
+            changes.append((op.key, op.change()))
+    headers = exchange.headers
+    request = Transact(changes, STRICT, headers.attempt, headers.request_id, body.once, body.rerun)
+    decision = await exchange.service.transact(exchange.grant, request, exchange.share)
+    if decision.is_name_taken:
+        result = problem_answer(
+            AlreadyCommitted("a transaction with this name has committed already", "nothing was changed")
+        )
+    elif decision.is_refused:
+        result = problem_answer(_refusal(exchange.service, body.ops, decision))
+    else:
+        results = [result_of(exchange.service, *it) for it in zip(body.ops, decision.effects, strict=True)]
+        result = answer({"results": results}, as_msgpack=exchange.speaks_msgpack)
+    return replayed(result) if decision.is_replayed else result
+
+
+def _refusal(service: Service, ops: list[TransactionOp], decision: Decision) -> TransactionRefused:
+    results: list[Result] = [
+        result_of(service, op, effect) if effect.is_refused else {"status": FAILED_DEPENDENCY}
+        for op, effect in zip(ops, decision.effects, strict=True)
+    ]
+    index = next(index for index, effect in enumerate(decision.effects) if effect.is_refused)
+    detail = results[index]["detail"].removesuffix("; nothing was changed")
+    return TransactionRefused(
+        f"operation {index}, on {ops[index].key[:200]!r}: {detail}", "nothing was changed", results=results
+    )
+
+
+def _check_strict(quorum: str | None) -> None:
+    if quorum not in (None, "strict", "linearizable"):
+        raise BadRequest("a transaction's quorum is always strict", "leave it out")
