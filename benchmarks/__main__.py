@@ -1,5 +1,6 @@
 import signal
 import sys
+from functools import partial
 
 import typer
 
@@ -19,11 +20,12 @@ from benchmarks.scenarios import (
     peers,
     planning,
     scale,
+    transactions,
     watchers,
 )
 
 app = typer.Typer(
-    help="Benchmarks on loopback, with tables on standard output. The default is `memcached` and `peers`.",
+    help="Benchmarks on loopback. The default is `memcached`, `peers` and `transactions`.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -31,6 +33,8 @@ for command in (
     peers.peers,
     chart,
     atomic.atomic,
+    transactions.transactions,
+    transactions.ledgers,
     listing.listing,
     watchers.watchers,
     memcached.memcached,
@@ -48,12 +52,17 @@ for command in (
     app.command()(command)
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the servers would outlive this process.
-arguments = sys.argv[1:]
+arguments, run = sys.argv[1:], partial(app, prog_name="python -m benchmarks")
 try:
     if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
+        if status := run(["peers", *arguments], standalone_mode=False):  # As after Ctrl-C.
+            sys.exit(status)
         if not {"--system", "--workload", "--clients"} & set(arguments):  # These narrow the run.
+            transactions.transactions()
             memcached.memcached()
-        arguments.insert(0, "peers")
-    app(arguments, prog_name="python -m benchmarks")
+    else:
+        run(arguments)
+except typer.TyperException as error:
+    sys.exit(f"error: {error.format_message()}")
 except BenchmarkError as error:
     sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))

@@ -29,6 +29,8 @@ class Workload:
     read_first: bool = False
     if_absent: bool = False
     counts: bool = False  # Whether every request adds to one counter.
+    together: int = 0  # How many keys each request writes in one transaction.
+    has_id: bool = False  # Whether such a request has an Idempotency-Key.
     zipfian: bool = False
     value_bytes: int = 256
     connections: int = 96

@@ -72,12 +72,47 @@ local function transaction(key, target, field, number)
   ))
 end
 
+-- A JSON array's items, one for each key.
+local function for_each(keys, item)
+  local items = {}
+  for i, key in ipairs(keys) do items[i] = item(key) end
+  return table.concat(items, ",")
+end
+
+local function distinct_keys()
+  local keys, taken = {}, {}
+  while #keys < s.together do
+    local key = key_to_write()
+    if not taken[key] then keys[#keys + 1], taken[key] = key, true end
+  end
+  return keys
+end
+
+local function our_transaction(keys)
+  local condition = s.if_absent == 1 and ',"if_none_match":"*"' or ""
+  local puts = for_each(keys, function(key)
+    return '{"op":"put","key":"' .. key .. '","value":"' .. base64_value() .. '"' .. condition .. "}"
+  end)
+  made = made + 1
+  local headers = s.has_id == 1 and { ["Idempotency-Key"] = s.run .. "/" .. id .. "/" .. made } or {}
+  return wrk.format("POST", "/v1/transaction", headers, '{"ops":[' .. puts .. "]}")
+end
+
+local function etcd_transaction(keys)
+  return post("/v3/kv/txn", string.format(
+    '{"compare":[%s],"success":[%s]}',
+    for_each(keys, function(key) return '{"key":"' .. key .. '","target":"CREATE","create_revision":0}' end),
+    for_each(keys, function(key) return '{"requestPut":{"key":"' .. key .. '","value":"' .. base64_value() .. '"}}' end)
+  ))
+end
+
 local dialects = {
   kvstore = {
     get = function(key) return wrk.format("GET", "/v1/kv/" .. key) end,
     put = function(key) return wrk.format("PUT", "/v1/kv/" .. key, {}, raw_value()) end,
     create = function(key) return wrk.format("PUT", "/v1/kv/" .. key, { ["If-None-Match"] = "*" }, raw_value()) end,
     count = function() return wrk.format("POST", "/v1/increment/hot") end,
+    transact = our_transaction,
   },
   batch = {
     get = function()
@@ -94,6 +129,7 @@ local dialects = {
     put = function(key) return post("/v3/kv/put", '{"key":"' .. key .. '","value":"' .. base64_value() .. '"}') end,
     create = function(key) return transaction(key, "CREATE", "create_revision", 0) end,
     count = function() return transaction("aG90", "MOD", "mod_revision", revision) end,
+    transact = etcd_transaction,
   },
   signed = {
     get = next_signed,
@@ -107,7 +143,7 @@ function init(arguments)
     s[name] = tonumber(value) or value
   end
   math.randomseed(s.run * 100 + id)
-  local encoded = s.dialect == "etcd" or s.dialect == "batch"
+  local encoded = s.dialect == "etcd" or s.dialect == "batch" or s.together > 0
   pool = assert(io.open(s.directory .. (encoded and "/values.base64" or "/values"), "rb")):read("*a")
   if s.zipfian == 1 then
     zipfian = { [0] = 0 }
@@ -155,6 +191,7 @@ local function new_request()
     modified = nil
     return dialect.put(key)
   end
+  if s.together > 0 then return dialect.transact(distinct_keys()) end
   if s.counts == 1 then return dialect.count() end
   if s.if_absent == 1 then return dialect.create(key_to_write()) end
   if math.random() < s.reads then return dialect.get(existing_key()) end

@@ -7,13 +7,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.chaos import atomics, outages, random_run
+from tests.chaos import atomics, hot_keys, outages, random_run
 from tests.chaos.audit import audit
 from tests.support.processes import Cluster
 
 REQUEST_S_MAX = 0.5
 ATOMIC_S_MAX = 1.0
 DETECTION_S_MAX = 5.0
+ORPHAN_S_MAX = 2.0
+KILLS = 20
 
 
 def random_faults(cluster, options):
@@ -24,7 +26,7 @@ def random_faults(cluster, options):
     print(f"writes acknowledged: {outcome.history.writes_acknowledged}")
     print(f"writes lost: {outcome.writes_lost}")
     ends = [call.end for call in outcome.atomic_history.calls]
-    print(f"calls checked for linearizability: {len(ends)}, of which {ends.count(float('inf'))} are open")
+    print(f"calls checked for their order: {len(ends)}, of which {ends.count(float('inf'))} are open")
     with (cluster.root / "history.txt").open("w") as history:
         history.writelines(f"{op} based on {op.based_on}\n" for op in outcome.history.ops)
     return outcome.violations
@@ -69,12 +71,34 @@ def locks(cluster, options):
     return outcome.violations + ["slow: the lock stayed free too long"] * is_slow
 
 
+def transactions(cluster, options):
+    turns = hot_keys.contend(cluster, seconds=10)
+    least, most = min(turns.by_client), max(turns.by_client)
+    print(
+        f"{hot_keys.CLIENTS} clients on two keys got {dict(turns.statuses)}, each {least} to {most} answers"
+    )
+    print(f"slowest transaction: {turns.slowest_s * 1000:.0f} ms")
+    times_s, totals = zip(*hot_keys.kill_coordinators(cluster, options.seed, KILLS), strict=True)
+    print(
+        "seconds from each kill until the keys were read and written:",
+        *(f"{it:.2f}" for it in sorted(times_s)),
+    )
+    checks = {
+        "unavailable: a transaction failed with no fault": turns.statuses.keys() != {200},
+        "starved: a client got under half the turns of another": least < most / 2,
+        "slow: a dead coordinator kept its keys too long": max(times_s) > ORPHAN_S_MAX,
+        "torn: a kill left half a transfer": any(totals),
+    }
+    return [line for line, is_broken in checks.items() if is_broken]
+
+
 # Each with the size and the flags of its cluster.
 SCENARIOS = {
     "random": (random_faults, 5, random_run.FLAGS),
     "frozen-zone": (frozen_zone, 6, ()),
     "detection": (detection, 6, ()),
     "silent-owner": (silent_owner, 3, ()),
+    "transactions": (transactions, 3, ()),
     "locks": (locks, 3, ("--tombstone-grace", "0", "--request-timeout", "500ms")),
 }
 

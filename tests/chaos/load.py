@@ -9,10 +9,10 @@ from random import Random
 import aiohttp
 
 from tests.chaos.memcached import PREFIX, perform_memcached, request_for
-from tests.chaos.requests import Failed, Unexpected, perform, perform_atomic, session
+from tests.chaos.requests import Failed, Unexpected, perform, perform_atomic, perform_transaction, session
 from tests.support.history import NOTHING_SEEN, History
-from tests.support.linearizability import AtomicHistory
 from tests.support.processes import wait_until
+from tests.support.serializability import TransactionHistory
 
 CLIENTS = 8
 ATOMIC_CLIENTS = 4
@@ -36,6 +36,7 @@ class Load:
         ask_if_ready=False,
         atomic=False,
         atomic_quorum=None,
+        transactions=False,
         memcached_port=None,
     ):
         """With `ask_if_ready`, clients act as a load balancer does, and pass over a node that is not.
@@ -43,9 +44,10 @@ class Load:
         `memcached_port` gives that of a URL. Half of the atomic calls that suit it then go there.
         """
         self._memcached_port = memcached_port
-        self.memcached_calls = 0
+        self._has_transactions = transactions
+        self.memcached_calls = self.transactions = 0
         self.history = History(time.monotonic)
-        self.atomic_history = AtomicHistory(time.monotonic)
+        self.atomic_history = TransactionHistory(time.monotonic)
         self._atomic_clients, self._atomic_calls = ATOMIC_CLIENTS * atomic, 0
         self.failures = []
         self.unexpected = []
@@ -94,7 +96,13 @@ class Load:
 
     async def _atomic_request(self):
         url, key = self._rng.choice(self._urls), f"{PREFIX}{self._atomic_calls // ATOMIC_CALLS_PER_KEY}"
+        # Every other key is three that transactions tie together.
+        is_tied = self._has_transactions and self._atomic_calls // ATOMIC_CALLS_PER_KEY % 2
         self._atomic_calls += 1
+        if is_tied and self._rng.random() < 0.5:
+            await self._transaction(url, [key + name for name in self._rng.sample("abc", 2)])
+            return
+        key += self._rng.choice("abc") if is_tied else ""
         call, etag = self.atomic_history.random_call(self._rng, key, [1, 900])
         try:
             if self._memcached_port and self._rng.random() < 0.5 and (request := request_for(call, etag)):
@@ -106,6 +114,18 @@ class Load:
             pass
         except Unexpected as error:
             self.unexpected.append(f"unexpected: {call} at {url}: {error}")
+
+    async def _transaction(self, url, keys):
+        etags = dict(self.atomic_history.random_call(self._rng, key, [1, 900]) for key in keys)
+        for call in etags:
+            call.condition = self._rng.choice([call.condition, None])  # Or nearly all would be refused.
+        try:
+            await perform_transaction(self._http, url, self.atomic_history, etags)
+            self.transactions += 1
+        except Failed:
+            pass
+        except Unexpected as error:
+            self.unexpected.append(f"unexpected: {list(etags)} at {url}: {error}")
 
     async def _client(self):
         latest = {}  # By key, the last operation that gave this client a context.

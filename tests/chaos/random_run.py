@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from random import Random
 
 from tests.chaos.audit import audit
+from tests.chaos.bank import Bank
 from tests.chaos.load import Load
 from tests.chaos.settled import SettledWriters
 from tests.chaos.watcher import Watcher
@@ -42,14 +43,20 @@ def run(cluster, seed, duration_s):
     def memcached_port(url):
         return next(node.memcached_port for node in cluster if node.url == url)
 
-    load = Load([node.url for node in cluster], seed=seed, atomic=True, memcached_port=memcached_port)
+    load = Load(
+        [node.url for node in cluster],
+        seed=seed,
+        atomic=True,
+        transactions=True,
+        memcached_port=memcached_port,
+    )
     chaos = Chaos(cluster, load, Random(seed))
 
     def urls():
         return [node.url for node in chaos.members]
 
     with Watcher(urls, load.history, seed) as watcher:
-        with load, SettledWriters(urls, seed) as writers:
+        with load, SettledWriters(urls, seed) as writers, Bank(cluster.root, urls, seed) as bank:
             chaos.play(duration_s)
         cluster.wait_settled(chaos.members, SETTLE_S)
         gaps = watcher.gaps(logs_lost=chaos.faults["roll back"])
@@ -60,7 +67,13 @@ def run(cluster, seed, duration_s):
     )
     assert watcher.events and load.memcached_calls and writers.calls
     violations = audit(load, {node.name: node.url for node in chaos.members}) + gaps
-    violations += writers.violations()
+    wait_until(
+        lambda: not any(node.metric("kvstore_unsettled_records") for node in chaos.members),
+        what="the last lock and ledger to be settled",
+    )
+    violations += writers.violations() + bank.violations()
+    print(f"{load.transactions:,} transactions were checked for their order; the bank: {dict(bank.counts)}")
+    assert load.transactions and bank.counts["committed"] and bank.counts["audited"]
     return Outcome(chaos.faults, load.history, load.atomic_history, len(load.failures), violations)
 
 

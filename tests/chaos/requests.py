@@ -98,6 +98,44 @@ async def perform_atomic(http, url, history, call, etag=None, quorum=None):
     )
 
 
+async def perform_transaction(http, url, history, etags):
+    """As `perform_atomic`, for calls that are one transaction. `etags` has each with its condition's ETag."""
+    history.join(calls := list(etags))
+
+    def not_applied():
+        for call in calls:
+            history.not_applied(call)
+
+    with _failing(if_never_sent=not_applied):
+        ops = [_op_for(call, etag) for call, etag in etags.items()]
+        async with http.post(f"{url}/v1/transaction", json={"ops": ops}) as answer:
+            body = await answer.json(content_type=None)
+    if answer.status in (409, 503):
+        if not body.get("maybe_applied"):
+            not_applied()
+        raise Failed(body["detail"])
+    if answer.status not in (200, 412):
+        raise Unexpected(f"{answer.status} {body}")
+    for call, result in zip(calls, body["results"], strict=True):
+        history.answered(
+            call,
+            done=answer.ok or result["status"] == 424,
+            result=int(b64decode(result["value"])) if result["status"] == 200 else None,
+            etag=result.get("etag"),
+            fence=result.get("fence", 0),
+        )
+
+
+def _op_for(call, etag):
+    conditions = {None: {}, ABSENT: {"if_none_match": "*"}, PRESENT: {"if_match": "*"}}
+    fields = {
+        "put": {"text": str(call.value), "ttl": call.ttl_s},
+        "increment": {"max": call.most if call.most < inf else None},
+        "touch": {"ttl": call.ttl_s or "none"},
+    }.get(call.kind, {})
+    return {"op": call.kind, "key": call.key, **fields, **conditions.get(call.condition, {"if_match": etag})}
+
+
 async def values_in(answer):
     body = await answer.read()
     if answer.status in (200, 204):

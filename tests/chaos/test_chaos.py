@@ -4,7 +4,7 @@ import pytest
 
 from cluster.membership.gossip import ROUND_S
 from cluster.membership.health import SUSPICION_ROUNDS
-from tests.chaos import atomics, outages, random_run
+from tests.chaos import atomics, hot_keys, outages, random_run
 from tests.chaos import audit as auditing
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
@@ -53,6 +53,13 @@ def test_a_lock_has_one_holder_and_rising_tokens_through_kills_and_freezes(tmp_p
     with Cluster(tmp_path, flags=["--tombstone-grace", "0"]) as cluster:
         outcome = atomics.contend_for_a_lock(cluster, seed=1, seconds=0)
     assert outcome.violations == [] and outcome.grants > 5
+
+
+def test_transactions_share_hot_keys_and_a_dead_coordinator_keeps_none(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        turns = hot_keys.contend(cluster, seconds=1)
+        assert not any(total for _, total in hot_keys.kill_coordinators(cluster, seed=1, kills=2))
+    assert turns.statuses[200] and turns.statuses.keys() <= {200, 409}
 
 
 def test_the_audit_notices_lost_writes_and_misplaced_copies(tmp_path, monkeypatch):
