@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} sees a member as down; start, replace or remove it"
 
+      - alert: KvstoreTransactionStuck
+        expr: kvstore_oldest_transaction_seconds > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot settle a transaction; bring back the members that are down"
+
       - alert: KvstoreQuorumFailures
         expr: rate(kvstore_quorum_failures_total[5m]) > 0.01 * rate(kvstore_operations_total[5m])
         for: 2m

@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -31,6 +32,8 @@ _COMMANDS = {
 
 def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
+    if isinstance(sys.stdout, TextIOWrapper):  # A command that has succeeded must not fail in saying so.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(_app(arguments[0])(arguments, prog_name="kvstore", standalone_mode=False))
     except typer.TyperException as error:  # One line, like any other failure.

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,8 +68,8 @@ def _read(file: Path | None) -> tuple[str, bytes]:
 def _parsed(name: str, data: bytes) -> _Body:
     if len(data) > FILE_BYTES_MAX:
         fail(f"{name} is over the limit of {FILE_BYTES_MAX >> 20} MiB; is it the right file?", Exit.USAGE)
-    try:
-        body = msgspec.convert(json.loads(data), _Body)  # `json` knows UTF-16 and byte order marks.
+    try:  # Unlike msgspec, `json` knows UTF-16 and byte order marks.
+        body = msgspec.convert(json.loads(data, object_pairs_hook=_without_repeats), _Body)
     except UnicodeError:
         fail(f"{name} is not UTF-8 text; save it as UTF-8", Exit.USAGE)
     except (ValueError, RecursionError) as error:
@@ -85,6 +86,12 @@ def _parsed(name: str, data: bytes) -> _Body:
         except ValueError:
             fail(f"{name}: the value of operation {index} is not base64; give it as text instead", Exit.USAGE)
     return body
+
+
+def _without_repeats(members: list[tuple[str, object]]) -> dict[str, object]:
+    if repeated := [name for name, count in Counter(name for name, _ in members).items() if count > 1]:
+        raise ValueError(f"an object has {repeated[0]!r} twice")
+    return dict(members)
 
 
 def _shown(result: dict[str, Any]) -> str:

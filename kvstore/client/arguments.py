@@ -10,6 +10,8 @@ import msgspec
 from kvstore.client.errors import Rejected
 from kvstore.client.models import Ttl
 
+ID_LENGTH_MAX = 255
+
 # The default of an argument that guards a write. None is refused there: it is what a program has in place
 # of the ETag or context of an absent key, and must not turn the write into an overwrite.
 LEFT_OUT: Any = msgspec.UNSET
@@ -76,6 +78,19 @@ def checked_headers(given: dict[str, str | None]) -> dict[str, str]:
         if not (text.isascii() and text.isprintable()):
             raise Rejected(f"{name} must be printable ASCII, not {text[:80]!r}", "bad_request")
     return headers
+
+
+def checked_id(request_id: str) -> str:
+    """A header would lose the spaces at its ends, and two ids could then become one."""
+    utf8(request_id, "request_id")
+    if not (
+        0 < len(request_id) <= ID_LENGTH_MAX and request_id.isprintable() and request_id == request_id.strip()
+    ):
+        raise Rejected(
+            f"a request id is 1 to {ID_LENGTH_MAX} printable characters, with no space at either end",
+            "bad_request",
+        )
+    return request_id
 
 
 def body_of(value: bytes | str, json: object, content_type: str | None) -> tuple[bytes, str | None]:

@@ -66,10 +66,13 @@ class Attempts:
             text += f", call={self._call}, number={self.in_doubt}"
         return request._replace(headers={**request.headers, "KV-Attempt": text})
 
-    def note_doubt(self) -> None:
+    def note_doubt(self, *, has_id: bool = False) -> None:
         """Records that the last attempt may have taken effect, or may still."""
-        self._after = self._until
-        self.in_doubt += 1
+        if has_id:  # The next is then only a repeat, which need not outrank it.
+            self.in_doubt = 1
+        else:
+            self._after = self._until
+            self.in_doubt += 1
 
     def note_refusal(self, late: Error) -> None:
         """Records a `late_attempt`: it took too long, or the key's stamps are ahead of the clock."""

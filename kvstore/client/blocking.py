@@ -70,9 +70,9 @@ class BlockingTransport:
 
     def _write(self, connection: http.client.HTTPConnection, root: str, request: Request) -> None:
         connection.putrequest(request.method, root + request.target, skip_accept_encoding=True)
-        for headers in (self._headers(), request.headers):
-            for name, value in headers.items():
-                connection.putheader(name, value)
+        own = {name: value.encode() for name, value in request.headers.items()}
+        for name, value in {**self._headers(), **own}.items():
+            connection.putheader(name, value)
         body = request.body
         if body is not None:
             connection.putheader("Content-Length", len(body))

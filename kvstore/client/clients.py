@@ -75,7 +75,7 @@ class _ClientBase:
         self._token_grace_s = retry_for if callable(token) else 0
         # Loading the authorities is slow.
         uses_tls = tls_ca or any(url.startswith("https:") for url in given)
-        self._router = Router(given, follow_ring=route, timeout_s=timeout)
+        self._router = Router(given, headers, follow_ring=route, timeout_s=timeout)
         self._retry_for_s = retry_for
         self._operations = Operations(self._router, retry_for, Quorums(r=r, w=w, strict=strict))
         self._set_up(headers, ssl.create_default_context(cafile=tls_ca) if uses_tls else None)

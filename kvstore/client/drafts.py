@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from kvstore.client.errors import ConditionFailed
 from kvstore.client.models import NO_CONTEXT, Entry
-from kvstore.client.ops import Op
+from kvstore.client.ops import NUMBER_MAX, NUMBER_MIN, Op
 from kvstore.client.results import UNTYPED
 
-NUMBER_MIN, NUMBER_MAX = -(1 << 63), (1 << 63) - 1
 _NUMBER = re.compile(rb"-?[0-9]{1,19}")
+_WEAK_TAG = re.compile(r'W/"[^"]*"')
 _GUARDS = ("if_match", "if_none_match")
 
 
@@ -66,8 +66,13 @@ class Draft:
         return op | self._as_read(key) if key in self.read else op
 
     def _as_read(self, key: str) -> Op:
-        entry = self.read[key]
-        return {"if_match": entry.etag} if entry else {"if_none_match": "*"}
+        """The deadline needs a condition of its own, since a touch keeps the ETag."""
+        if not (entry := self.read[key]):
+            return {"if_none_match": "*"}
+        return {
+            "if_match": entry.etag,
+            "if_expires_at": entry.expires_at.isoformat() if entry.expires_at else "none",
+        }
 
     def _state(self, key: str) -> _State:
         state = _State(self.read.get(key), "keep")
@@ -101,7 +106,9 @@ def _after(state: _State, op: Op) -> _State:
 
 def _matches(entry: Entry, op: Op) -> bool:
     wanted = op.get("if_match", "*")
-    is_wanted = wanted == "*" or (entry.etag is not None and entry.etag.strip('"') in wanted)
+    is_wanted = wanted == "*" or (
+        entry.etag is not None and entry.etag.strip('"') in _WEAK_TAG.sub("", wanted)
+    )
     return is_wanted and "if_none_match" not in op
 
 
@@ -121,5 +128,7 @@ def _unwritten(value: bytes, content_type: str | None, content_encoding: str | N
 
 def _refusal(op: Op, cause: str) -> ConditionFailed:
     return ConditionFailed(
-        f"the {op['op']} of {op['key']!r} is refused: {cause}; nothing was changed", "transaction_refused"
+        f"the {op['op']} of {op['key']!r} is refused: {cause}; nothing was changed",
+        "transaction_refused",
+        {"key": op["key"]},
     )

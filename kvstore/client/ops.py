@@ -15,6 +15,9 @@ Op = dict[str, Any]
 Result = dict[str, Any]
 
 MSGPACK = {"Content-Type": "application/msgpack"}
+# These repeat kvstore.model.limits, since a function's writes may be worked out before any node sees them.
+NUMBER_MIN, NUMBER_MAX = -(1 << 63), (1 << 63) - 1
+TTL_MAX_S = 100 * 365 * 24 * 3600
 
 
 class _Answer(msgspec.Struct):
@@ -50,7 +53,7 @@ def put_op(
     conditions: Mapping[str, str],
 ) -> Op:
     labels = {"content_type": content_type, "content_encoding": content_encoding}
-    return _op("put", key, conditions, value=value, ttl=seconds_of(ttl), **labels)
+    return _op("put", key, conditions, value=value, ttl=ttl if ttl == "keep" else _seconds(ttl), **labels)
 
 
 def delete_op(key: str, if_match: str) -> Op:
@@ -58,17 +61,30 @@ def delete_op(key: str, if_match: str) -> Op:
 
 
 def increment_op(key: str, by: int, least: int | None, most: int | None, ttl: Ttl | None) -> Op:
-    return _op("increment", key, {}, by=by, min=least, max=most, ttl=seconds_of(ttl))
+    for name, number in {"by": by, **_given({"min": least, "max": most})}.items():
+        if type(number) is not int or not NUMBER_MIN <= number <= NUMBER_MAX:
+            raise Rejected(f"{name} must be a whole number that fits 64 bits, not {number!r}", "bad_request")
+    if least is not None and most is not None and least > most:
+        raise Rejected("min is above max", "bad_request")
+    return _op("increment", key, {}, by=by, min=least, max=most, ttl=_seconds(ttl))
 
 
 def touch_op(key: str, ttl: Ttl | None, if_match: str) -> Op:
-    return _op("touch", key, conditions_of(if_match), ttl="none" if ttl is None else seconds_of(ttl))
+    return _op("touch", key, conditions_of(if_match), ttl="none" if ttl is None else _seconds(ttl))
 
 
 def check_op(lease: Lease) -> Op:
     if not isinstance(lease, Lease):
         raise TypeError(f"a lease is what `lock` gives, not {type(lease).__name__}")
     return {"op": "check", "key": lease._key, "if_match": lease._etag}
+
+
+def _seconds(ttl: Ttl | str | None) -> int | None:
+    if (seconds := seconds_of(ttl)) is None:
+        return None
+    if not (isinstance(seconds, int | float) and 1 <= seconds <= TTL_MAX_S and seconds == int(seconds)):
+        raise Rejected(f"ttl must be whole seconds from 1 to {TTL_MAX_S}, not {ttl!r}", "bad_request")
+    return int(seconds)
 
 
 def _op(kind: str, key: str, conditions: Mapping[str, str], **fields: object) -> Op:

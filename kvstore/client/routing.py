@@ -17,6 +17,7 @@ import msgspec
 
 from kvstore.client.attempts import Attempts, ClusterClock
 from kvstore.client.errors import Error, OutcomeUnknown, Unavailable
+from kvstore.client.headers import CommonHeaders
 from kvstore.client.steps import REQUEST_ID, Pause, Reply, Request, Send, Steps
 
 RING_MAX_AGE_S = 30.0  # A stale ring costs only a hop, since any node serves any key.
@@ -73,6 +74,12 @@ def may_take_effect(failure: Unavailable) -> bool:
     return failure.code not in _NOT_CARRIED_OUT and bool(failure.facts.get("maybe_applied", True))
 
 
+def _refusal_before_the_id(reply: Reply) -> Error | None:
+    """An answer such as 401, which says nothing of what an earlier attempt has done."""
+    error = None if "kv-replayed" in reply.headers else reply.error()
+    return error if error and error.facts.get("status") not in (404, 409, 412, 422) else None
+
+
 class RetryBudget:
     """The time and the attempts that one call has left, and the growing pauses between its retries."""
 
@@ -100,8 +107,10 @@ class Router:
     Threads may share it: a race between them costs at most a needless hop or probe.
     """
 
-    def __init__(self, urls: Sequence[str], *, follow_ring: bool, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
+    def __init__(
+        self, urls: Sequence[str], headers: CommonHeaders, *, follow_ring: bool, timeout_s: float
+    ) -> None:
+        self._headers, self._timeout_s = headers, timeout_s
         self._given = list(urls)
         self._trusted = set(urls)
         self._avoid_until: dict[str, float] = {}
@@ -117,6 +126,11 @@ class Router:
         """Tries nodes until one gives a final answer, which may be a refusal, or the budget is spent."""
         if monotonic() >= self._ring_due:
             yield from self._refresh_ring()
+        if (
+            has_id := REQUEST_ID in request.headers
+        ):  # An id holds for one token, so all attempts use the same.
+            token = {name: it.decode() for name, it in self._headers().items() if name == "Authorization"}
+            request = request._replace(headers={**request.headers, **token})
         failure: Unavailable | None = None
         tried: list[str] = []
         while True:
@@ -145,7 +159,7 @@ class Router:
                         failure = error
                     if sent and may_take_effect(error):
                         if request.writes:
-                            budget.attempts.note_doubt()
+                            budget.attempts.note_doubt(has_id=has_id)
                         if request.is_atomic:
                             raise OutcomeUnknown(str(error), error.code, error.facts) from error
                         if not repeatable:
@@ -153,7 +167,7 @@ class Router:
                     if error.code == "overloaded":
                         yield budget.pause_for(error.facts["retry_after_s"])
             if budget.spent:
-                if failure and budget.attempts.in_doubt and REQUEST_ID in request.headers:
+                if failure and budget.attempts.in_doubt and has_id:
                     facts = failure.facts | {"maybe_applied": True, "request_id": request.headers[REQUEST_ID]}
                     detail = f"the write may have taken effect; the last attempt ended so: {failure}"
                     raise OutcomeUnknown(detail, failure.code, facts) from failure
@@ -176,8 +190,9 @@ class Router:
                 self._clock.mark_stale()
                 if may_take_effect(error) or (tries := tries + 1) == LATE_TRIES:
                     raise
-        pause = attempts.pause_until_earlier_ones_expire(request, self._clock)
-        if pause and REQUEST_ID not in request.headers:  # With an id, an earlier attempt is only a repeat.
+        if attempts.in_doubt and REQUEST_ID in request.headers and (refusal := _refusal_before_the_id(reply)):
+            raise Unavailable(str(refusal), refusal.code, refusal.facts)
+        if pause := attempts.pause_until_earlier_ones_expire(request, self._clock):
             yield pause
         return reply
 

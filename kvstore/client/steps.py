@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from kvstore.client.arguments import checked_headers, utf8
+from kvstore.client.arguments import checked_id
 from kvstore.client.errors import Error, Unavailable, error_of
 
 CONNECT_TIMEOUT_S = 2.0
@@ -33,9 +33,7 @@ class Request(NamedTuple):
         """With an id, any write can be repeated."""
         if request_id is None:
             return self
-        utf8(request_id, "request_id")
-        headers = {**self.headers, **checked_headers({REQUEST_ID: request_id})}
-        return self._replace(headers=headers, is_atomic=False)
+        return self._replace(headers={**self.headers, REQUEST_ID: checked_id(request_id)}, is_atomic=False)
 
 
 class Send(NamedTuple):

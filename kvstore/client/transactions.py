@@ -5,14 +5,25 @@ is unchanged. If that fails, it runs again, and from then on its reads keep thei
 """
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from hashlib import sha256
 from http import HTTPStatus
 from time import monotonic
 from typing import Any, Literal
 
-from kvstore.client.arguments import bytes_of, distinct, utf8
+from kvstore.client.arguments import bytes_of, checked_id, distinct
 from kvstore.client.drafts import Draft
-from kvstore.client.errors import ConditionFailed, Error, LeaseLost, Siblings, TransactionConflict, error_of
+from kvstore.client.errors import (
+    AlreadyCommitted,
+    ConditionFailed,
+    Error,
+    LeaseLost,
+    OutcomeUnknown,
+    Siblings,
+    TransactionConflict,
+    error_of,
+)
 from kvstore.client.leases import Lease
 from kvstore.client.models import Entry, Ttl
 from kvstore.client.ops import MSGPACK, Op, Result, body_for, check_op, put_op, results_in
@@ -42,8 +53,14 @@ class Transactions:
 
     def fenced(self, op: Op, lease: Lease, request_id: str | None) -> Steps[Result]:
         """Runs one write while the lease's lock is held. Raises what the write alone would."""
+        ops, once = [op, check_op(lease)], request_id
+        if (
+            request_id is not None
+        ):  # A repeat under a later lease is another request, so only `once` stops it.
+            request_id = sha256(f"{lease._etag} {checked_id(request_id)}".encode()).hexdigest()
         try:
-            return (yield from self.send([op, check_op(lease)], request_id))[0]
+            with _naming(once):
+                return (yield from self.send(ops, request_id, once=once))[0]
         except ConditionFailed as refusal:
             result, check = refusal.facts["results"]
         if check["status"] != HTTPStatus.FAILED_DEPENDENCY:
@@ -61,9 +78,7 @@ class Runs:
     draft: Draft
 
     def __init__(self, transactions: Transactions, request_id: str | None) -> None:
-        if request_id is not None:
-            utf8(request_id, "request_id")
-        self._transactions, self._once = transactions, request_id
+        self._transactions, self._once = transactions, None if request_id is None else checked_id(request_id)
         self._budget = RetryBudget(transactions.retry_for_s)
         self._name, self._began = secrets.token_hex(8), monotonic()
         self._runs = self._requests = 0
@@ -75,6 +90,7 @@ class Runs:
 
     def get_many(self, keys: Iterable[str]) -> Steps[dict[str, Entry | None]]:
         draft, keys = self.draft, distinct(keys)
+        self._raise_what_cannot_be_caught()
         if unread := [key for key in keys if draft.needs_reading(key)]:
             try:
                 results = yield from self._send([{"op": "get", "key": key} for key in unread], keep=True)
@@ -82,8 +98,9 @@ class Runs:
                 self._failure = error
                 raise
             for key, reading in zip(unread, map(reading_of, results), strict=True):
-                if len(reading.siblings) > 1:  # No condition can name them.
-                    raise Siblings(key, reading)
+                if len(reading.siblings) > 1:
+                    self._failure = Siblings(key, reading)
+                    raise self._failure
                 draft.read.setdefault(key, entry_of(key, reading))
         return {key: draft.entry(key) for key in keys}
 
@@ -99,7 +116,12 @@ class Runs:
         while True:
             draft = self.begin()
             old = (yield from self.get_many([key]))[key]
-            value = bytes_of(change(old.value if old else None))
+            try:
+                value = bytes_of(change(old.value if old else None))
+            except Exception as error:
+                if (yield from self.confirm(error)):
+                    raise
+                continue
             labels = (content_type or old.content_type, old.content_encoding) if old else (content_type, None)
             draft.writes[key] = [put_op(key, value, None if ttl == "keep" and not old else ttl, *labels, {})]
             if lease is not None:
@@ -110,10 +132,11 @@ class Runs:
     def commit(self) -> Steps[bool]:
         draft = self.draft
         draft.has_ended = True
+        self._raise_what_cannot_be_caught()
         try:
             yield from self.get_many(key for key, writes in draft.writes.items() if len(writes) > 1)
             operations = draft.operations()
-        except (ConditionFailed, Siblings) as error:
+        except ConditionFailed as error:
             if (yield from self.confirm(error)):
                 raise
             return False
@@ -126,10 +149,16 @@ class Runs:
     def confirm(self, error: Exception | None) -> Steps[bool]:
         """Whether all that the function has read was true at one instant, so that its outcome stands."""
         self.draft.has_ended = True
+        self._raise_what_cannot_be_caught()
         was_one_read = self._requests == 1 and self._runs == 1
         if (error and error is self._failure) or was_one_read or not (self._requests or self._once):
             return True
         return (yield from self._send_conditions(self.draft.checks()))
+
+    def _raise_what_cannot_be_caught(self) -> None:
+        """No condition can guard what a function has made of these."""
+        if isinstance(self._failure, AlreadyCommitted | Siblings):
+            raise self._failure
 
     def _send_conditions(self, operations: dict[str, Op]) -> Steps[bool]:
         try:
@@ -140,6 +169,7 @@ class Runs:
             if lost := [key for key in failed if operations[key] is self.draft.lease_checks.get(key)]:
                 raise _lease_lost(lost[0]) from None
             if self.draft.read.keys().isdisjoint(failed):
+                refusal.facts["key"] = failed[0]
                 raise
         else:
             return True
@@ -157,8 +187,21 @@ class Runs:
         rerun = {"name": self._name, "age": age_s, "keep": keep} if self._runs > 1 else None
         once = None if keep and (self._requests or rerun) else self._once  # The first read finds a repeat.
         self._requests += 1
-        return self._transactions.send(ops, once=once, rerun=rerun)
+        with _naming(self._once):
+            return (yield from self._transactions.send(ops, once=once, rerun=rerun))
+
+
+@contextmanager
+def _naming(request_id: str | None) -> Iterator[None]:
+    """An unknown outcome names the id with which its caller can repeat it, and not the request's own."""
+    try:
+        yield
+    except OutcomeUnknown as error:
+        error.facts["request_id"] = request_id
+        raise
 
 
 def _lease_lost(key: str) -> LeaseLost:
-    return LeaseLost(f"the lock {key!r} is no longer held; nothing was changed", "transaction_refused")
+    return LeaseLost(
+        f"the lock {key!r} is no longer held; nothing was changed", "transaction_refused", {"key": key}
+    )

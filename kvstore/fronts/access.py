@@ -37,7 +37,9 @@ class Token(msgspec.Struct, forbid_unknown_fields=True):
     def grant(self, number: int) -> Grant:
         parts = self.grants or [TokenGrant(self.role or "metrics", self.prefix or "")]
         name = f"the token {self.name!r}" if self.name else f"token {number} of the file"
-        return Grant([(Role[part.role.upper()], part.prefix.encode()) for part in parts], name)
+        grant = Grant([(Role[part.role.upper()], part.prefix.encode()) for part in parts], name)
+        grant.identity = self.name.encode() or _fingerprint(self.value)  # A name outlasts a rotation.
+        return grant
 
 
 class TokensFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -74,12 +76,11 @@ class Access:
         self._grants = {
             _fingerprint(token.value): token.grant(number) for number, token in enumerate(tokens, 1)
         }
-        for fingerprint, grant in self._grants.items():
-            grant.identity = fingerprint
         self._grants |= {_fingerprint(it): Grant([(Role.ADMIN, b"")], "the cluster secret") for it in secrets}
         for fingerprint, held in former.items():
             if now := self._grants.get(fingerprint):
                 held.change(now.parts, now.name)
+                held.identity = now.identity
                 self._grants[fingerprint] = held
             else:
                 held.change([(Role.NONE, b"")], held.name)

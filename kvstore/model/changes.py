@@ -25,11 +25,14 @@ class Condition(Struct, array_like=True, gc=False):
 
     if_match: Tags | None = None
     if_none_match: Tags | None = None
+    expires_ms: int | None = None  # The deadline that its one value must have, or 0 for none.
 
     def holds(self, live: list[Version]) -> bool:
         def matches(tags: Tags) -> bool:
             return bool(live) if tags == "*" else len(live) == 1 and live[0].tag in tags
 
+        if self.expires_ms is not None and [version.expires_ms for version in live] != [self.expires_ms]:
+            return False
         return (self.if_match is None or matches(self.if_match)) and (
             self.if_none_match is None or not matches(self.if_none_match)
         )

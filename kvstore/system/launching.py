@@ -30,7 +30,8 @@ def local_flags(index: int, addresses: list[str], data_dir: os.PathLike[str]) ->
 
 
 def node_command(flags: Mapping[str, str], entry: tuple[str, str] = ("-m", "kvstore")) -> list[str]:
-    arguments = [part for flag, value in flags.items() for part in (f"--{flag}", value)]
+    """A flag whose value is empty is a switch."""
+    arguments = [part for flag, value in flags.items() for part in (f"--{flag}", value) if part]
     return [sys.executable, *_path_flags(), *entry, "node", *arguments]
 
 

@@ -93,8 +93,11 @@ class Cluster:
 @contextmanager
 def cluster(nodes: int = 1, **flags: object) -> Iterator[Cluster]:
     """An empty store for a `with` block. Keywords are flags of `kvstore node`, such as `max_value="8MiB"`."""
+    given = {
+        name.replace("_", "-"): "" if it is True else str(it) for name, it in flags.items() if it is not False
+    }
     with ExitStack() as stack:
-        running = Cluster(nodes, {name.replace("_", "-"): str(it) for name, it in flags.items()}, stack)
+        running = Cluster(nodes, given, stack)
         running.wait_until_ready()
         yield running
 

@@ -85,7 +85,9 @@ def test_an_overloaded_node_is_asked_again_after_the_time_that_it_names(asked_s)
     problem = json.dumps({"status": 503, "code": "overloaded", "detail": "busy"}).encode()
     pauses = set()
     for _ in range(20):
-        steps = Operations(Router(["http://node"], follow_ring=False, timeout_s=5), 60, {}).put("k", "v")
+        steps = Operations(Router(["http://node"], dict, follow_ring=False, timeout_s=5), 60, {}).put(
+            "k", "v"
+        )
         first = next(steps)
         pause = steps.send(Reply(first.url, 503, {"retry-after": str(asked_s)}, problem))
         pauses.add(pause.seconds)

@@ -58,7 +58,7 @@ def test_a_watch_moves_on_from_a_node_that_is_killed(tmp_path):
 
 
 def test_a_key_that_goes_while_the_existing_keys_are_sent_again_is_reported():
-    watch = Watch(Router(["http://a"], follow_ring=False, timeout_s=1), 1, "", None, True)
+    watch = Watch(Router(["http://a"], dict, follow_ring=False, timeout_s=1), 1, "", None, True)
     fields = dict.fromkeys(("etag", "content_type", "content_encoding", "written_at", "expires_at"))
 
     def events_of(*keys, end=b""):

@@ -7,13 +7,13 @@ from tests.support.api import batch, problem, put_op
 STALE = '"0000000000000000"'
 DATE = "Thu, 01 Jan 1970 00:00:00 GMT"
 NEVER_HONOURED = {
-    "Idempotency-Key": "order-17",
     "If-Unmodified-Since": DATE,
     "If-Modified-Since": DATE,
     "If": f"([{STALE}])",
     "KV-Fence": "1",
 }
-GUARDS = {"If-Match": STALE, "If-None-Match": "*", "If-Range": STALE, "KV-Context": "none", **NEVER_HONOURED}
+GUARDS = {"If-Match": STALE, "If-None-Match": "*", "If-Range": STALE, "KV-Context": "none"}
+GUARDS |= {"Idempotency-Key": "order-17", **NEVER_HONOURED}
 REFUSALS = [(400, "bad_request"), (501, "not_implemented")]
 
 # The lean front leaves a request that closes its connection to aiohttp.

@@ -231,7 +231,7 @@ def locked_records(draw):
     """As `records`, with locks below, at and above their floors, each held or ended."""
     three = draw(records(3))
     dots = [(record.clock.last[0], record.clock.last[1] + step) for record in three for step in (0, 1, 2)]
-    locks = st.none() | st.builds(Lock, st.sampled_from(dots), st.sampled_from([HOLDER, None]))
+    locks = st.sampled_from([None, *(Lock(dot, holder) for dot in dots for holder in (HOLDER, None))])
     return [merge(record, Record(lock=draw(locks))) for record in three]
 
 

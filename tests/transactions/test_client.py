@@ -4,7 +4,9 @@ import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -22,8 +24,9 @@ from kvstore import (
     Siblings,
     TransactionConflict,
 )
+from kvstore.client import attempts
 from kvstore.client.steps import no_answer
-from tests.support.processes import kvstore
+from tests.support.processes import Cluster, kvstore
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +80,10 @@ def test_the_outcome_is_unknown_only_after_retry_for(cluster, key, monkeypatch):
     with Client(cluster[0].url, retry_for=0.5) as client:
         losing_answers(client, monkeypatch, 10**6)
         started = time.monotonic()
-        with pytest.raises(OutcomeUnknown):
-            client.transact(lambda tx: tx.increment(key("a")))
+        monkeypatch.setattr(attempts, "NUMBER_MAX", 1)
+        with pytest.raises(OutcomeUnknown) as unknown:
+            client.transact(lambda tx: tx.increment(key("a")), request_id=key("é"))
+        assert unknown.value.facts["request_id"] == key("é")
         assert time.monotonic() - started >= 0.5 and client.get(key("a")).text == "1"
 
 
@@ -104,6 +109,89 @@ def test_a_function_never_ends_on_a_state_that_did_not_exist(client, key, ending
     assert (sums, result) == ([25, 20], 20)
     assert ending != "write" or client.get(key("sum")).json() == 20
     assert not any(node["transactions"]["conflicts"] for node in client.status()["members"])
+
+
+def test_a_deadline_that_was_read_is_guarded_like_the_value(client, key):
+    def read_both(tx):
+        runs.append(tx.get(key("session")).expires_at)
+        if len(runs) == 1:
+            client.transact(lambda other: [other.touch(key("session"), 900), other.put(key("plan"), "trial")])
+        return runs[-1], tx.get(key("plan")).text
+
+    runs = []
+    client.put(key("session"), "")
+    assert client.transact(read_both) == (client.get(key("session")).expires_at, "trial")
+
+
+def test_a_function_cannot_go_on_after_siblings_or_an_earlier_commit(client, key):
+    def carrying_on(name):
+        def function(tx):
+            with suppress(Siblings, AlreadyCommitted):
+                tx.get(key(name))
+            tx.put(key("siblings"), "merged") if name == "siblings" else None
+
+        return function
+
+    for value in "12":
+        client.put(key("siblings"), value, context=NO_CONTEXT)
+    with pytest.raises(Siblings):
+        client.transact(carrying_on("siblings"))
+    client.update(key("a"), lambda _: "1", request_id=key("id"))
+    with pytest.raises(AlreadyCommitted):
+        client.transact(carrying_on("a"), request_id=key("id"))
+    assert len(client.read(key("siblings")).siblings) == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"by": 2.5}, {"by": Decimal(1)}, {"by": 1 << 70}, {"min": 9, "max": 5}, {"ttl": "60"}, {"ttl": 0.5}],
+)
+def test_a_bad_argument_is_refused_also_where_no_node_would_see_it(client, options):
+    with pytest.raises(Rejected):
+        client.transact(lambda tx: [tx.increment("transact/unseen", **options), tx.delete("transact/unseen")])
+
+
+def test_a_request_id_holds_across_leases(client, key):
+    with client.lock(key("lock")) as lease:
+        assert [client.increment(key("a"), lease=lease, request_id=key("id")) for _ in range(2)] == [1, 1]
+    with client.lock(key("lock")) as lease, pytest.raises(AlreadyCommitted):
+        client.increment(key("a"), lease=lease, request_id=key("id"))
+
+
+def test_a_request_id_holds_while_tokens_are_rotated_or_withdrawn(tmp_path, monkeypatch):
+    def allow(*tokens):
+        lines = (
+            f'[[token]]\nvalue = "{it * 16}"\nrole = "admin"\nname = "{names.get(it, "")}"\n' for it in tokens
+        )
+        path.write_text("".join(lines))
+
+    def send_and_lose(then):
+        def lossy(url, request, timeout_s, send=client._transport.send):
+            reply = send(url, request, timeout_s)
+            if request.writes:
+                monkeypatch.undo()
+                then()
+                raise no_answer(url, OSError("lost"))
+            return reply
+
+        monkeypatch.setattr(client._transport, "send", lossy)
+
+    path, names, used = tmp_path / "tokens.toml", {"c": "shop", "d": "shop"}, ["a"]
+    allow(*"abcd")
+    with (
+        Cluster(tmp_path, 1, ["--tokens-file", path], headers={"Authorization": f"Bearer {'a' * 16}"}) as (
+            node,
+        ),
+        Client(node.url, token=lambda: used[-1] * 16, retry_for=0.5) as client,
+    ):
+        send_and_lose(lambda: used.append("b"))
+        assert client.increment("k", request_id="1") == 1
+        send_and_lose(lambda: [allow(*"acd"), node.reload()])
+        with pytest.raises(OutcomeUnknown):
+            client.increment("k", request_id="2")
+        for token in "cd":
+            used.append(token)
+            assert client.increment("k", request_id="3") == 3
 
 
 def test_a_function_that_always_loses_ends_in_a_conflict(cluster, key):
@@ -204,13 +292,13 @@ def test_a_holder_that_has_lost_its_lock_cannot_write(client, key):
 
 def test_writes_with_a_request_id_are_repeated_and_take_effect_once(client, key, monkeypatch):
     losing_answers(client, monkeypatch, 1)
-    assert [client.increment(key("a"), request_id=key("1")) for _ in range(2)] == [1, 1]
+    assert [client.increment(key("a"), request_id=key("é")) for _ in range(2)] == [1, 1]
     made = client.put(key("b"), json=None, if_absent=True, request_id=key("2"))
     client.delete(key("b"), request_id=key("3"))
     assert client.put(key("b"), json=None, if_absent=True, request_id=key("2")) == made and made.fence
     assert client.get(key("b")) is None
     with pytest.raises(Rejected) as mismatch:
-        client.touch(key("a"), 9, request_id=key("1"))
+        client.touch(key("a"), 9, request_id=key("é"))
     assert mismatch.value.code == "idempotency_mismatch"
 
 
@@ -276,7 +364,8 @@ def test_the_command_runs_files_as_people_save_them(cluster, client, key, tmp_pa
     text, path = json.dumps({"ops": ops}, indent=1, ensure_ascii=False), tmp_path / "ops.json"
     for count, encoding in enumerate(["utf-8-sig", "utf-16"], 1):
         path.write_text(text, encoding, newline="\r\n")
-        assert run(path).stdout.split()[7] == b"%d" % count
+        ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+        assert run(path, env=ascii_only).stdout.split()[7] == b"%d" % count
     assert len({run("--json", "--request-id", key("id"), stdin=text.encode()).stdout for _ in range(2)}) == 1
     assert (client.get(key("é")).text, client.get(key("b")).value) == ("3", b"\0\xff")
     refused = run("--json", stdin=text.encode())
@@ -286,6 +375,7 @@ def test_the_command_runs_files_as_people_save_them(cluster, client, key, tmp_pa
     ]
     for data, cause in {
         text.encode("latin-1"): b"not UTF-8",
+        b'{"ops": [], "ops": []}': b"twice",
         b'{"ops": [\n{"op": "get",}]}': b"line 2",
         b'{"ops": [{"op": "put", "key": "k", "value": "text!"}]}': b"operation 0 is not base64",
         b'{"ops": [{"op": "put", "key": "k", "txet": ""}]}': b"txet",

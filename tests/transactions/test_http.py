@@ -104,6 +104,8 @@ def test_msgpack_and_a_check(cluster, key):
         ({"op": "get", "quorum": "sloppy"}, 400, "always strict"),
         ({"op": "check"}, 400, "a check takes"),
         ({"op": "check", "if_match": "*", "ttl": 5}, 400, "a check takes"),
+        ({"op": "delete", "if_expires_at": "none"}, 400, "only with if_match"),
+        ({"op": "delete", "if_match": "*", "if_expires_at": "soon"}, 400, "RFC 3339"),
         ({"op": "put"}, 400, "a value or a text"),
         ({"op": "put", "text": "", "if_match": "junk"}, 400, "If-Match"),
         ({"op": "increment", "min": 2, "max": 1}, 400, "min is above max"),
@@ -111,7 +113,7 @@ def test_msgpack_and_a_check(cluster, key):
         ({"op": "get", "key": "tx/malformed"}, 400, "operation 0 has the same key"),
         ({"op": "put", "text": "x" * (5 << 20)}, 413, "over the limit"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_operation_is_named_and_nothing_changes(cluster, fields, status, cause):
     answer = transact(cluster[0], op("increment", "tx/malformed"), {"key": "tx/other", **fields})
@@ -128,6 +130,7 @@ def test_the_limits(cluster, key):
     assert problem(transact(cluster[0], *puts, gets[100])) == (413, "too_large")
     assert statuses(transact(cluster[0], *puts)) == [204] * 100
     assert "$.ops[0].op" in transact(cluster[0], op("swap", "k")).json()["detail"]
+    assert "$.ops[0].if_match" in transact(cluster[0], op("delete", "k", if_match=None)).json()["detail"]
     for query in ("w=1", "r=1", "quorum=sloppy", "context=required"):
         assert problem(cluster[0].http.post(f"/v1/transaction?{query}", json={"ops": []}))[0] == 400
 

@@ -41,7 +41,10 @@ def test_each_test_of_an_application_gets_an_empty_store(tmp_path):
 
 
 def test_nodes_can_be_killed_and_started():
-    with kvstore.testing.cluster(nodes=3) as cluster, kvstore.Client(cluster.urls) as client:
+    with (
+        kvstore.testing.cluster(nodes=3, allow_anonymous=True, hold_level=False) as cluster,
+        kvstore.Client(cluster.urls) as client,
+    ):
         client.put("kept", "1")
         cluster.kill(0)
         assert is_gone(cluster.url) and client.increment("kept", request_id="once") == 2

@@ -66,6 +66,13 @@ def row_of(page, name):
     return page.get_by_role("row").filter(has=page.get_by_role("rowheader", name=name, exact=True))
 
 
+def test_the_totals_count_commits(dashboard, four_nodes):
+    page = dashboard(four_nodes[0])
+    for node in four_nodes[:2]:
+        node.http.post("/v1/transaction", json={"ops": [{"op": "delete", "key": "none"}]}).raise_for_status()
+    expect(page.locator("#totals")).to_contain_text("Commits2Conflicts0Oldest transaction")
+
+
 def test_every_node_is_in_the_table_and_on_the_ring(dashboard, four_nodes):
     page = dashboard(four_nodes[0])
     expect(page.locator("#verdict")).to_have_text("healthy")

@@ -73,7 +73,7 @@ def write_request(tail: str, raw_query: str, headers: Headers, value: bytes | No
     if headers.expires is not None:
         if not isinstance(request, Put) or request.context is None:
             raise BadRequest("KV-Expires needs a KV-Context; without one, give a ttl in seconds, or ttl=keep")
-        request.expires_ms = requests.deadline_ms(headers.expires)
+        request.expires_ms = requests.deadline_ms("KV-Expires", headers.expires)
     return request
 
 

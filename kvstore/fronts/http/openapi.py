@@ -78,7 +78,7 @@ _TERMS: dict[str, tuple[object, str]] = {
     ),
     "Idempotency-Key": (
         Annotated[str, stated(minLength=1, maxLength=REQUEST_ID_LENGTH_MAX, pattern="^[!-~]([ -~]*[!-~])?$")],
-        "Names this request. A repeat with it changes nothing, and gets the first answer.",
+        "Any printable characters. A repeat with them changes nothing, and gets the first answer.",
     ),
     "KV-Replayed": (Literal["true"], "This is the answer that an earlier request with its id got."),
     "transaction quorum": (Literal["strict", "linearizable"], "Both mean the same, which is the default."),

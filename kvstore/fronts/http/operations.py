@@ -44,7 +44,7 @@ class Op(msgspec.Struct, forbid_unknown_fields=True, gc=False):
             raise BadRequest(f"a {self.op} takes no ttl")
         if self.op != "increment" and (self.by, self.min, self.max) != (None, None, None):
             raise BadRequest("only an increment takes by, min and max")
-        if self.op == "get" and self.if_match is not None:
+        if self.op == "get" and isinstance(self.if_match, str):
             raise BadRequest("a get takes if_none_match, but no if_match")
         if self.op not in ("put", "delete") and self.context is not None:
             raise BadRequest("only a put or a delete takes a context")

@@ -89,13 +89,13 @@ def ttl_ms(ttl: Seconds) -> int | None:
     )
 
 
-def deadline_ms(text: str) -> int:
-    """From `KV-Expires`, by which a write with a context keeps the deadline that it read."""
+def deadline_ms(name: str, text: str) -> int:
+    """From a deadline that a client has read, and sends back."""
     with suppress(msgspec.ValidationError):
         moment: datetime = msgspec.convert(text, Annotated[datetime, msgspec.Meta(tz=True)])
         if 0 < (ms := round(moment.timestamp() * 1000)) <= _DEADLINE_MS_MAX:
             return ms
-    raise BadRequest("KV-Expires must be a time in RFC 3339 with a zone, as a read gives it")
+    raise BadRequest(f"{name} must be a time in RFC 3339 with a zone, as a read gives it")
 
 
 def _atomic(key: str, change: Change, options: WriteOptions) -> Apply:

@@ -3,12 +3,15 @@
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from kvstore.fronts.http.answers import Answer, Encoded, answer, problem_answer, replayed
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.operations import Op, result_of
+from kvstore.fronts.http.requests import deadline_ms
 from kvstore.fronts.http.shapes import Result, Results
-from kvstore.model.changes import Change, Check
+from kvstore.fronts.http.tags import condition_of, tags_of
+from kvstore.model.changes import Change, Check, Condition
 from kvstore.model.limits import BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, REQUEST_ID_LENGTH_MAX
 from kvstore.model.outlines import Outline
 from kvstore.model.problems import AlreadyCommitted, BadRequest, TransactionRefused
@@ -20,6 +23,7 @@ from kvstore.service.transactions import naming_the_operation
 PARAMETERS = ("quorum",)
 FAILED_DEPENDENCY = 424
 _OUTLINE = Outline(ops=BATCH_OPERATIONS_MAX)
+_EXPIRES_AT = stated("With `if_match`: the `expires_at` that the value must still have, or `none`.")
 _ONCE = stated(
     "Of all transactions with this name, only one commits.", minLength=1, maxLength=REQUEST_ID_LENGTH_MAX
 )
@@ -29,15 +33,34 @@ class TransactionOp(Op, gc=False):
     """One operation of a transaction. It has no context, r or w. A `check` has only a condition."""
 
     op: Literal["get", "put", "delete", "increment", "touch", "check"]  # type: ignore[assignment]
+    # A null would guard nothing, and is what a program has in place of an absent key's ETag.
+    if_match: str | UnsetType = UNSET  # type: ignore[assignment]
+    if_none_match: str | UnsetType = UNSET  # type: ignore[assignment]
+    if_expires_at: Annotated[str, _EXPIRES_AT] | UnsetType = UNSET
+
+    @property
+    def condition(self) -> Condition | None:
+        if_match, if_none_match = (None if it is UNSET else it for it in (self.if_match, self.if_none_match))
+        condition = condition_of(tags_of("If-Match", if_match), if_none_match)
+        if self.if_expires_at is not UNSET:
+            if not (condition and if_match):
+                raise BadRequest("if_expires_at goes only with if_match")
+            is_lasting = self.if_expires_at == "none"
+            condition.expires_ms = 0 if is_lasting else deadline_ms("if_expires_at", self.if_expires_at)
+        return condition
 
     def change(self) -> Change:
         if (self.context, self.r, self.w) != (None, None, None):
             raise BadRequest("a transaction takes no context, r or w", "to depend on a value, give if_match")
         _check_strict(self.quorum)
+        if self.op == "get" and self.if_expires_at is not UNSET:
+            raise BadRequest("a get takes no if_expires_at")
         if self.op != "check":
             return change_of(self.request(STRICT))
-        bare = TransactionOp("check", self.key, quorum=self.quorum)
-        if not self.condition or msgspec.structs.replace(self, if_match=None, if_none_match=None) != bare:
+        bare = msgspec.structs.replace(
+            self, if_match=UNSET, if_none_match=UNSET, if_expires_at=UNSET, quorum=None
+        )
+        if not self.condition or bare != TransactionOp("check", self.key):
             raise BadRequest("a check takes a key, and if_match or if_none_match, and nothing else")
         return Check(condition=self.condition)
 

@@ -58,7 +58,7 @@ function showTotals({ members, replicas }) {
     "Hints waiting": known("hints", count),
     "Commits": count(all("committed")),
     "Conflicts": count(all("conflicts")),
-    "Oldest open transaction": oldest >= 1 ? duration(oldest) : "–",
+    "Oldest transaction": oldest >= 1 ? duration(oldest) : "–",
   };
   show(
     byId("totals"),
