@@ -210,9 +210,14 @@ def proposed_state(record: Record) -> Record:
         return record.without_slot()
     proposal = record.slot.proposed
     if unseen := passed_over(record, record.slot.gaps):
-        stamp, actor = max(proposal.clock.floor, proposal.lock.dot if proposal.lock else NO_DOT)
+        stamp, actor = highest_dot_of(proposal)
         proposal = _merge_states(proposal, overwritten((stamp, actor + 1), unseen.touched(unseen.expires_ms)))
     return _merge_states(record, proposal)
+
+
+def highest_dot_of(proposal: Record) -> Dot:
+    """An overwrite that is to come after the proposal must also end its lock."""
+    return max(proposal.clock.floor, proposal.lock.dot if proposal.lock else NO_DOT)
 
 
 def passed_over(record: Record, gaps: Iterable[Gap]) -> Version | None:

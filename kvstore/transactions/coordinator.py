@@ -43,7 +43,7 @@ WAITING_SHARE = 0.8  # Of the time-out. The rest is left for the steps after the
 PATIENCE_SHARE, LONG_PATIENCE_SHARE = 0.25, 0.5  # For how much of it others wait for a lock.
 COMMIT_SHARE = 0.5  # A commit gets at least this much of it, since running out leaves the outcome open.
 PAUSE_S, PAUSE_S_MAX = 0.002, 0.05
-OPTIMISTIC_ATTEMPTS = 2  # After these, every key is locked, also those that are only read.
+OPTIMISTIC_ATTEMPTS = 2  # After these, even a large transaction locks the keys that it only reads.
 READ_BYTES = 4 << 20
 
 
@@ -139,7 +139,7 @@ class Run:
                     self._node.settler.settle_attempt(self._holder)
                     raise undecided.problem from None
             self._node.stats.transaction_retries += 1
-            if attempts >= OPTIMISTIC_ATTEMPTS:
+            if attempts >= OPTIMISTIC_ATTEMPTS or len(self._changes) <= KEYS_AT_ONCE:
                 self._to_lock = set(self._changes)
             if self._overwritten:
                 await self._make_way(is_losing=attempts >= OPTIMISTIC_ATTEMPTS)
@@ -249,6 +249,8 @@ class Run:
 
     def _failure_before_the_commit(self, problem: Problem) -> Exception:
         """Nothing has changed. If an owner fell silent, the next attempt will go round it."""
+        if problem.facts.get("locked"):
+            return _Undecided(_conflict())
         if is_in_doubt(problem):
             return _Undecided(not_applied(problem.cause, **problem.facts))
         self._node.settler.settle_attempt(self._holder, self._locked)

@@ -176,7 +176,7 @@ class AtomicRaces:
         await asyncio.sleep(0.02)
         proposer = rng.choice([second, *outsiders[:1]])
         if proposer.ready:
-            await proposer.call(_raise_the_watermark)
+            await proposer.call(raise_the_watermark)
         creating = self._faults.errand(self._at(proposer, "put", key, condition=ABSENT))
         await asyncio.sleep(0.05)
         await self._at(rng.choice([third, proposer]), "get", key)
@@ -261,7 +261,7 @@ class AtomicRaces:
         self._faults.intercept(delay)
 
 
-async def _raise_the_watermark(node):
+async def raise_the_watermark(node):
     """As a purge does to a writer whose clock is behind."""
     if node.clock.known:
         node.records.raise_watermark(1000 * node.clock.passed_ms())

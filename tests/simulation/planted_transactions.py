@@ -188,6 +188,10 @@ def forget_an_ended_lock_in_a_proposal(patch):
     patch.setattr(applying, "_overwritten", without_it)
 
 
+def put_an_unseen_overwrite_under_a_lock(patch):
+    patch.setattr(versions, "highest_dot_of", lambda proposal: proposal.clock.floor)
+
+
 def drop_a_lock_at_a_write_with_a_context(patch):
     patch.setattr(versions, "updated", lambda *it, updated=versions.updated: updated(*it)._replace(lock=None))
 

@@ -179,6 +179,7 @@ PLANTED = {
     transactions.lock_below_the_watermark: (["lock_after_half_a_purge"], THREE | PURGING, TORN),
     transactions.lock_with_the_dot_of_an_ended_lock: (["heal_all"], TRANSACTING, TORN),
     transactions.forget_an_ended_lock_in_a_proposal: (["queue_behind_a_kept_lock"], PATIENT, TORN),
+    transactions.put_an_unseen_overwrite_under_a_lock: (["lock_above_an_unseen_overwrite"], PATIENT, TORN),
     transactions.drop_a_lock_at_a_write_with_a_context: (["sibling_under_a_lock"], ALONE, TORN),
     transactions.keep_ghostly_locks: (["lock_from_the_past"], THREE | PURGING, TORN),
 }

@@ -4,20 +4,24 @@ import asyncio
 from collections import Counter
 from contextlib import aclosing, suppress
 
+from kvstore.atomic.locks import ResolveLock, TakeLock
+from kvstore.atomic.operation import Atomic
 from kvstore.listing.pages import Listing
 from kvstore.model.attempts import ClientAttempt
-from kvstore.model.changes import Check, Condition, Increment, Replace
+from kvstore.model.changes import Check, Condition, Increment, Remove, Replace
 from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import Problem
+from kvstore.model.versions import Holder
 from kvstore.service.requests import Rerun, Transact
+from kvstore.transactions.ledger import key_for
 from tests.simulation.atomic_load import facts_of
-from tests.simulation.atomic_races import LOST_S
+from tests.simulation.atomic_races import LOST_S, raise_the_watermark
 from tests.simulation.default_races import DefaultRaces
 from tests.simulation.steps import no_answer, through
 from tests.simulation.transaction_load import transact
 from tests.simulation.world import STRICT
-from tests.support.linearizability import PRESENT
+from tests.support.linearizability import ABSENT, PRESENT
 
 # These work on a ring of any size.
 STEP_RACES = [
@@ -34,7 +38,12 @@ STEP_RACES = [
     "queue_behind_a_kept_lock",
     "lock_across_a_move",
 ]
-PURGE_RACES = ["lock_under_a_purge", "lock_after_half_a_purge", "lock_from_the_past"]
+PURGE_RACES = [
+    "lock_under_a_purge",
+    "lock_after_half_a_purge",
+    "lock_from_the_past",
+    "lock_above_an_unseen_overwrite",
+]
 TRANSACTION_RACES = [*STEP_RACES, *PURGE_RACES]
 
 
@@ -265,6 +274,33 @@ class TransactionRaces(DefaultRaces):
                 await self._read_from_each_pair(a, victim, other, _)
         self._faults.intercept(None)
 
+    async def lock_above_an_unseen_overwrite(self, a, *_):
+        """As `overwrite_below_the_watermark`, where the key is created by the second lock of a proposal."""
+        (leader, reader, *_), seen = self._world.owners(a), Counter()
+
+        def delay_of(source, to, method):
+            return {"store_new": LOST_S if to is leader else 0.05, "accept_keys": 0.15}.get(method, 0)
+
+        async def around(step, key, send):
+            if step == "TakeLock" and _is_first(seen, step):
+                self._delay_calls(delay_of)
+                self._faults.errand(self._atomic.send(reader, "put", a))
+                await asyncio.sleep(0.02)
+                await leader.call(raise_the_watermark)
+                self._faults.errand(read_later())
+                sent = await asyncio.gather(leader.call(lambda node: _lock_and_abort(node, a)), send())
+                return sent[1]
+            return await send()
+
+        async def read_later():
+            await asyncio.sleep(0.06)
+            self._lose(lambda source, to, method: to is leader and method in ("read_synced", "store_new"))
+            await self._atomic.send(reader, "get", a)
+
+        calls = [self._atomic.history.begin("put", a, condition=ABSENT)]
+        await self._transactions.run(leader, calls, runner=through(leader, around))
+        self._faults.intercept(None)
+
     def _leaving_locks(self, ledgers, key_left):
         """From the commit on, nobody reaches the ledger, and the coordinator leaves one lock in place."""
 
@@ -317,6 +353,12 @@ def _losing(lost_step, lost_key):
         return no_answer() if (step, key) == (lost_step, lost_key) else await send()
 
     return around
+
+
+async def _lock_and_abort(node, key):
+    """What is left of an attempt that its coordinator has given up."""
+    for change in (TakeLock(Holder(0, 0, 1, key_for(), 0), Remove().packed(), 0), ResolveLock(1, False)):
+        node.proposer.start(Atomic(key.encode(), STRICT, node.mesh.loop.time() + 0.3, change))
 
 
 async def _settle(node, holder):

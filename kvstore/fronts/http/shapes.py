@@ -46,6 +46,7 @@ class Facts(TypedDict, total=False):
         int, stated("The record of an import, or the operation of a transaction, that is at fault.")
     ]
     stamp: Annotated[int, stated("The stamp that a late attempt would have needed.")]
+    locked: Annotated[bool, stated("Whether a transaction kept the request from its key.")]
     maybe_applied: Annotated[bool, stated("Whether a failed write can still take effect.")]
 
 
