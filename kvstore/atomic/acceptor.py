@@ -154,7 +154,7 @@ class Acceptor:
     def _commit(self, asked: Rows) -> list[int | None]:
         """Store results. A doubting owner does not count: mending may take an old stamp for a ghost."""
         # A node that gains an arc must log every tombstone, which may stand for a delete that it never saw.
-        self._records.merge(asked.rows, is_a_commit=not self._membership.topology.move)
+        self._records.merge(asked.rows, is_from_paxos=not self._membership.topology.move)
         return [None if self._doubts(position) else 0 for position, _ in asked.rows]
 
     def _would_pass_over(self, position: bytes, proposal: bytes) -> bool:

@@ -77,7 +77,7 @@ class Proposer:
         return bool(self._queues or self.lock_waits.queues)
 
     def start(self, operation: Atomic) -> None:
-        if self._waiting + self.lock_waits.count >= WAITING_MAX + _room_to_resolve(operation):
+        if self._waiting + self.lock_waits.count >= WAITING_MAX + _extra_room_for(operation):
             self._answer(operation, overloaded())
             return
         self.lock_waits.set_limit(operation)
@@ -231,7 +231,7 @@ class Proposer:
         self._mesh.loop.call_soon(operation.conclude, outcome)  # So that no caller's failure blocks the key.
 
 
-def _room_to_resolve(operation: Atomic) -> int:
+def _extra_room_for(operation: Atomic) -> int:
     """Operations that wait for locks must not keep out the ones that end them."""
     return WAITING_MAX if operation.change.is_repeatable and not operation.change.is_read_only else 0
 

@@ -43,7 +43,7 @@ class LockWaits:
         self.count = 0
 
     def set_limit(self, operation: Atomic) -> None:
-        latest = operation.deadline - 1.5 * self._recheck_s
+        latest = operation.deadline - 1.5 * self._recheck_s  # So that a recheck answers it in time.
         operation.waits_until = min(latest, self._loop.time() + operation.change.wait_s_max)
 
     def holds_up(self, operation: Atomic) -> bool:

@@ -56,7 +56,7 @@ from kvstore.client.ops import (
 from kvstore.client.results import accepted, entry_of, reading_in, reading_of, written_in, written_of
 from kvstore.client.routing import RetryBudget, Router
 from kvstore.client.steps import Request, Steps
-from kvstore.client.transactions import Runs, Transactions
+from kvstore.client.transactions import Runs, TransactionSender
 
 KEY_BYTES_MAX = 1024  # Repeats kvstore.model.limits, which would load the server's errors.
 
@@ -73,7 +73,7 @@ class Operations:
         self._retry_for_s = retry_for_s
         self._quorums = quorums
         self._usual_query = self._query_for({})
-        self.transactions = Transactions(router, retry_for_s)
+        self.transactions = TransactionSender(router, retry_for_s)
 
     def get(
         self, key: str, *, linearizable: bool = False, merge: Merge | None = None, **quorums: Unpack[Quorums]

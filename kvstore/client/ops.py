@@ -97,7 +97,7 @@ def _as_sent(op: Mapping[str, Any]) -> Op:
     if not isinstance(op, Mapping):
         raise TypeError(f"an operation is a dict, not {type(op).__name__}")
     sent = dict(op)
-    for guard in ("if_match", "if_none_match", "context"):
+    for guard in ("if_match", "if_none_match", "if_expires_at", "context"):
         if sent.get(guard, "") is None:
             raise TypeError(f"{guard} is None, which would guard nothing; for no condition, leave it out")
     if "json" in sent or isinstance(sent.get("value"), str):

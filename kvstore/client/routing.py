@@ -19,6 +19,7 @@ from kvstore.client.attempts import Attempts, ClusterClock
 from kvstore.client.errors import Error, OutcomeUnknown, Unavailable
 from kvstore.client.headers import CommonHeaders
 from kvstore.client.steps import REQUEST_ID, Pause, Reply, Request, Send, Steps
+from kvstore.system.uptime import uptime_s
 
 RING_MAX_AGE_S = 30.0  # A stale ring costs only a hop, since any node serves any key.
 RING_RETRY_S = 2.0
@@ -29,6 +30,7 @@ QUICK_TIMEOUT_S = 4.0  # For a slow request, as long as there is another node to
 SLOW_TIMEOUT_S = 60.0
 RETRY_AFTER_S_MAX = 30
 LATE_TRIES = 3
+OVERRUN_S = 60.0
 PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 1.0
 
 _NOT_CARRIED_OUT = ("unreachable", "not_ready", "overloaded", "slow_request", "transaction_conflict")
@@ -74,7 +76,7 @@ def may_take_effect(failure: Unavailable) -> bool:
     return failure.code not in _NOT_CARRIED_OUT and bool(failure.facts.get("maybe_applied", True))
 
 
-def _refusal_before_the_id(reply: Reply) -> Error | None:
+def _inconclusive_refusal(reply: Reply) -> Error | None:
     """An answer such as 401, which says nothing of what an earlier attempt has done."""
     error = None if "kv-replayed" in reply.headers else reply.error()
     return error if error and error.facts.get("status") not in (404, 409, 412, 422) else None
@@ -85,12 +87,17 @@ class RetryBudget:
 
     def __init__(self, seconds: float) -> None:
         self._deadline = monotonic() + seconds
+        self._long_over_at = uptime_s() + seconds + OVERRUN_S  # This clock also counts a suspend.
         self._pause_s = PAUSE_MIN_S
         self.attempts = Attempts()
 
     @property
     def spent(self) -> bool:
-        return monotonic() >= self._deadline or self.attempts.are_used_up
+        return monotonic() >= self._deadline or self.attempts.are_used_up or self.is_long_over
+
+    @property
+    def is_long_over(self) -> bool:
+        return uptime_s() >= self._long_over_at
 
     def pause_for(self, retry_after_s: float) -> Pause:
         """Pauses as long as a node asks, and a random part longer, so that refused clients spread out."""
@@ -126,9 +133,8 @@ class Router:
         """Tries nodes until one gives a final answer, which may be a refusal, or the budget is spent."""
         if monotonic() >= self._ring_due:
             yield from self._refresh_ring()
-        if (
-            has_id := REQUEST_ID in request.headers
-        ):  # An id holds for one token, so all attempts use the same.
+        # An id holds for one token, so all attempts use the same.
+        if has_id := REQUEST_ID in request.headers:
             token = {name: it.decode() for name, it in self._headers().items() if name == "Authorization"}
             request = request._replace(headers={**request.headers, **token})
         failure: Unavailable | None = None
@@ -138,6 +144,8 @@ class Router:
                 is_owed_attempt = url in self._given and url not in tried and not budget.attempts.are_used_up
                 if tried and budget.spent and not is_owed_attempt:
                     continue
+                if has_id and budget.attempts.in_doubt and budget.is_long_over:
+                    break  # As after a long freeze. The nodes may have forgotten the id by now.
                 tried.append(url)
                 if url not in self._trusted and not (yield from self._probe(url)):
                     continue
@@ -190,7 +198,7 @@ class Router:
                 self._clock.mark_stale()
                 if may_take_effect(error) or (tries := tries + 1) == LATE_TRIES:
                     raise
-        if attempts.in_doubt and REQUEST_ID in request.headers and (refusal := _refusal_before_the_id(reply)):
+        if attempts.in_doubt and REQUEST_ID in request.headers and (refusal := _inconclusive_refusal(reply)):
             raise Unavailable(str(refusal), refusal.code, refusal.facts)
         if pause := attempts.pause_until_earlier_ones_expire(request, self._clock):
             yield pause

@@ -33,7 +33,10 @@ class Request(NamedTuple):
         """With an id, any write can be repeated."""
         if request_id is None:
             return self
-        return self._replace(headers={**self.headers, REQUEST_ID: checked_id(request_id)}, is_atomic=False)
+        # The parameter makes the request fail where the header would be dropped or ignored.
+        target = f"{self.target}{'&' if '?' in self.target else '?'}idempotency=required"
+        headers = {**self.headers, REQUEST_ID: checked_id(request_id)}
+        return self._replace(target=target, headers=headers, is_atomic=False)
 
 
 class Send(NamedTuple):

@@ -35,7 +35,7 @@ AGE_S_MAX = 3600
 RUNS_WITHOUT_A_PAUSE = 4
 
 
-class Transactions:
+class TransactionSender:
     """Sends whole transactions. One that writes always has an id, so it is safe to repeat on any node."""
 
     def __init__(self, router: Router, retry_for_s: float) -> None:
@@ -54,9 +54,8 @@ class Transactions:
     def fenced(self, op: Op, lease: Lease, request_id: str | None) -> Steps[Result]:
         """Runs one write while the lease's lock is held. Raises what the write alone would."""
         ops, once = [op, check_op(lease)], request_id
-        if (
-            request_id is not None
-        ):  # A repeat under a later lease is another request, so only `once` stops it.
+        # A repeat under a later lease is another request, so only `once` stops it.
+        if request_id is not None:
             request_id = sha256(f"{lease._etag} {checked_id(request_id)}".encode()).hexdigest()
         try:
             with _naming(once):
@@ -77,7 +76,7 @@ class Runs:
 
     draft: Draft
 
-    def __init__(self, transactions: Transactions, request_id: str | None) -> None:
+    def __init__(self, transactions: TransactionSender, request_id: str | None) -> None:
         self._transactions, self._once = transactions, None if request_id is None else checked_id(request_id)
         self._budget = RetryBudget(transactions.retry_for_s)
         self._name, self._began = secrets.token_hex(8), monotonic()

@@ -38,7 +38,9 @@ class Token(msgspec.Struct, forbid_unknown_fields=True):
         parts = self.grants or [TokenGrant(self.role or "metrics", self.prefix or "")]
         name = f"the token {self.name!r}" if self.name else f"token {number} of the file"
         grant = Grant([(Role[part.role.upper()], part.prefix.encode()) for part in parts], name)
-        grant.identity = self.name.encode() or _fingerprint(self.value)  # A name outlasts a rotation.
+        # A name outlasts a rotation. It need not be unique, so the prefixes tell its tenants apart.
+        prefixes = sorted({part.prefix for part in parts})
+        grant.identity = msgspec.json.encode([self.name, prefixes]) if self.name else _fingerprint(self.value)
         return grant
 
 

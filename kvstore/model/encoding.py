@@ -91,12 +91,12 @@ def holds_a_value(data: bytes) -> bool:
     return any(version.expires_ms != RELEASED for version in (*proposed.versions, *pending))
 
 
-def is_news(old: bytes | None, new: bytes, is_a_commit: bool) -> bool:
+def is_news(old: bytes | None, new: bytes, is_from_paxos: bool) -> bool:
     """Whether a watcher must look at the key again. A ballot, a proposal or a lock is no reason to."""
     if new[_FORMAT_AT] == FORMAT:
         return True
     before, after = decode(old), decode(new)
-    if is_a_commit and not (before.versions or after.versions) and after.clock.floor[1] == FIRST_ACTOR:
+    if is_from_paxos and not (before.versions or after.versions) and after.clock.floor[1] == FIRST_ACTOR:
         return False  # The tombstone with which a lock on an absent key steps over the watermark.
     return (before.clock, before.cancelled, before.versions) != (after.clock, after.cancelled, after.versions)
 

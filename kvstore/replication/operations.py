@@ -42,6 +42,12 @@ class Operation(Generic[Result]):
                 self.on_done = None
                 on_done(outcome)
 
+    def leave_its_wave(self) -> None:
+        """Hold up no other operation while this one waits."""
+        if wave := self.wave:
+            self.wave = None
+            wave.leave()
+
     async def ended(self) -> Result | Problem:
         if self.outcome is not None:
             return self.outcome

@@ -36,6 +36,7 @@ from kvstore.storage.hints import Hints
 from kvstore.storage.store import NO_ROOM
 
 MINT_BYTES = 1 << 20
+TIME_TO_YIELD = 15  # The pauses that a write must have time for, so that one costs it little.
 CLOCK_STEP_US = 100_000  # A clock that goes back further than this has been put right.
 
 
@@ -60,7 +61,8 @@ class Write(Operation[Written]):
         "attempt",
         "attempt_id",
         "cancelled",
-        "must_yield",
+        "has_yielded",
+        "is_asked_to_yield",
         "record",
         "seen",
         "ttl_ms",
@@ -80,7 +82,7 @@ class Write(Operation[Written]):
         self.ttl_ms = 0  # Still to be turned into a deadline, once the time is known.
         self.attempt: ClientAttempt | None = None
         self.cancelled: tuple[int, ...] = ()
-        self.must_yield: bool | None = None  # To a transaction. False once it has.
+        self.is_asked_to_yield = self.has_yielded = False  # To a transaction.
         self.record = b""  # Once set it never changes, even if the ring does.
 
 
@@ -227,9 +229,7 @@ class Writer(Step[Write, int]):
         updates: dict[_Minters, list[Write]] = defaultdict(list)
         for tally in tallies:
             write, highest = tally.subject, self._highest(tally)
-            if write.must_yield:
-                write.must_yield = False
-                self.mesh.loop.call_later(self._pause_s, self.submit, write)
+            if write.is_asked_to_yield and self._yields(write):
                 continue
             if write.attempt:
                 try:
@@ -254,6 +254,15 @@ class Writer(Step[Write, int]):
                 updates[_Minters(owners, tally.stand_ins, epoch, above)].append(write)
         for minters, writes in updates.items():
             self._tasks.spawn(self._mint_all(minters, writes))
+
+    def _yields(self, write: Write) -> bool:
+        """Start the write again after a pause, unless it has waited once or may then run out of time."""
+        if write.has_yielded or write.deadline - self.mesh.loop.time() < TIME_TO_YIELD * self._pause_s:
+            return False
+        write.has_yielded = True
+        write.leave_its_wave()
+        self.mesh.loop.call_later(self._pause_s, self.submit, write)
+        return True
 
     def _highest(self, tally: Tally[Write, int]) -> int:
         return max(tally.answers.values())
@@ -373,8 +382,7 @@ class Writer(Step[Write, int]):
 
 def _stamps_in(writes: list[Write], reply: Stamps) -> Answers[int]:
     for index in reply.wanted:
-        if writes[index].must_yield is None:
-            writes[index].must_yield = True
+        writes[index].is_asked_to_yield = True
     return with_refusals(reply.highest, reply.doubted)
 
 

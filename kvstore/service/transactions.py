@@ -9,6 +9,7 @@ import msgspec
 from kvstore.admin.traffic import Traffic
 from kvstore.model.changes import Change, Check, Condition, Replace
 from kvstore.model.grants import Grant, Role
+from kvstore.model.key_spaces import is_ledger
 from kvstore.model.limits import BATCH_OPERATIONS_MAX, TRANSACTION_OPERATIONS_MAX, check_request_id
 from kvstore.model.problems import BadRequest, DiskFull, Problem, TooLarge
 from kvstore.model.settings import Settings
@@ -16,7 +17,7 @@ from kvstore.service.keys import Keys
 from kvstore.service.requests import Transact
 from kvstore.transactions import ledger
 from kvstore.transactions.coordinator import Coordinator
-from kvstore.transactions.transaction import Decision, Rerun, Transaction
+from kvstore.transactions.transaction import Decision, Transaction, Turn
 
 _ABSENT = Condition(if_none_match="*")
 
@@ -79,9 +80,9 @@ class Transactions:
         return changes
 
     def _check_room(self, transaction: Transaction) -> None:
-        """Deletes still work on a full disk, since their ledger is small."""
+        """Deletes may use the disks' reserve, since their ledger and their name are small."""
         changes = transaction.changes
-        keys = [key for key, change in changes.items() if change.needs_room]
+        keys = [key for key, change in changes.items() if change.needs_room and not is_ledger(key)]
         if transaction.ledger and (keys or any(change.returns_the_value for change in changes.values())):
             keys.append(transaction.ledger)
         for key in keys:
@@ -111,9 +112,9 @@ def _fingerprint(request: Transact) -> bytes:
     ).digest()
 
 
-def _rerun(grant: Grant, request: Transact) -> Rerun | None:
+def _rerun(grant: Grant, request: Transact) -> Turn | None:
     """A client that can only read has nothing to commit, and may not hold up those that write."""
     if request.rerun is None or grant.role < Role.WRITE:
         return None
     name = blake2b(grant.identity + request.rerun.name.encode(), digest_size=7).digest()
-    return Rerun(int.from_bytes(name), int(1000 * request.rerun.age), request.rerun.keep)
+    return Turn(int.from_bytes(name), int(1000 * request.rerun.age), request.rerun.keep)

@@ -130,7 +130,7 @@ class Records:
         """Positions with something to purge, each with the time from which its grace period counts."""
         return ((position, int.from_bytes(since)) for position, since in self._store.scan(PURGEABLE, start))
 
-    def merge(self, rows: Sequence[Row], *, is_a_commit: bool = False) -> None:
+    def merge(self, rows: Sequence[Row], *, is_from_paxos: bool = False) -> None:
         check_rows(rows)
         get = self._store.get
         latest: dict[bytes, bytes] = {}
@@ -141,7 +141,7 @@ class Records:
             if new != old:
                 latest[position] = new
                 edits.append((position, old, new))
-        self.apply(edits, is_a_commit=is_a_commit)
+        self.apply(edits, is_from_paxos=is_from_paxos)
 
     def announce(self, rows: Sequence[Row]) -> None:
         self._damage.check_counted()
@@ -158,12 +158,16 @@ class Records:
         else:
             self._store.wipe()
 
-    def apply(self, edits: Sequence[Edit], *, is_logged: bool = True, is_a_commit: bool = False) -> None:
+    def apply(self, edits: Sequence[Edit], *, is_logged: bool = True, is_from_paxos: bool = False) -> None:
         """Write the edits. If some have no room, the others are made and `CallFailed` is raised."""
         if self._store.room() is Room.EXHAUSTED and (
             refused := {position for position, old, new in edits if _takes_room(position, old, new)}
         ):
-            self.apply([edit for edit in edits if edit[0] not in refused], is_logged=is_logged)
+            self.apply(
+                [edit for edit in edits if edit[0] not in refused],
+                is_logged=is_logged,
+                is_from_paxos=is_from_paxos,
+            )
             raise CallFailed(Reason.STORAGE, NO_ROOM)
         changes: list[KeyWrite] = [(RECORDS + position, new) for position, _, new in edits]
         # Until a recount has begun, the log may be damaged. It is then thrown away.
@@ -172,7 +176,7 @@ class Records:
                 position[KEY_PART]
                 for position, old, new in edits
                 if position[TOKEN_BYTES] != LEDGER_MARK
-                and (is_news(old, new, is_a_commit) if new else old and old[FLAGS_AT] & LIVE)
+                and (is_news(old, new, is_from_paxos) if new else old and old[FLAGS_AT] & LIVE)
             ]
             if keys:
                 changes.append(self.changes.entry(keys))

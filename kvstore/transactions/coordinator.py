@@ -86,6 +86,7 @@ class Coordinator:
         if not (ledger := ledger_in((await read.result()).versions)):
             return None
         if earlier := _answer_in(ledger, transaction):
+            self.stats.transactions_replayed += 1
             return earlier
         raise _still_running()
 

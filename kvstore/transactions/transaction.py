@@ -6,7 +6,7 @@ from kvstore.model.changes import Change, Effect
 from kvstore.replication.quorum import LINEARIZABLE, Quorum
 
 
-class Rerun(NamedTuple):
+class Turn(NamedTuple):
     """Ties together the requests of a client that reads, computes and commits, once it has lost a race."""
 
     run: int
@@ -21,7 +21,7 @@ class Transaction(NamedTuple):
     quorum: Quorum = LINEARIZABLE  # That its locks and its commit must reach.
     ledger: bytes = b""  # The key that its request id names, if it has one.
     fingerprint: bytes = b""  # Of its request, if that has an id.
-    rerun: Rerun | None = None
+    rerun: Turn | None = None
 
 
 class Decision(NamedTuple):

@@ -8,6 +8,7 @@ from functools import cache
 
 import pytest
 
+from kvstore import Client, Rejected
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
 from tests.storage.test_disk import store, values
@@ -93,6 +94,9 @@ def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_pat
             cluster.wait_settled()
             assert has_its_share(cluster, n4, hinted | dropped)
 
+            for node in cluster:  # Neither release may run a write whose id it would not honour.
+                with Client(node.url, route=False) as client, pytest.raises(Rejected):
+                    client.increment("unguarded", request_id="id")
             for node in (n1, n3):
                 restart(node, KVSTORE)
             restart(n2, KVSTORE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,7 +25,7 @@ from kvstore import (
     Siblings,
     TransactionConflict,
 )
-from kvstore.client import attempts
+from kvstore.client import attempts, routing
 from kvstore.client.steps import no_answer
 from tests.support.processes import Cluster, kvstore
 
@@ -85,6 +86,22 @@ def test_the_outcome_is_unknown_only_after_retry_for(cluster, key, monkeypatch):
             client.transact(lambda tx: tx.increment(key("a")), request_id=key("é"))
         assert unknown.value.facts["request_id"] == key("é")
         assert time.monotonic() - started >= 0.5 and client.get(key("a")).text == "1"
+
+
+def test_a_client_that_was_frozen_for_long_repeats_nothing(cluster, key, monkeypatch):
+    def send_and_freeze(url, request, timeout_s):
+        reply = send(url, request, timeout_s)
+        if request.writes:
+            monkeypatch.setattr(routing, "uptime_s", lambda: math.inf)
+            sent.append(url)
+            raise no_answer(url, OSError("lost"))
+        return reply
+
+    with Client([node.url for node in cluster]) as client, pytest.raises(OutcomeUnknown):
+        send, sent = client._transport.send, []
+        monkeypatch.setattr(client._transport, "send", send_and_freeze)
+        client.transact(lambda tx: tx.increment(key("a")))
+    assert len(sent) == 1
 
 
 @pytest.mark.parametrize("ending", ["return", "raise", "write"])
@@ -332,6 +349,9 @@ def test_mistakes_are_refused_before_anything_is_written(client, key):
         lambda: client.put(key("a"), "", lease=7),
         lambda: client.transact(lambda tx: tx.put(key("a"), "", if_match=None)),
         lambda: client.transaction([{"op": "put", "key": key("a"), "text": "", "if_match": None}]),
+        lambda: client.transaction(
+            [{"op": "delete", "key": key("a"), "if_match": "*", "if_expires_at": None}]
+        ),
     ):
         with pytest.raises(TypeError):
             mistake()

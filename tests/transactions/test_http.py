@@ -200,6 +200,7 @@ def test_an_idempotency_key_is_refused_where_it_cannot_hold(cluster, key):
     assert raw(cluster[0], "PUT", path, header, "KV-Context: none")[0] == 400
     assert raw(cluster[0], "PUT", f"{path}?w=1", header)[0] == 400
     assert raw(cluster[0], "PUT", path, header, header)[0] == 400
+    assert raw(cluster[0], "PUT", f"{path}?idempotency=required")[0] == 400
     for text in ("", "k" * 256, "a\tb", "\xff"):
         assert raw(cluster[0], "PUT", path, f"Idempotency-Key: {text}")[0] == 400
     assert text_of(cluster[0], key("a")) is None
@@ -208,6 +209,7 @@ def test_an_idempotency_key_is_refused_where_it_cannot_hold(cluster, key):
 
 def test_tokens_limit_the_keys_and_keep_ids_apart_and_nothing_shows_a_ledger(tmp_path):
     roles = {"a" * 16: 'role = "write"', "b" * 16: 'role = "write"\nprefix = "b/"', "c" * 16: 'role = "read"'}
+    roles = {value: f'name = "app"\n{role}' for value, role in roles.items()}
     tokens = tmp_path / "tokens.toml"
     tokens.write_text("".join(f'[[token]]\nvalue = "{value}"\n{role}\n' for value, role in roles.items()))
     first, second, reader = ({"Authorization": f"Bearer {value}"} for value in roles)

@@ -211,7 +211,7 @@ async def test_on_full_disks_locks_end_repeats_are_answered_and_deletes_work(wor
     with pytest.raises(DiskFull):
         await run(machines[1], changes, request_id="after")
     fill(Room.IN_RESERVE)
-    await run(machines[1], [(key, Remove()) for key, _ in changes], request_id="delete")
+    await run(machines[1], [(key, Remove()) for key, _ in changes], request_id="delete", once="delete")
     assert await machines[2].keys() == []
 
 

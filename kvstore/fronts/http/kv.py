@@ -7,7 +7,7 @@ from kvstore.fronts.http import requests
 from kvstore.fronts.http.answers import Answer, problem_answer, replayed
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.headers import Headers
-from kvstore.fronts.http.params import key_in_path, needs_context, query_of
+from kvstore.fronts.http.params import check_id_is_given, key_in_path, needs_context, query_of
 from kvstore.fronts.http.requests import WriteOptions, consistency_of
 from kvstore.fronts.http.results import quorum_met, timestamp, why_no_value, why_refused
 from kvstore.fronts.http.tags import condition_of, etag, is_current
@@ -32,9 +32,9 @@ from kvstore.service.requests import (
 ROUTE = "/v1/kv/"
 _GET_PARAMETERS = ("r", "w", "quorum")
 WAITING_GET_PARAMETERS = (*_GET_PARAMETERS, "wait")
-DELETE_PARAMETERS = (*_GET_PARAMETERS, "context")
+DELETE_PARAMETERS = (*_GET_PARAMETERS, "context", "idempotency")
 PUT_PARAMETERS = (*DELETE_PARAMETERS, "ttl")
-TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl")
+TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl", "idempotency")
 INCREMENT_PARAMETERS = (*TOUCH_PARAMETERS, "by", "min", "max")
 
 
@@ -78,6 +78,8 @@ def write_request(tail: str, raw_query: str, headers: Headers, value: bytes | No
 
 
 def _options(query: Query, headers: Headers) -> WriteOptions:
+    if query.given:
+        check_id_is_given(query.given, headers.request_id)
     condition = condition_of(headers.if_match, headers.if_none_match) if headers.guards else None
     return WriteOptions(query.writing, condition, headers.context, query.needs_context, headers.attempt)
 
@@ -140,8 +142,10 @@ class KeyRoutes:
         if headers.request_id is None or isinstance(request, Get):
             return self.answer(request, headers, await self._service.run(exchange.grant, request))
         changes = [(request.key, change_of(request))]
-        once = Transact(changes, request.consistency, request.attempt, headers.request_id, is_single=True)
-        decision = await self._service.transact(exchange.grant, once, exchange.share)
+        transaction = Transact(
+            changes, request.consistency, request.attempt, headers.request_id, is_single=True
+        )
+        decision = await self._service.transact(exchange.grant, transaction, exchange.share)
         answer = self.answer(request, headers, decision.effects[0])
         return replayed(answer) if decision.is_replayed else answer
 

@@ -36,6 +36,7 @@ _TERMS: dict[str, tuple[object, str]] = {
         "`linearizable` means the same; `sloppy` lets other nodes stand in.",
     ),
     "context": (Literal["required"], "Refuse a write that has no context."),
+    "idempotency": (Literal["required"], "Refuse a request that has no `Idempotency-Key`."),
     "wait": (
         Annotated[float, stated(minimum=0, maximum=WAIT_S_MAX)],
         "Wait this many seconds for the ETag to change, or without one for the key to exist.",

@@ -41,6 +41,13 @@ def needs_context(query: dict[str, str]) -> bool:
     return "context" in query
 
 
+def check_id_is_given(query: dict[str, str], request_id: str | None) -> None:
+    if query.get("idempotency", "required") != "required":
+        raise BadRequest("the idempotency parameter can only be 'required'; the id goes in Idempotency-Key")
+    if "idempotency" in query and request_id is None:
+        raise BadRequest("this request needs an Idempotency-Key", "see that no proxy drops the header")
+
+
 def is_true(query: dict[str, str], name: str) -> bool:
     if query.get(name, "false") not in ("true", "false"):
         raise BadRequest(f"{name} must be true or false")

@@ -56,7 +56,7 @@ def table_of(
             .takes(batch.PARAMETERS, body=batch.Batch)
             .gives(Success(media=(JSON, MSGPACK))),
             post("/v1/transaction", transaction.post, read, "transaction", "Run operations atomically")
-            .takes(transaction.PARAMETERS, REQUEST_ID, body=transaction.Transaction)
+            .takes(transaction.PARAMETERS, REQUEST_ID, body=transaction.TransactionBody)
             .gives(Success(media=(JSON, MSGPACK))),
             get("/v1/keys", bulk.list_keys, read, "list", "List keys in byte order", bulk.LIST_PARAMETERS),
             delete("/v1/keys", bulk.delete_keys, write, "deletePrefix", "Delete one page of keys").takes(

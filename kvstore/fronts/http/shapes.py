@@ -78,7 +78,7 @@ class ProblemDetails(Failure):
 
     type: str
     title: str
-    results: NotRequired[Annotated[list[Result], stated("Of a refused transaction; 424 did not fail.")]]
+    results: NotRequired[Annotated[list[Result], stated("Of a refused transaction, by operation.")]]
 
 
 class Results(TypedDict):

@@ -8,6 +8,7 @@ from msgspec import UNSET, UnsetType
 from kvstore.fronts.http.answers import Answer, Encoded, answer, problem_answer, replayed
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.operations import Op, result_of
+from kvstore.fronts.http.params import check_id_is_given
 from kvstore.fronts.http.requests import deadline_ms
 from kvstore.fronts.http.shapes import Result, Results
 from kvstore.fronts.http.tags import condition_of, tags_of
@@ -20,7 +21,7 @@ from kvstore.service.fields import stated
 from kvstore.service.requests import STRICT, Rerun, Transact, change_of
 from kvstore.service.transactions import naming_the_operation
 
-PARAMETERS = ("quorum",)
+PARAMETERS = ("quorum", "idempotency")
 FAILED_DEPENDENCY = 424
 _OUTLINE = Outline(ops=BATCH_OPERATIONS_MAX)
 _EXPIRES_AT = stated("With `if_match`: the `expires_at` that the value must still have, or `none`.")
@@ -65,7 +66,7 @@ class TransactionOp(Op, gc=False):
         return Check(condition=self.condition)
 
 
-class Transaction(msgspec.Struct, forbid_unknown_fields=True):
+class TransactionBody(msgspec.Struct, forbid_unknown_fields=True):
     """Operations on distinct keys: up to 100, or up to 1,000 if none writes."""
 
     ops: Annotated[list[TransactionOp], stated(maxItems=BATCH_OPERATIONS_MAX)]
@@ -74,8 +75,10 @@ class Transaction(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def post(exchange: Exchange) -> Encoded[Results] | Answer:
-    _check_strict(exchange.query(PARAMETERS).get("quorum"))
-    body = await exchange.parsed_body(Transaction, BATCH_BYTES_MAX, "the transaction", _OUTLINE)
+    query = exchange.query(PARAMETERS)
+    _check_strict(query.get("quorum"))
+    check_id_is_given(query, exchange.headers.request_id)
+    body = await exchange.parsed_body(TransactionBody, BATCH_BYTES_MAX, "the transaction", _OUTLINE)
     changes = []
     for index, op in enumerate(body.ops):
         with naming_the_operation(index, op.key):

@@ -46,7 +46,7 @@ function showTotals({ members, replicas }) {
     const total = members.reduce((sum, member) => sum + (member.current ? member[field] : 0), 0);
     return `${members.every((member) => member.current) ? "" : "≥ "}${format(total)}`;
   };
-  const transactions = members.filter((member) => member.current).map((member) => member.transactions);
+  const transactions = members.map((member) => member.current && member.transactions).filter(Boolean);
   const all = (field) => transactions.reduce((total, its) => total + its[field], 0);
   const oldest = Math.max(0, ...transactions.map((its) => its.oldest_open_s));
   const totals = {
