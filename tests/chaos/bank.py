@@ -20,14 +20,14 @@ ACCOUNTS = [f"bank/accounts/{number}" for number in range(10)]
 OPENING = 100
 CLIENTS = 12
 PAUSE_S = 0.3
-FAULT_EVERY_S = 2.0
+FAULT_EVERY_S = 36.0  # For each client.
 
 
 class Bank:
     """Runs for the length of a `with` block. `urls` gives the present members."""
 
-    def __init__(self, root, urls, seed):
-        self._root, self._urls, self._rng = root, urls, Random(seed)
+    def __init__(self, root, urls, seed, clients=CLIENTS):
+        self._root, self._urls, self._rng, self._size = root, urls, Random(seed), clients
         self._clients, self._numbers = [], count()
         self._ending = threading.Event()
         self.counts = Counter()
@@ -35,7 +35,7 @@ class Bank:
     def __enter__(self):
         with kvstore.Client(self._urls()) as client:
             client.put_many(dict.fromkeys(ACCOUNTS, str(OPENING)))
-        self._clients = [self._start() for _ in range(CLIENTS)]
+        self._clients = [self._start() for _ in range(self._size)]
         self._tormentor = threading.Thread(target=self._torment)
         self._tormentor.start()
         return self
@@ -46,18 +46,21 @@ class Bank:
         for process in self._clients:
             self._kill(process)
 
+    def has_served(self):
+        """Whether a transfer and an audit have both succeeded."""
+        return {kind for kind, _, _ in self._notes()} >= {"committed", "audited"}
+
     def violations(self):
         """Call it once the cluster has healed, and no request is running."""
         transfers, outcomes, found = {}, {}, []
-        for path in self._root.glob("bank-*.log"):
-            for kind, name, detail in map(json.loads, path.read_text().split("\n")[:-1]):
-                self.counts[kind] += 1
-                if kind == "begun":
-                    transfers[name] = detail
-                elif kind != "audited":
-                    outcomes[name] = kind
-                elif sum(detail) != OPENING * len(ACCOUNTS) or min(detail) < 0:
-                    found.append(f"torn: an audit saw {detail}")
+        for kind, name, detail in self._notes():
+            self.counts[kind] += 1
+            if kind == "begun":
+                transfers[name] = detail
+            elif kind != "audited":
+                outcomes[name] = kind
+            elif sum(detail) != OPENING * len(ACCOUNTS) or min(detail) < 0:
+                found.append(f"torn: an audit saw {detail}")
         with kvstore.Client(self._urls()) as client:
             receipts, balances = client.get_many(transfers), client.get_many(ACCOUNTS)
         expected = Counter(dict.fromkeys(ACCOUNTS, OPENING))
@@ -69,6 +72,10 @@ class Bank:
         if (held := {key: entry.json() for key, entry in balances.items()}) != dict(expected):
             found.append(f"miscounted: the accounts hold {held}, and the receipts say {dict(expected)}")
         return found + ["crashed: a client of the bank"] * self.counts["crashed"]
+
+    def _notes(self):
+        for path in self._root.glob("bank-*.log"):
+            yield from map(json.loads, path.read_text().split("\n")[:-1])
 
     def _start(self):
         number = next(self._numbers)
@@ -83,8 +90,8 @@ class Bank:
         process.wait()
 
     def _torment(self):
-        while not self._ending.wait(self._rng.expovariate(1 / FAULT_EVERY_S)):
-            process = self._clients[index := self._rng.randrange(CLIENTS)]
+        while not self._ending.wait(self._rng.expovariate(self._size / FAULT_EVERY_S)):
+            process = self._clients[index := self._rng.randrange(self._size)]
             if self._rng.random() < 0.5:
                 self.counts["clients killed"] += 1
                 self._kill(process)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from random import Random
 
 from tests.chaos.audit import audit
-from tests.chaos.bank import Bank
+from tests.chaos.bank import CLIENTS, Bank
 from tests.chaos.load import Load
 from tests.chaos.settled import SettledWriters
 from tests.chaos.watcher import Watcher
@@ -37,7 +37,7 @@ class Outcome:
         return len({line.partition(" is missing from ")[0] for line in lost})
 
 
-def run(cluster, seed, duration_s):
+def run(cluster, seed, duration_s, bank_clients=CLIENTS):
     """Takes five nodes with `FLAGS` and Memcached. Lasts until each kind of ring change has been made."""
 
     def memcached_port(url):
@@ -56,8 +56,13 @@ def run(cluster, seed, duration_s):
         return [node.url for node in chaos.members]
 
     with Watcher(urls, load.history, seed) as watcher:
-        with load, SettledWriters(urls, seed) as writers, Bank(cluster.root, urls, seed) as bank:
+        with (
+            load,
+            SettledWriters(urls, seed) as writers,
+            Bank(cluster.root, urls, seed, bank_clients) as bank,
+        ):
             chaos.play(duration_s)
+            wait_until(lambda: load.transactions and bank.has_served(), SETTLE_S, "transactions to succeed")
         cluster.wait_settled(chaos.members, SETTLE_S)
         gaps = watcher.gaps(logs_lost=chaos.faults["roll back"])
     print(f"the watcher got {watcher.events:,} events, and {watcher.expiries} of its cursors expired")
@@ -73,7 +78,6 @@ def run(cluster, seed, duration_s):
     )
     violations += writers.violations() + bank.violations()
     print(f"{load.transactions:,} transactions were checked for their order; the bank: {dict(bank.counts)}")
-    assert load.transactions and bank.counts["committed"] and bank.counts["audited"]
     return Outcome(chaos.faults, load.history, load.atomic_history, len(load.failures), violations)
 
 

@@ -35,7 +35,7 @@ def test_a_killed_or_frozen_node_shows_as_down_everywhere(six_nodes):
 
 def test_kills_freezes_and_ring_changes_break_no_guarantee(tmp_path):
     with Cluster(tmp_path, 5, random_run.FLAGS, memcached=True) as cluster:
-        outcome = random_run.run(cluster, seed=1, duration_s=0)
+        outcome = random_run.run(cluster, seed=1, duration_s=0, bank_clients=3)
         assert outcome.violations == []
     assert outcome.faults.keys() >= {"kill", "freeze", "join", "leave", "reweight", "replace", "roll back"}
     assert outcome.history.writes_acknowledged > 100

@@ -31,7 +31,7 @@ HEADERS = [
     *("Content-Encoding: gzip", "Content-Encoding: br", "KV-Context: none", "KV-Context: bad"),
     *("Content-Range: bytes 0-1/2", "Connection: keep-alive", "Origin: http://elsewhere", "A:\tb"),
     *('If-Match: "x"', "If-None-Match: *", "Content-Length: 0"),
-    *("If-Match: *", "If-Match: bad", "Idempotency-Key: 1", "If-Unmodified-Since: 0", 'If-Range: "x"'),
+    *("If-Match: *", "If-Match: bad", f"Idempotency-Key: {KEY}", "If-Unmodified-Since: 0", 'If-Range: "x"'),
 ]
 BROKEN_HEADERS = ["No colon", " folded", "A : b", "Connection: close", "Transfer-Encoding: gzip"]
 BROKEN_HEADERS += ["Host: twice", "Content-Type: a/b\r\nContent-Type: c/d", "Content-Length: -1", "A: \0"]
