@@ -40,16 +40,20 @@ class Invariants:
         world.on_start = self._watch
 
     def check_durable(self, key, answer, quorum, topologies):
-        """`topologies` are those that the write may have used."""
+        """Returns the disks that have the write. `topologies` are those that it may have used."""
         copies = min(ring.copies for topology in topologies for ring in topology.rings)
         needed = {ALL: copies, MAJORITY: copies // 2 + 1}.get(quorum.size, quorum.size)
         position = position_of(key.encode())
-        synced = sum(
-            any(merge_encoded(held, answer.record) == held for held in reversed(disk.ever_synced[position]))
+        disks = [
+            disk
             for disk in self._world.disks
-        )
-        if synced < needed:
-            self._report(f"undurable: a write of {key} that needed {needed} disks was on {synced}")
+            if any(
+                merge_encoded(held, answer.record) == held for held in reversed(disk.ever_synced[position])
+            )
+        ]
+        if len(disks) < needed:
+            self._report(f"undurable: a write of {key} that needed {needed} disks was on {len(disks)}")
+        return disks
 
     def must_serve(self, machine, key):
         """Whether the node and a majority of the key's owners are well, and can reach each other."""

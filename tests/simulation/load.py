@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from math import inf
 
 from kvstore.model.problems import Problem
 from kvstore.replication.quorum import ALL, LINEARIZABLE, MAJORITY, Quorum
@@ -23,6 +24,7 @@ class Load:
         self.keys = KEYS + STILL_KEYS
         self.ending = False
         self._requests = []
+        self._sloppy_writes = {}  # With the disks that had each when it was acknowledged.
 
     async def client(self):
         last = {}
@@ -34,6 +36,12 @@ class Load:
 
     async def finish(self):
         await asyncio.gather(*self._requests)
+
+    def excuse_sloppy_writes_on(self, removed_disks):
+        """A removal is judged by the owners, so it can take both an owner and its stand-in."""
+        for op, disks in self._sloppy_writes.items():
+            if len(disks) > 1 and all(disk in removed_disks for disk in disks):
+                op.end = inf
 
     async def read(self, machine, op, quorum):
         if answer := await self._watched(machine, op, quorum, machine.get(op.key, quorum)):
@@ -52,7 +60,9 @@ class Load:
             self.history.ordered_by_clocks.discard(op.key)
         if answer:
             self.history.answered(op, strict=answer.strict, context=answer.context)
-            invariants.check_durable(op.key, answer, quorum, [first, answer.topology])
+            disks = invariants.check_durable(op.key, answer, quorum, [first, answer.topology])
+            if not answer.strict:
+                self._sloppy_writes[op] = disks
             invariants.paths.update(
                 {"a cancelled attempt": answer.retried, "a sloppy write": not answer.strict}
             )

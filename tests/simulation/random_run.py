@@ -261,6 +261,8 @@ class RandomRun:
         if self._faults.writes_lost:
             held = {key for m in world.members() for key in self._last_copies.get(m.id, ())}
             return [f"destroyed: the last copy of {key}" for key in sorted(held) if not finals[key].values]
+        removed = self._invariants.newest.removed
+        self._load.excuse_sloppy_writes_on([m.disk for m in world.machines if m.node and m.id in removed])
         await self._atomic.read_all()
         gaps = await self._check_the_watcher() if self._is_watched else []
         history.clock_error_s = self._atomic.history.clock_error_s = self._clocks.error_s
