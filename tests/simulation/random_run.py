@@ -199,6 +199,9 @@ class RandomRun:
                 m["problem"] for m in status["members"]
             ]
             return [f"stuck: {members} {waiting}: {status['move']} {status['warnings']} {problems}"]
+        ids = {machine.id for machine in members if machine.node}
+        if strangers := [m for m in members if m.node and not ids.isdisjoint(m.node.peers.unconfirmed)]:
+            return [f"stuck: {strangers} have yet to repeat an introduction that was lost"]
         return self._misplaced() or [
             f"stuck: {m} has {keys} unsettled" for m in members if (keys := m.unsettled_keys())
         ]
