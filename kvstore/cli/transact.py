@@ -14,6 +14,7 @@ from kvstore.cli.keys import RequestId
 from kvstore.cli.output import AsJson, print_json, print_table
 from kvstore.cli.parsing import Exit, fail
 from kvstore.client import ConditionFailed, OutcomeUnknown
+from kvstore.client.ops import GUARD_FIELDS
 
 FILE_BYTES_MAX = 32 << 20  # Well above what a node takes, even with the values in base64.
 SHOWN_LENGTH_MAX = 80
@@ -75,7 +76,7 @@ def _parsed(name: str, data: bytes) -> _Body:
     except (ValueError, RecursionError) as error:
         fail(f'{name} is not a transaction, which is JSON such as {{"ops": [...]}}: {error}', Exit.USAGE)
     for index, op in enumerate(body.ops):
-        for field in ("if_match", "if_none_match", "if_expires_at", "context"):
+        for field in GUARD_FIELDS:
             if op.get(field, "") is None:
                 fail(f"{name}: operation {index} has a null {field}, which would guard nothing", Exit.USAGE)
         if op.keys() >= {"json", "value"}:

@@ -15,6 +15,7 @@ Op = dict[str, Any]
 Result = dict[str, Any]
 
 MSGPACK = {"Content-Type": "application/msgpack"}
+GUARD_FIELDS = ("if_match", "if_none_match", "if_expires_at", "context")
 # These repeat kvstore.model.limits, since a function's writes may be worked out before any node sees them.
 NUMBER_MIN, NUMBER_MAX = -(1 << 63), (1 << 63) - 1
 TTL_MAX_S = 100 * 365 * 24 * 3600
@@ -97,7 +98,7 @@ def _as_sent(op: Mapping[str, Any]) -> Op:
     if not isinstance(op, Mapping):
         raise TypeError(f"an operation is a dict, not {type(op).__name__}")
     sent = dict(op)
-    for guard in ("if_match", "if_none_match", "if_expires_at", "context"):
+    for guard in GUARD_FIELDS:
         if sent.get(guard, "") is None:
             raise TypeError(f"{guard} is None, which would guard nothing; for no condition, leave it out")
     if "json" in sent or isinstance(sent.get("value"), str):

@@ -49,5 +49,9 @@ class Settings:
         }
 
     @property
+    def idempotency_window_ms(self) -> int:
+        return int(1000 * self.idempotency_window_s)
+
+    @property
     def level_offered(self) -> int:
         return LEVEL - 1 if self.hold_level else LEVEL

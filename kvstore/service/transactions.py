@@ -90,7 +90,7 @@ class Transactions:
 
     def _mark(self, *, writes: bool) -> Change:
         """Creates the key of a name that may commit only once. A transaction that only reads leaves none."""
-        window_ms = int(1000 * self._settings.idempotency_window_s)
+        window_ms = self._settings.idempotency_window_ms
         return Replace(b"", window_ms, condition=_ABSENT) if writes else Check(condition=_ABSENT)
 
 

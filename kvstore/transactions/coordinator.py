@@ -232,7 +232,7 @@ class Run:
 
     async def _decide(self, decision: Decision, written: list[bytes]) -> None:
         """Commit, or record a refusal. A ledger that has gone after a lost answer may have been finished."""
-        window_ms = int(1000 * self._node.settings.idempotency_window_s)
+        window_ms = self._node.settings.idempotency_window_ms
         decide = Decide(self._holder.attempt, decision.effects, written, window_ms)
         self._deadline = max(self._deadline, self._now() + COMMIT_SHARE * self._timeout_s)
         doubt: Problem | None = None

@@ -34,10 +34,7 @@ class Settler:
         self, mesh: Mesh, router: AtomicRouter, settings: Settings, stats: Stats, tasks: Tasks
     ) -> None:
         self._loop, self._router, self._stats, self._tasks = mesh.loop, router, stats, tasks
-        self._timeout_s, self._window_ms = (
-            settings.request_timeout_s,
-            int(1000 * settings.idempotency_window_s),
-        )
+        self._timeout_s, self._window_ms = settings.request_timeout_s, settings.idempotency_window_ms
         self._running: set[tuple[bytes, int]] = set()  # Each is a key and an attempt.
 
     async def end(self, holder: Holder, keys: Sequence[bytes], *, is_committed: bool) -> None:
