@@ -2,6 +2,7 @@
 PYTHON ?= python3
 JOBS ?= 3
 VENV ?= .venv
+DYNOXIDE ?= dynoxide
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
@@ -10,7 +11,7 @@ HAS_WHEELS = (3, 11) <= sys.version_info < (3, 15) and sys.implementation.name =
 NO_WHEELS = kvstore needs a 64-bit CPython from 3.11 to 3.14 that is not free-threaded, since its \
 	dependencies have wheels for no other; name one, as in: make PYTHON=python3.14
 
-.PHONY: run test test-slow lint chaos simulate bench
+.PHONY: run test test-slow test-programs compare lint chaos simulate bench
 
 run: $(VENV)/.installed
 	$(BIN)/kvstore dev $(ARGS)
@@ -20,6 +21,12 @@ test: $(VENV)/.installed-test
 
 test-slow: $(VENV)/.installed-test
 	$(PYTEST) -m slow $(ARGS)
+
+test-programs: $(VENV)/.installed-test
+	$(BIN)/pytest tests/dynamodb/programs/check_programs.py $(ARGS)
+
+compare: $(VENV)/.installed-test
+	$(BIN)/python -m tests.dynamodb.compare $(DYNOXIDE) $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff format --check

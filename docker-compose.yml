@@ -2,7 +2,8 @@
 name: kvstore
 
 x-settings: &settings
-  KVSTORE_JOIN: n1:7001,n2:7001,n3:7001,n4:7001,n5:7001,n6:7001
+  KVSTORE_JOIN: nodes:7001
+  KVSTORE_EXPECT: "6"
   KVSTORE_MEMCACHED_LISTEN: 0.0.0.0:11211
   KVSTORE_SECRET_FILE: /secrets/cluster
   # Data needs no token here. Before you publish a port beyond 127.0.0.1, use KVSTORE_TOKENS_FILE instead.
@@ -23,6 +24,8 @@ x-confined: &confined
 x-node: &node
   <<: *confined
   restart: unless-stopped
+  networks:
+    default: {aliases: [nodes]} # One name for all of them.
   stop_grace_period: 90s # Above the longest --drain, which is 60 s, and the seconds that follow it.
   # Founders become ready together, so none may wait for another's health check.
   depends_on:

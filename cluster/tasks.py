@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Never, TypeVar
 
 from cluster.errors import ClusterError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Failure = TypeVar("Failure", bound=Exception)
 
 
 class Tasks:
@@ -57,12 +58,7 @@ class Tasks:
 
 async def outcomes(*work: Awaitable[T]) -> list[T | ClusterError]:
     """Run all to their end. Expected failures are returned in place; a bug is raised."""
-    results: list[T | ClusterError] = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException) and not isinstance(result, ClusterError):
-            raise result
-        results.append(result)
-    return results
+    return await all_ended(ClusterError, work)
 
 
 async def together(*work: Awaitable[T]) -> list[T]:
@@ -70,6 +66,16 @@ async def together(*work: Awaitable[T]) -> list[T]:
     results: list[T] = []
     for result in await outcomes(*work):
         if isinstance(result, ClusterError):
+            raise result
+        results.append(result)
+    return results
+
+
+async def all_ended(failure: type[Failure], work: Iterable[Awaitable[T]]) -> list[T | Failure]:
+    """Run all to their end. Failures of the given kind are returned in place; any other is raised."""
+    results: list[T | Failure] = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException) and not isinstance(result, failure):
             raise result
         results.append(result)
     return results

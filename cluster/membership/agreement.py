@@ -56,6 +56,19 @@ class Vote(msgspec.Struct):
     accepted: Ballot = (0, 0)
     value: bytes = b""
 
+    def promise(self, prepare: Prepare) -> VoterReply:
+        self.promised = max(self.promised, prepare.ballot)
+        return VoterReply(self.promised, self.accepted, self.value)
+
+    def accept(self, accept: Accept) -> VoterReply:
+        try:  # Every later proposal would have to carry on a value that nobody can read.
+            Topology.decode(accept.value)
+        except ValueError as error:
+            raise CallFailed(Reason.BAD_CALL, str(error)) from error
+        if accept.ballot >= self.promised:
+            self.promised, self.accepted, self.value = accept.ballot, accept.ballot, accept.value
+        return VoterReply(self.promised, self.accepted, b"")
+
 
 class Agreement:
     """This node's part in deciding topologies, both as a proposer and as a voter."""
@@ -167,20 +180,14 @@ class Agreement:
 
     def _on_prepare(self, prepare: Prepare) -> VoterReply:
         vote, self._last_activity = self._current_vote(), self._loop.time()
-        vote.promised = max(vote.promised, prepare.ballot)
+        reply = vote.promise(prepare)
         self._save(vote)
-        return VoterReply(vote.promised, vote.accepted, vote.value)
+        return reply
 
     def _on_accept(self, accept: Accept) -> VoterReply:
-        try:  # Every later proposal would have to carry on a value that nobody can read.
-            Topology.decode(accept.value)
-        except ValueError as error:
-            raise CallFailed(Reason.BAD_CALL, str(error)) from error
-        vote = self._current_vote()
-        if accept.ballot >= vote.promised:
-            vote.promised, vote.accepted, vote.value = accept.ballot, accept.ballot, accept.value
-            self._save(vote)
-        return VoterReply(vote.promised, vote.accepted, b"")
+        reply = (vote := self._current_vote()).accept(accept)
+        self._save(vote)
+        return reply
 
     def _save(self, vote: Vote) -> None:
         self._state.save("vote", msgspec.msgpack.encode(vote))

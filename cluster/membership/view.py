@@ -7,7 +7,7 @@ from random import Random
 import msgspec
 
 from cluster.errors import CallFailed, Reason
-from cluster.placement.balance import spread_warning
+from cluster.placement.balance import layout_warning
 from cluster.placement.ring import Member, NodeId, majority
 from cluster.placement.topology import Topology
 from cluster.ports import StateStore
@@ -112,6 +112,6 @@ class Membership:
         if self.removed:
             log.warning("not ready: %s", self.why_not_ready())
         elif topology.members != previous.members and (
-            warning := spread_warning(topology.members, topology.replicas)
+            warning := layout_warning(topology.members, topology.replicas)
         ):
             log.warning("%s", warning)

@@ -281,6 +281,7 @@ class Continuity:
             name = self._membership.topology.name_of(witness)
             log.error("the data directory is from the past: %s has heard of later writes; mending it", name)
             self._state.save("behind", b"1")
+            self._peers.disown_own_answers()
         self.is_behind = True
         self._forgotten.update(forgotten)
         self._unconfirmed.add(self._me)

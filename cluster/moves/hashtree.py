@@ -1,6 +1,7 @@
 """Sums of record hashes and sizes over any span of the ring, kept up to date on each write."""
 
 import mmap
+from itertools import compress, pairwise
 
 import mmh3
 
@@ -9,12 +10,19 @@ from cluster.placement.ring import CELLS, Span
 _MASK = (1 << 64) - 1
 _BLOCK_CELLS = 128
 
+SPLIT = 16
 PAGE_CELLS = 1 << 14
 PAGES = CELLS // PAGE_CELLS
 
 
 def digest_of(position: bytes, record: bytes) -> int:
     return mmh3.mmh3_x64_128_utupledigest(position + record)[0]
+
+
+def split(span: Span) -> list[Span]:
+    """The parts in which a span is compared once its sums have differed."""
+    start, end = span
+    return list(pairwise(sorted({start + (end - start) * part // SPLIT for part in range(SPLIT + 1)})))
 
 
 class SpanSums:
@@ -40,6 +48,13 @@ class SpanSums:
             return sum(self._cells[start:end]) & _MASK
         edges = sum(self._cells[start : first * _BLOCK_CELLS]) + sum(self._cells[last * _BLOCK_CELLS : end])
         return (edges + sum(self._blocks[first:last])) & _MASK
+
+    def copy(self) -> "SpanSums":
+        copy = SpanSums()
+        for start in compress(range(0, CELLS, _BLOCK_CELLS), self._blocks):  # Empty ones still cost nothing.
+            copy._cells[start : start + _BLOCK_CELLS] = self._cells[start : start + _BLOCK_CELLS]
+        copy._blocks, copy._total = list(self._blocks), self._total
+        return copy
 
     def dump_page(self, page: int) -> bytes:
         return self._cells[page * PAGE_CELLS : (page + 1) * PAGE_CELLS].tobytes()

@@ -7,26 +7,25 @@ fetched twice, and an interrupted transfer resumes from the data itself with no 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
-from itertools import islice, pairwise
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
 from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
-from cluster.moves.hashtree import digest_of
+from cluster.moves.hashtree import digest_of, split
 from cluster.moves.pacing import Pacer
-from cluster.moves.records import RecordStore, Row
+from cluster.moves.records import RecordStore, Row, first_batch
 from cluster.moves.throttle import Throttle
 from cluster.placement.ring import CELLS, NodeId, Span, cell_start
 from cluster.rpc.methods import Message, Method, Reply, Request
 
 RETRY_S = 1.0
 SPANS_PER_CALL = 128
-SPLIT = 16
 LISTED_BYTES = 32 << 10  # A span that holds less here is compared record by record.
 LISTED_BYTES_PER_CALL = 256 << 10
-LISTED_RECORDS_MAX = 8192
+LISTED_RECORDS_MAX = 2000  # One cell may hold millions, which are listed a part at a time.
+LISTED_BYTES_MAX = 8 << 20
 SCAN_BYTES_MAX = 1 << 20
 SCAN_RECORDS_MAX = 1000
 
@@ -153,7 +152,7 @@ class Reconciler:
                 continue
             held_bytes = tree.sizes.over(span)
             if held_bytes > LISTED_BYTES and span[1] - span[0] > 1:
-                finer += _split(span)
+                finer += split(span)
             elif held_bytes or not held_here:
                 if room <= 0:
                     groups.append([])
@@ -171,12 +170,14 @@ class Reconciler:
         only: Callable[[bytes], bool] | None,
     ) -> int:
         loop, count = asyncio.get_running_loop(), 0
-        held = [(at, digest_of(at, record)) for at, record in islice(self._scan(spans), LISTED_RECORDS_MAX)]
+        held, relist_at = self._listed(spans, b"")
         cursor: bytes | None = b""
         while cursor is not None:
             await self._pacer.rest()
             await throttle.wait()
             started = loop.time()
+            if relist_at is not None and cursor >= relist_at:
+                held, relist_at = self._listed(spans, cursor)
             digests = [digest for position, digest in held if position >= cursor]
             fetch = Fetch(spans, cursor, digests, throttle.chunk_bytes())
             fetched = await self._ask(source, FETCH_LEFT if source.damaged else FETCH, fetch)
@@ -190,7 +191,15 @@ class Reconciler:
                 await asyncio.sleep(loop.time() - started)
         return count
 
-    def _scan(self, spans: list[Span], cursor: bytes = b"") -> Iterator[Row]:
+    def _listed(self, spans: list[Span], cursor: bytes) -> tuple[list[tuple[bytes, int]], bytes | None]:
+        """The digests of the next records held here. If more follow, also the position of the middle one."""
+        scan = self.scan(spans, cursor)
+        rows = first_batch(scan, LISTED_RECORDS_MAX, LISTED_BYTES_MAX)
+        middle = rows[len(rows) // 2][0] if next(scan, None) else None
+        return [(position, digest_of(position, record)) for position, record in rows], middle
+
+    def scan(self, spans: list[Span], cursor: bytes) -> Iterator[Row]:
+        """This node's records in the spans, from the cursor on."""
         for start, end in spans:
             if cursor < cell_start(end):
                 yield from self._records.scan(max(cursor, cell_start(start)), cell_start(end))
@@ -212,7 +221,7 @@ class Reconciler:
         held, budget = set(fetch.digests_held), fetch.bytes_max
         rows: list[Row] = []
         scanned_bytes = 0
-        for scanned, (position, record) in enumerate(self._scan(fetch.spans, fetch.cursor)):
+        for scanned, (position, record) in enumerate(self.scan(fetch.spans, fetch.cursor)):
             if budget <= 0 or scanned >= SCAN_RECORDS_MAX or scanned_bytes >= SCAN_BYTES_MAX:
                 return Fetched(rows, position)
             scanned_bytes += len(record)
@@ -220,8 +229,3 @@ class Reconciler:
                 rows.append((position, record))
                 budget -= len(position) + len(record)
         return Fetched(rows, None)
-
-
-def _split(span: Span) -> list[Span]:
-    start, end = span
-    return list(pairwise(sorted({start + (end - start) * part // SPLIT for part in range(SPLIT + 1)})))

@@ -81,7 +81,8 @@ class _Layout:
 
     def __init__(self, members: Sequence[Member], replicas: int) -> None:
         ring = Ring(members, replicas)
-        self._zone = {member.id: member.zone for member in members}
+        self._domain = {node: place.domain for node, place in ring.places.items()}
+        self._unit = {node: place.unit for node, place in ring.places.items()}
         self._fair = {node: share * CELLS for node, share in fair_shares(members, replicas).items()}
         self._owners = {cell: ring.owners(cell) for cell in ring.cells}
         self.cells = SortedList(ring.cells)
@@ -161,11 +162,12 @@ class _Layout:
 
     def _with_first(self, node: NodeId, owners: Owners) -> Owners:
         """The owners of an arc closed by `node`, given those of the next arc."""
-        if node in owners:
-            return (node, *(owner for owner in owners if owner != node))
-        walk = (node, *owners)
-        zones = [self._zone[owner] for owner in walk]
-        _, dropped = max((zones[:index].count(zone), index) for index, zone in enumerate(zones))
+        unit = self._unit[node]
+        walk = (node, *[owner for owner in owners if self._unit[owner] != unit])
+        if len(walk) == len(owners):
+            return walk
+        domains = [self._domain[owner] for owner in walk]
+        _, dropped = max((domains[:index].count(domain), index) for index, domain in enumerate(domains))
         return walk[:dropped] + walk[dropped + 1 :]
 
     def _after(self, cell: int) -> int:

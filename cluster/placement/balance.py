@@ -1,30 +1,45 @@
-"""What a balanced ring looks like: each member's fair share, and the limits that zones set on it."""
+"""What a balanced ring looks like: each member's fair share, within the limits of zones and hosts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from cluster.placement.ring import Member, NodeId, majority, zone_quota
+from cluster.placement.ring import Member, NodeId, Place, domain_quota, majority, places_of
 
 
 def fair_shares(members: Sequence[Member], replicas: int) -> dict[NodeId, float]:
-    """Shares in proportion to weight, as far as the rule that spreads copies over zones allows."""
+    """Shares in proportion to weight, as far as the rule that spreads copies over zones and hosts allows."""
     copies = min(replicas, len(members))
-    level, extra = zone_quota(members, copies)
-    zones: dict[str, list[Member]] = defaultdict(list)
+    places = places_of(members, copies)
+    level, extra = domain_quota(places.values(), copies)
+    domains: dict[object, dict[object, list[Member]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
-        zones[member.zone].append(member)
-    zone_shares = _divide(
-        copies,
-        [
-            (sum(m.weight for m in zone), min(len(zone), level), min(len(zone), level + bool(extra)))
-            for zone in zones.values()
-        ],
-    )
-    return {
-        member.id: share
-        for zone, zone_share in zip(zones.values(), zone_shares, strict=True)
-        for member, share in zip(zone, _divide(zone_share, [(m.weight, 0, 1) for m in zone]), strict=True)
-    }
+        domains[places[member.id].domain][places[member.id].unit].append(member)
+    claims = [
+        (sum(map(_weight_of, units.values())), min(len(units), level), min(len(units), level + bool(extra)))
+        for units in domains.values()
+    ]
+    shares: dict[NodeId, float] = {}
+    for units, domain_share in zip(domains.values(), _divide(copies, claims), strict=True):
+        unit_shares = _divide(domain_share, [(_weight_of(unit), 0, 1) for unit in units.values()])
+        for unit, unit_share in zip(units.values(), unit_shares, strict=True):
+            shares |= {member.id: unit_share * member.weight / _weight_of(unit) for member in unit}
+    return shares
+
+
+def hosts_covered(members: Sequence[Member], replicas: int) -> int:
+    """On how many machines each key has a copy."""
+    return min(replicas, len({member.machine for member in members}))
+
+
+def host_warning(members: Sequence[Member], replicas: int) -> str | None:
+    copies, hosts = min(replicas, len(members)), hosts_covered(members, replicas)
+    if hosts >= copies:
+        return None
+    return f"{copies} copies share {hosts} host(s), so losing a host can lose a quorum; add a host"
+
+
+def layout_warning(members: Sequence[Member], replicas: int) -> str | None:
+    return host_warning(members, replicas) or spread_warning(members, replicas)
 
 
 def zones_covered(members: Sequence[Member], replicas: int) -> int:
@@ -35,8 +50,9 @@ def zones_covered(members: Sequence[Member], replicas: int) -> int:
 def spread_warning(members: Sequence[Member], replicas: int) -> str | None:
     """Why the loss of one zone could leave some key without a majority of its owners, if it could."""
     copies, zones = min(replicas, len(members)), zones_covered(members, replicas)
-    level, extra = zone_quota(members, copies)
-    most_in_one = min(level + bool(extra), max(Counter(m.zone for m in members).values(), default=0))
+    places = {Place(member.zone, member.machine) for member in members}
+    level, extra = domain_quota(places, copies)
+    most_in_one = min(level + bool(extra), max(Counter(it.domain for it in places).values(), default=0))
     if copies - most_in_one >= majority(copies) or copies <= 1 or (copies == zones < replicas):
         return None
     if zones < min(copies, 3):
@@ -45,6 +61,10 @@ def spread_warning(members: Sequence[Member], replicas: int) -> str | None:
         f"one zone holds {most_in_one} of the {copies} copies of a key, so losing a zone can lose a quorum; "
         + ("add a zone" if copies > zones else "three copies would bear that")
     )
+
+
+def _weight_of(members: Sequence[Member]) -> float:
+    return sum(member.weight for member in members)
 
 
 def _divide(total: float, claims: Sequence[tuple[float, float, float]]) -> list[float]:

@@ -21,6 +21,8 @@ _STAYED_DOWN = " stayed down"
 
 def found(founders: Sequence[Member], replicas: int, rng: Random, level: int = LEVEL) -> Topology:
     _check_room(founders)
+    for founder in founders:
+        _check_host(founder, founders, level)
     return Topology(
         cluster_id=rng.randbytes(8).hex(),
         cluster_key=rng.randbytes(16),
@@ -32,19 +34,22 @@ def found(founders: Sequence[Member], replicas: int, rng: Random, level: int = L
     )
 
 
-def join(topology: Topology, joiner: Member, replaces: NodeId | None = None) -> Topology:
+def join(
+    topology: Topology, joiner: Member, replaces: NodeId | None = None, removes: Collection[NodeId] = ()
+) -> Topology:
     if joiner.id in topology.nodes or joiner.id in topology.removed:
         return topology
     if replaces is not None:
         placed = (*topology.members, *topology.target, *topology.wanted)
         joiner = replace(joiner, tokens=next((m.tokens for m in placed if m.id == replaces), ()))
-        topology = remove(topology, [replaces])
+    topology = remove(topology, [*removes] if replaces is None else [replaces, *removes])
     if topology.named(joiner.name):
         raise ChangeRefused(
             f"the cluster already has a node named {joiner.name}; choose another --name, "
             f"or pass --replace {joiner.name} if that node is gone for good"
         )
     _check_room([*topology.wanted, joiner])
+    _check_host(joiner, topology.nodes.values(), topology.level)
     grown = replace(topology, wanted=(*topology.wanted, joiner))
     return _leave_where_safe(grown, grown, topology.postponed)
 
@@ -220,6 +225,22 @@ def _tokenless(members: tuple[Member, ...], nodes: Collection[NodeId]) -> tuple[
 
 def _survivors(topology: Topology) -> tuple[Member, ...]:
     return _tokenless(_without(topology.members, topology.removed), topology.voters)
+
+
+def _check_host(member: Member, others: Collection[Member], level: int) -> None:
+    if member.host and level < 3:
+        raise ChangeRefused(
+            "hosts wait for level 3: every member must run this release, without --hold-level"
+        )
+    for other in others:
+        if member.host and member.host == other.host and member.zone != other.zone:
+            raise ChangeRefused(
+                f"the host {member.host} is in zone {other.zone}, so {member.name} must be too"
+            )
+        if shared := {member.name} & {other.host} or {member.host} & {other.name}:
+            raise ChangeRefused(
+                f"a member and a host cannot both be named {shared.pop()}; choose another name"
+            )
 
 
 def _check_room(members: Sequence[Member]) -> None:

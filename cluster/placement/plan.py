@@ -6,7 +6,7 @@ from random import Random
 from msgspec import Struct
 
 from cluster.placement import changes, safety
-from cluster.placement.balance import spread_warning
+from cluster.placement.balance import layout_warning
 from cluster.placement.ring import CELLS, NodeId, Ring, spans_of
 from cluster.placement.topology import Topology
 
@@ -46,7 +46,7 @@ def plan(before: Topology, after: Topology, *, bytes_per_copy: int, rate: int, r
         bytes_to_move=gained.total() // CELLS,
         bytes_least=int(least * bytes_per_copy),
         eta_s=round(max(gained.values(), default=0) / CELLS / rate, 1),
-        warnings=risks or list(filter(None, [spread_warning(new.members, after.replicas)])),
+        warnings=risks or list(filter(None, [layout_warning(new.members, after.replicas)])),
         needs_force=bool(risks),
         share_at_risk=safety.share_at_risk(before.ring, after.removed),
     )

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import mmh3
 from msgspec import Struct
@@ -19,17 +20,21 @@ CELL_SHIFT = 64 - CELL_BITS
 TOKEN_BYTES = 8
 KEY_PART = slice(TOKEN_BYTES, None)  # Of a position, for loops in which calling `key_at` costs too much.
 
+# Keys that begin with this mark are placed by their first bytes alone, so a group of them shares its owners.
+GROUP_MARK = b"\x02"
+GROUP_BYTES = 17
+
 NodeId = int
 Span = tuple[int, int]  # Cells from the first number up to, but not including, the second.
 
 
 def token_of(key: bytes) -> int:
-    return mmh3.mmh3_x64_128_utupledigest(key)[0]
+    return mmh3.mmh3_x64_128_utupledigest(key[:GROUP_BYTES] if key[:1] == GROUP_MARK else key)[0]
 
 
 def position_of(key: bytes) -> bytes:
     """The token followed by the key. Positions sort in ring order, so an arc is one range scan."""
-    return mmh3.mmh3_x64_128_utupledigest(key)[0].to_bytes(TOKEN_BYTES) + key
+    return token_of(key).to_bytes(TOKEN_BYTES) + key
 
 
 def key_at(position: bytes) -> bytes:
@@ -48,7 +53,7 @@ def cell_of_bound(bound: bytes) -> int:
 
 def cell_start(cell: int) -> bytes:
     """A bound below every position of this cell and above those of all earlier cells."""
-    # Keys are UTF-8, which has no byte 0xFF.
+    # No key begins with the byte 0xFF.
     return (cell << CELL_SHIFT).to_bytes(TOKEN_BYTES) if cell < CELLS else b"\xff" * (TOKEN_BYTES + 1)
 
 
@@ -94,15 +99,39 @@ class Member(Struct, frozen=True, kw_only=True):
     weight: float = 1.0
     vnodes: int = 128
     tokens: tuple[int, ...] = ()
+    host: str = ""  # The machine that it shares with others, if that is known. It needs level 3.
+
+    @property
+    def machine(self) -> str | NodeId:
+        """A member that names no host is taken to have a machine of its own."""
+        return self.host or self.id
 
     @property
     def tokens_wanted(self) -> int:
         return max(1, round(self.vnodes * self.weight))
 
 
-def zone_quota(members: Sequence[Member], copies: int) -> tuple[int, int]:
-    """How many copies every zone holds (if it has the nodes), and how many zones hold one more."""
-    sizes = Counter(member.zone for member in members).values()
+def member_name(host: str, number: int) -> str:
+    return f"{host}-{number}"
+
+
+class Place(NamedTuple):
+    """A key's copies are spread evenly over the domains, and no two are in one unit."""
+
+    domain: str | NodeId
+    unit: str | NodeId
+
+
+def places_of(members: Sequence[Member], copies: int) -> dict[NodeId, Place]:
+    """The domains are zones, and the units hosts. With too few hosts, they are hosts and members."""
+    if len({member.machine for member in members}) >= copies:
+        return {member.id: Place(member.zone, member.machine) for member in members}
+    return {member.id: Place(member.machine, member.id) for member in members}
+
+
+def domain_quota(places: Iterable[Place], copies: int) -> tuple[int, int]:
+    """How many copies every domain holds (if it has the units), and how many domains hold one more."""
+    sizes = Counter(place.domain for place in set(places)).values()
     level = 0
     while level < copies and sum(min(size, level + 1) for size in sizes) <= copies:
         level += 1
@@ -117,11 +146,12 @@ class Ring:
         self.copies = min(replicas, len(members))
         self._member_at = {cell: member for member in members for cell in member.tokens}
         self.cells = sorted(self._member_at)
-        self._quota = zone_quota(members, self.copies)
+        self.places = places_of(members, self.copies)
+        self._quota = domain_quota(self.places.values(), self.copies)
         self._owners: list[tuple[NodeId, ...] | None] = [None] * len(self.cells)
 
     def owners(self, cell: int) -> tuple[NodeId, ...]:
-        """The first nodes clockwise, spread over the zones as evenly as the zones allow."""
+        """The first nodes clockwise, on different hosts, and spread as evenly as the zones allow."""
         arc = bisect_left(self.cells, cell)
         if arc == len(self.cells):
             arc = 0
@@ -152,19 +182,20 @@ class Ring:
 
     def _choose_owners(self, cell: int) -> tuple[NodeId, ...]:
         level, extra = self._quota
-        taken: dict[str, int] = {}
-        owners = []
+        taken: dict[str | NodeId, int] = {}
+        owners: dict[str | NodeId, NodeId] = {}  # By unit.
         for member in self.walk(cell):
-            in_zone = taken.get(member.zone, 0)
-            if in_zone > level or (in_zone == level and not extra):
+            domain, unit = self.places[member.id]
+            in_domain = taken.get(domain, 0)
+            if in_domain > level or (in_domain == level and not extra) or unit in owners:
                 continue
-            if in_zone == level:
+            if in_domain == level:
                 extra -= 1
-            taken[member.zone] = in_zone + 1
-            owners.append(member.id)
+            taken[domain] = in_domain + 1
+            owners[unit] = member.id
             if len(owners) == self.copies:
                 break
-        return tuple(owners)
+        return tuple(owners.values())
 
 
 def spans_of(*rings: Ring, start: int = 0) -> Iterator[Span]:

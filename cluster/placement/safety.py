@@ -1,12 +1,12 @@
 """The one rule for a safe topology. Every edit passes it, asked for or automatic, unless it is forced.
 
-The rule is about the wanted members, since every move leads to them. They must give as many copies and
-zones as the ring has or is about to have, so no later plan can end with fewer.
+The rule is about the wanted members, since every move leads to them. They must give as many copies, hosts
+and zones as the ring has or is about to have, so no later plan can end with fewer.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from cluster.placement.balance import zones_covered
+from cluster.placement.balance import hosts_covered, zones_covered
 from cluster.placement.ring import CELLS, Member, NodeId, Ring, majority, spans_of
 from cluster.placement.topology import Topology, WriteLoss
 
@@ -26,17 +26,24 @@ def write_loss(before: Topology, after: Topology, epoch: int) -> WriteLoss | Non
 def shortfalls(before: Topology, after: Topology) -> list[str]:
     """Where the wanted members fall short of the ring, unless they already did."""
 
-    def copies(members: Sequence[Member]) -> int:
-        return min(len(members), before.replicas)
-
-    def zones(members: Sequence[Member]) -> int:
-        return zones_covered(members, before.replicas)
+    def falls(measure: Callable[[Sequence[Member], int], int]) -> bool:
+        wanted, was, ring, target = (
+            measure(members, before.replicas)
+            for members in (after.wanted, before.wanted, after.members, after.target)
+        )
+        return wanted < min(was, max(ring, target))
 
     found = []
-    if copies(after.wanted) < min(copies(before.wanted), max(map(copies, (after.members, after.target)))):
+    if falls(lambda members, replicas: min(len(members), replicas)):
         found.append(f"{len(after.wanted)} member(s) would be left to hold {before.replicas} copies")
-    if zones(after.wanted) < min(zones(before.wanted), max(map(zones, (after.members, after.target)))):
-        found.append(f"the copies of each key would span only {zones(after.wanted)} zone(s)")
+    elif falls(hosts_covered):
+        found.append(
+            f"the copies of each key would span only {hosts_covered(after.wanted, before.replicas)} host(s)"
+        )
+    if falls(zones_covered):
+        found.append(
+            f"the copies of each key would span only {zones_covered(after.wanted, before.replicas)} zone(s)"
+        )
     return found
 
 

@@ -109,6 +109,13 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True, dict=True, omit_defaul
     def named(self, name: str) -> Member | None:
         return next((member for member in self.nodes.values() if member.name == name), None)
 
+    def on_host(self, host: str) -> list[Member]:
+        return [member for member in self.nodes.values() if host and member.host == host]
+
+    def called(self, name: str) -> list[Member]:
+        """The member that has this name, or else the members of the host that has it."""
+        return [member] if (member := self.named(name)) else self.on_host(name)
+
     def name_of(self, node: NodeId) -> str:
         return self.nodes[node].name if node in self.nodes else f"{node:x}"
 

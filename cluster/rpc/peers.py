@@ -88,6 +88,11 @@ class Peers:
         self.unconfirmed: set[NodeId] = set()
         self.confirm: Callable[[NodeId], asyncio.Future[CallFailed | None] | CallFailed]
         self._held_calls = 0
+        # While it is set, it is handed each reply to a `same_epoch` call, after the means to send it.
+        self.withhold: Callable[[Callable[[object], None], object], None] | None = None
+        self._own_answers_until = self._disowned_until = (
+            0.0  # Deadlines of calls that this node made to itself.
+        )
         self._progress_at_start = state.progress
         self.heard: set[NodeId] = set()  # From whom a frame has come since this node started.
         network.attach(self._receive, self._lost)
@@ -96,6 +101,10 @@ class Peers:
     def progress(self) -> int:
         """The count of syncs, or 0 before this run's first, as a power loss could yet erase the run."""
         return self._state.progress if self._state.progress > self._progress_at_start else 0
+
+    def disown_own_answers(self) -> None:
+        """Fail the further calls of every round in which this node may have counted its own answer."""
+        self._disowned_until = self._own_answers_until
 
     def serve(
         self,
@@ -135,11 +144,16 @@ class Peers:
 
         The call waits for the method's time-out, or until `deadline` if that is later.
         """
+        if 0 < deadline <= self._disowned_until and method.vouches and not isinstance(peer, str):
+            on_reply(peer, CallFailed(Reason.DAMAGED, "the caller's data directory is from the past"))
+            return
         if peer in self.unconfirmed and method.vouches and not isinstance(peer, str):
             again = partial(self.call, peer, method, request, on_reply, epoch, deadline)
             self._hold(peer, deadline, again, partial(on_reply, peer))
             return
         if peer == self._me:
+            if deadline > self._own_answers_until and method.vouches:
+                self._own_answers_until = deadline
             check = partial(self._check_in_time, deadline) if deadline else None
             self._wait_and_dispatch(method.name, epoch, request, partial(on_reply, self._me), check)
             return
@@ -450,6 +464,8 @@ class Peers:
             self._slow_calls -= 1
 
     def _conclude(self, method: _AnyMethod, result: object, reply: Callable[[Any], None]) -> None:
+        if self.withhold and method.same_epoch:
+            reply = partial(self.withhold, reply)
         if method.durable:
             self._state.after_sync(lambda failure: reply(failure or result))
         else:

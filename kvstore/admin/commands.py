@@ -18,6 +18,7 @@ from kvstore.admin.status import Observer
 from kvstore.healing.anti_entropy import REPAIR_NOW
 from kvstore.healing.mending import ACCEPT_LOSS
 from kvstore.healing.scrub import SCRUB_NOW
+from kvstore.snapshots.keeping import Keeper
 
 
 class Admin:
@@ -28,23 +29,28 @@ class Admin:
         mesh: Mesh,
         agreement: Agreement,
         observer: Observer,
+        keeper: Keeper,
         env: Environment,
         rate: Callable[[], int],
     ) -> None:
         self._mesh = mesh
         self._agreement = agreement
         self._observer = observer
+        self._keeper = keeper
         self._env = env
         self._rate = rate
 
     async def leave(self, name: str, *, force: bool = False, dry_run: bool = False) -> Plan:
-        node = self._id_of(name)
-        if not dry_run and not await self._mesh.gossip.answers(node):
-            raise ChangeRefused(f"{name} does not answer, so it cannot be drained; start it, or use remove")
-        return await self._change(partial(changes.leave, node=node), force, dry_run)
+        nodes = self._called(name)
+        answers = () if dry_run else await together(*map(self._mesh.gossip.answers, nodes))
+        if silent := [its for its, answered in zip(nodes.values(), answers, strict=False) if not answered]:
+            raise ChangeRefused(
+                f"{', '.join(silent)} does not answer, so it cannot be drained; start it, or use remove"
+            )
+        return await self._change(partial(reduce, changes.leave, nodes), force, dry_run)
 
     async def remove(self, names: Sequence[str], *, force: bool = False, dry_run: bool = False) -> Plan:
-        nodes = {self._id_of(name): name for name in names}
+        nodes = self._called(*names)
         answers = await together(*map(self._mesh.gossip.answers, nodes))
         if alive := [name for name, answered in zip(nodes.values(), answers, strict=True) if answered]:
             raise ChangeRefused(f"{', '.join(alive)} still answers; drain it with leave, or stop it first")
@@ -55,9 +61,8 @@ class Admin:
         )
 
     async def reweight(self, name: str, weight: float, *, dry_run: bool = False) -> Plan:
-        return await self._change(
-            partial(changes.reweight, node=self._id_of(name), weight=weight), False, dry_run
-        )
+        reweighted = partial(changes.reweight, weight=weight)
+        return await self._change(partial(reduce, reweighted, self._called(name)), False, dry_run)
 
     async def plan(self, add: Sequence[tuple[str, str, float]], remove: Sequence[str]) -> Plan:
         """What adding nodes (name, zone, weight) and draining others would do."""
@@ -66,7 +71,7 @@ class Admin:
             Member(id=-index, name=name, zone=zone, address="", weight=weight, vnodes=vnodes)
             for index, (name, zone, weight) in enumerate(add, 1)
         ]
-        leavers = list(map(self._id_of, remove))
+        leavers = self._called(*remove)
         return await self._plan(
             lambda now: reduce(changes.leave, leavers, reduce(changes.join, joiners, now))
         )
@@ -117,13 +122,22 @@ class Admin:
 
     async def _plan(self, edit: Edit) -> Plan:
         size, now = await self._observer.bytes_per_copy(), self._mesh.membership.topology
-        return await self._env.offload(
-            lambda: plan(now, edit(now), bytes_per_copy=size, rate=self._rate(), rng=Random(now.epoch))
+        after = await self._env.offload(partial(edit, now))
+        planned = await self._env.offload(
+            partial(plan, now, after, bytes_per_copy=size, rate=self._rate(), rng=Random(now.epoch))
         )
+        leavers = now.nodes.keys() - {member.id for member in after.wanted}
+        may_cost_snapshots = leavers and now.level >= 3 and self._observer.knows_of_snapshots
+        if may_cost_snapshots and (lost := await self._keeper.lost_without(leavers)):
+            cause = f"the snapshot(s) {', '.join(lost)} could no longer be read"
+            planned.warnings.append(f"{cause}; export what you need of them first")
+        return planned
 
-    def _id_of(self, name: str) -> NodeId:
+    def _called(self, *names: str) -> dict[NodeId, str]:
+        """The members with their own names. The name of a host stands for all of its members."""
         topology = self._mesh.membership.topology
-        if member := topology.named(name):
-            return member.id
-        names = ", ".join(sorted(member.name for member in topology.nodes.values()))
-        raise ChangeRefused(f"no member is named {name}; the members are {names}")
+        for name in names:
+            if not topology.called(name):
+                members = ", ".join(sorted(member.name for member in topology.nodes.values()))
+                raise ChangeRefused(f"no member is named {name}, and no host is; the members are {members}")
+        return {member.id: member.name for name in names for member in topology.called(name)}

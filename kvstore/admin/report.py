@@ -33,6 +33,7 @@ class Report(msgspec.Struct, kw_only=True):
     scrubbing: bool = False
     damage: DamageStatus | None = None
     split_warning: str | None = None
+    snapshots: int = 0
     share_indexed: float = 0
     concerns: list[Concern] = []
     settings: dict[str, str] = {}  # Those that should be the same on every member.

@@ -44,6 +44,12 @@ class Observer:
         self._last = {node: report for node, report in (self._last | fresh).items() if node in known}
         return fresh
 
+    @property
+    def knows_of_snapshots(self) -> bool:
+        """Whether a member kept any at its last report, or has never reported and so may."""
+        nodes = self._mesh.membership.topology.nodes
+        return any(node not in self._last or self._last[node].snapshots for node in nodes)
+
     async def bytes_per_copy(self) -> int:
         """About how much one copy of all the data takes."""
         reports, shares = await self.reports(), await self.shares(self._mesh.membership.topology)
@@ -65,7 +71,7 @@ class Observer:
         hot: Counter[bytes] = Counter()
         for report in fresh.values():
             hot.update({key: round(rate) for key, rate in report.hot_keys if grant.allows(Role.READ, key)})
-        members = sorted(topology.nodes.values(), key=lambda member: member.name)
+        members = sorted(topology.nodes.values(), key=lambda it: (it.host or it.name, len(it.name), it.name))
         problem, known = self._mesh.why_not_serving(), self._last if membership.belongs else {}
         down = {
             member.id: membership.address_of(member.id) or ""
@@ -104,6 +110,7 @@ class Observer:
         return MemberStatus(
             name=member.name,
             zone=member.zone,
+            host=member.host or None,
             address=self._mesh.membership.address_of(member.id),
             version=last.version or None,
             level=last.level if last.version else None,

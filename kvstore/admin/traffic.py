@@ -2,6 +2,7 @@
 
 from random import Random
 
+from kvstore.model.key_spaces import is_hidden
 from kvstore.model.stats import Stats
 
 SAMPLE_EVERY = 16
@@ -32,6 +33,8 @@ class Traffic:
             self._skip -= 1
             return
         self._skip = self._rng.randrange(2 * SAMPLE_EVERY - 1)
+        if is_hidden(key):
+            return
         if key in self._counts or len(self._counts) < KEYS_TRACKED:
             self._counts[key] = self._counts.get(key, 0) + 1
         else:

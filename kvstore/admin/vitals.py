@@ -35,6 +35,9 @@ class Vitals:
     change_log_share: float = 0
     holds_level: bool = False
     move_error: str | None = None
+    largest_snapshot: str | None = None
+    snapshot_bytes: int = 0
+    schedule_failure: str | None = None
     certificates_left_s: dict[str, float] = field(default_factory=dict)
     shortest_secret: float = inf
     allows_open_peers: bool = False
@@ -44,6 +47,7 @@ class Vitals:
 def concerns_of(vitals: Vitals) -> Iterator[Concern]:
     yield from _clock(vitals)
     yield from _disk(vitals)
+    yield from _snapshots(vitals)
     yield from _limits(vitals)
     yield from _access(vitals)
     if vitals.holds_level:
@@ -74,6 +78,17 @@ def _disk(vitals: Vitals) -> Iterator[Concern]:
         free = format_size(vitals.disk_free_bytes, binary=True)
         cause = f"has only {free} of free disk space, and compaction or a salvage needs as much as its data"
         yield "disk_low", f"{cause}; add space or nodes"
+
+
+def _snapshots(vitals: Vitals) -> Iterator[Concern]:
+    """As the database is rewritten, a snapshot comes to hold as much again by itself."""
+    needed = max(FREE_BYTES_MIN, 2 * vitals.disk_reserve_bytes + vitals.disk_used_bytes)
+    if vitals.largest_snapshot and vitals.disk_free_bytes < needed:
+        held, free = (format_size(it, binary=True) for it in (vitals.snapshot_bytes, vitals.disk_free_bytes))
+        cause = f"has {held} in snapshots, which grow as its data changes, and only {free} free"
+        yield "snapshots_filling", f"{cause}; run `kvstore snapshot delete {vitals.largest_snapshot}`"
+    if vitals.schedule_failure:
+        yield "snapshot_failed", f"has failed to take the scheduled snapshot: {vitals.schedule_failure}"
 
 
 def _limits(vitals: Vitals) -> Iterator[Concern]:

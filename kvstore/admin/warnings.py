@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from statistics import median_low
 
 from cluster.placement import changes
-from cluster.placement.balance import spread_warning
+from cluster.placement.balance import host_warning, spread_warning
 from cluster.placement.ring import NodeId
 from cluster.placement.safety import shortfalls
 from cluster.placement.topology import Topology
@@ -115,7 +115,10 @@ def _differences(topology: Topology, reports: Mapping[NodeId, Report]) -> _Found
 
 def _layout(topology: Topology) -> _Found:
     zones = Counter(member.zone for member in topology.wanted)
-    if spread := spread_warning(topology.members, topology.replicas):
+    if crowding := host_warning(topology.members, topology.replicas):
+        crowded = max(topology.members, key=lambda member: len(topology.on_host(member.host)))
+        yield crowded.id, "host_layout", f"is on the most crowded host: {crowding}"
+    elif spread := spread_warning(topology.members, topology.replicas):
         crowded = max(topology.members, key=lambda member: zones[member.zone])
         yield crowded.id, "zone_layout", f"is in the most crowded zone: {spread}"
     for member in topology.wanted:

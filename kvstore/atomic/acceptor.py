@@ -13,12 +13,13 @@ from msgspec import Meta
 from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.moves.records import Row
-from cluster.placement.ring import cell_at
+from cluster.placement.ring import NodeId, cell_at
 from cluster.ports import StateStore, synced
 from cluster.rpc.methods import Message, Method
+from kvstore.atomic.recent import RecentKeys
 from kvstore.model.encoding import decode, gaps_in
 from kvstore.model.versions import passed_over
-from kvstore.replication.calls import Copies, Lookup, Position, Positions, Rows, Stamp
+from kvstore.replication.calls import Copies, Lookup, Position, Positions, Stamp
 from kvstore.replication.replica import Replica
 from kvstore.storage.damage import Damage
 from kvstore.storage.records import Records
@@ -28,6 +29,7 @@ from kvstore.storage.records import Records
 COUNT_BITS = 42
 CEILING_STEP = 1 << 20
 PROMISES_MAX = 20_000  # Twice this many are remembered. One number stands for all older ones.
+AWAIT_THE_COMMIT = -1  # In the reply to an accept: it is accepted, but nobody may be told before its commit.
 
 Ballot = Annotated[int, Meta(gt=0, le=(1 << 63) - 1)]
 
@@ -48,6 +50,11 @@ class Accept(Message):
     records: list[bytes]
 
 
+class Commit(Message):
+    rows: list[Row]
+    proposer: NodeId = 0  # It is 0 for a write-back.
+
+
 class SyncedCopies(Message):
     copies: Copies
     watermark: int
@@ -56,7 +63,7 @@ class SyncedCopies(Message):
 # In the replies, None stands for a key that the node does not vouch for.
 PREPARE = Method("prepare_keys", Prepare, list[Promise | None], same_epoch=True)
 ACCEPT = Method("accept_keys", Accept, list[int | None], same_epoch=True, durable=True)  # Each a rival, or 0.
-COMMIT = Method("commit_keys", Rows, list[int | None], same_epoch=True, durable=True)
+COMMIT = Method("commit_keys", Commit, list[int | None], same_epoch=True, durable=True)
 READ_SYNCED = Method("read_synced", Positions, SyncedCopies, same_epoch=True)
 
 
@@ -66,7 +73,9 @@ class Acceptor:
     def __init__(
         self, mesh: Mesh, replica: Replica, records: Records, damage: Damage, state: StateStore
     ) -> None:
-        self._membership = mesh.membership
+        self._membership, self._now = mesh.membership, mesh.loop.time
+        self.wants_commits_until = 0.0  # While a snapshot is being taken.
+        self.other_proposers = RecentKeys(self._now)
         self._replica, self._records, self._damage, self._state = replica, records, damage, state
         self._ceiling = int.from_bytes(state.load("ceiling") or b"")
         self._synced_ceiling = self._synced_watermark = -1
@@ -149,10 +158,14 @@ class Acceptor:
             if rivals[-1] == 0:
                 rows.append((position, record))
         self._records.merge(rows)
+        if self._now() < self.wants_commits_until:
+            return [AWAIT_THE_COMMIT if rival == 0 else rival for rival in rivals]
         return rivals
 
-    def _commit(self, asked: Rows) -> list[int | None]:
+    def _commit(self, asked: Commit) -> list[int | None]:
         """Store results. A doubting owner does not count: mending may take an old stamp for a ghost."""
+        if asked.proposer not in (0, self._membership.me.id):
+            self.other_proposers.note((position for position, _ in asked.rows), asked.proposer)
         # A node that gains an arc must log every tombstone, which may stand for a delete that it never saw.
         self._records.merge(asked.rows, is_from_paxos=not self._membership.topology.move)
         return [None if self._doubts(position) else 0 for position, _ in asked.rows]

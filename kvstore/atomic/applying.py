@@ -6,7 +6,7 @@ overwrite can be ordered between the two. An absent key may have been purged, so
 
 from collections.abc import Sequence
 
-from kvstore.atomic.locks import ResolveLock, TakeLock
+from kvstore.atomic.locks import CommitLock, LockIfNeeded, ResolveLock, TakeLock
 from kvstore.model.changes import Change, Effect, Seen, Verdict
 from kvstore.model.versions import FIRST_ACTOR, NO_DOT, Dot, Lock, Record, Version, merge, overwritten
 
@@ -21,6 +21,10 @@ def applied(
             state = without_the_expired(state)
         if state.lock and change.is_held_up_by(state.lock):
             effect = Effect(state.clock, [], Verdict.LOCKED, lock=state.lock)
+        elif isinstance(change, LockIfNeeded):
+            state, effect = _changed_or_locked(state, change, now_ms, watermark)
+        elif isinstance(change, CommitLock):
+            state, effect = committed(state, change)
         elif isinstance(change, TakeLock):
             state, effect = locked(state, change, now_ms, watermark, fence)
         elif isinstance(change, ResolveLock):
@@ -34,18 +38,31 @@ def applied(
 
 def _changed(state: Record, change: Change, now_ms: int, watermark: int, fence: int) -> tuple[Record, Effect]:
     live = state.visible(now_ms)
-    after, verdict = change.apply(live, now_ms)
+    after, verdict, report = change.apply_and_report(live, now_ms)
     if after is live:
-        return state, effect_of(change, Effect(state.clock, live, verdict))
+        return state, effect_of(change, Effect(state.clock, live, verdict, report=report))
     state = _overwritten(state, next_dot(state, None if live else watermark), after)
-    effect = Effect(state.clock, list(state.versions), verdict, True, fence * change.takes_a_fence)
-    return state, effect_of(change, effect)
+    fence *= change.takes_a_fence
+    return state, effect_of(
+        change, Effect(state.clock, list(state.versions), verdict, True, fence, report=report)
+    )
+
+
+def _changed_or_locked(
+    state: Record, asked: LockIfNeeded, now_ms: int, watermark: int
+) -> tuple[Record, Effect]:
+    changed, effect = _changed(state, asked.change.unpacked(), now_ms, watermark, 0)
+    return (
+        locked(state, asked, now_ms, watermark, 0)
+        if effect.verdict is Verdict.PREPARED
+        else (changed, effect)
+    )
 
 
 def locked(state: Record, taking: TakeLock, now_ms: int, watermark: int, fence: int) -> tuple[Record, Effect]:
     """The state with the lock, and the effect that the change has if its transaction commits."""
     change, live = taking.change.unpacked(), state.visible(now_ms)
-    after, verdict = change.apply(live, now_ms)
+    after, verdict, report = change.apply_and_report(live, now_ms)
     if after is not live and not live:
         state = above_the_watermark(state, watermark)
     dot = lock_dot(state)
@@ -54,7 +71,7 @@ def locked(state: Record, taking: TakeLock, now_ms: int, watermark: int, fence: 
     else:
         clock, _, write, _, _ = overwritten(dot, after[0] if after else None)
         effect = Effect(clock, list(write), verdict, True, fence * change.takes_a_fence)
-    effect.seen = Seen.of(state.clock, live)
+    effect.seen, effect.report = Seen.of(state.clock, live), report
     # A client that reads again and again must not keep the key for ever.
     taken_ms = state.lock.taken_ms if state.lock and state.holder and write is None else now_ms
     return state._replace(lock=Lock(dot, taking.holder, taken_ms, write)), effect_of(change, effect)
@@ -67,6 +84,13 @@ def resolved(state: Record, resolving: ResolveLock) -> Record:
         # A merge, since a write with a context may have come later, and then stays as a sibling.
         return merge(state, overwritten(state.lock.dot, state.lock.write[0] if state.lock.write else None))
     return state._replace(lock=Lock(state.lock.dot))
+
+
+def committed(state: Record, committing: CommitLock) -> tuple[Record, Effect]:
+    if not (state.lock and committing.ends(state.lock)):
+        return state, Effect(state.clock, [], Verdict.CONDITION_FAILED)
+    state = resolved(state, committing)
+    return state, Effect(state.clock, [], has_written=True)
 
 
 def effect_of(change: Change, effect: Effect) -> Effect:

@@ -1,4 +1,4 @@
-"""The two changes that act on a key's lock and not on its values. `applying.py` carries them out."""
+"""The changes that act on a key's lock and not on its values. `applying.py` carries them out."""
 
 from kvstore.model.changes import Change, Packed
 from kvstore.model.versions import Holder, Lock
@@ -20,6 +20,10 @@ class TakeLock(Change):
         return self.wait_s
 
 
+class LockIfNeeded(TakeLock):
+    """Makes the change at once, unless its verdict is `PREPARED`. Its holder has no ledger."""
+
+
 class ResolveLock(Change):
     """Ends an attempt's lock, if the key still has it. The write in it is made only if it has committed."""
 
@@ -34,3 +38,9 @@ class ResolveLock(Change):
 
     def ends(self, lock: Lock) -> bool:
         return lock.holder is not None and lock.holder.attempt == self.attempt
+
+
+class CommitLock(ResolveLock):
+    """Commits a lock that has no ledger. It is refused if somebody has ended the lock first."""
+
+    is_repeatable = False  # A second run would report a refusal.

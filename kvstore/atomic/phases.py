@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from cluster.membership.mesh import Mesh
-from kvstore.atomic.acceptor import ACCEPT, COMMIT, PREPARE, Accept, Prepare, Promise
+from kvstore.atomic.acceptor import ACCEPT, COMMIT, PREPARE, Accept, Commit, Prepare, Promise
 from kvstore.model.problems import Problem
 from kvstore.model.stats import Stats
 from kvstore.replication.cadence import LaterRoundCadence
-from kvstore.replication.calls import Rows
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import LINEARIZABLE
 from kvstore.replication.rounds import Answers, Call, Step
@@ -73,7 +72,7 @@ class Preparing(AwaitedStep[Promise]):
 
 
 class Accepting(AwaitedStep[int]):
-    """Has owners sync a proposal where no read looks. Each answers with a rival's ballot, or 0."""
+    """Has owners sync a proposal into their slots. Each answers with a rival's ballot, or 0."""
 
     cadence = LaterRoundCadence
 
@@ -90,8 +89,9 @@ class Committing(Step[Attempt, int]):
     cadence = LaterRoundCadence
 
     def ask(self, call: Call[Attempt, int]) -> None:
-        rows = Rows([(attempt.position, attempt.record) for attempt in call.operations])
-        self.send(call, COMMIT, rows, _answers_in)
+        rows = [(attempt.position, attempt.record) for attempt in call.operations]
+        proposer = self.mesh.membership.me.id if call.operations[0].ballot else 0
+        self.send(call, COMMIT, Commit(rows, proposer), _answers_in)
 
     def decided(self, tallies: list[Tally[Attempt, int]]) -> None:
         for tally in tallies:

@@ -28,13 +28,13 @@ EXPIRY_MARGIN_MS = 100  # A value this close to its deadline is read through Pax
 
 
 class QuorumReader(Reader):
-    """Serves sloppy reads and those of listings. It needs Paxos only where it meets a lock."""
+    """Serves sloppy reads and those of listings. It needs Paxos only for a lock or an open proposal."""
 
     def __init__(self, mesh: Mesh, stats: Stats, router: AtomicRouter) -> None:
         super().__init__(mesh, stats)
         self._router = router
 
-    def _read_past_the_lock(self, read: Read, before: Reading) -> None:
+    def _read_what_is_held(self, read: Read, before: Reading) -> None:
         may_be_stale = not read.quorum.strict and self._stand_ins_suffice(before.versions)
         self._read_through_paxos(read, before if may_be_stale else None)
 
@@ -103,7 +103,7 @@ class LinearizableReader(SyncedReader):
                 read, sum(len(it.value) for it in record.versions)
             ):
                 continue
-            if record.lock and record.has_a_pending_write:
+            if (record.lock or record.slot) and record.may_be_outdated:
                 self._read_through_paxos(read)
             elif data and not is_agreed:
                 self.stats.read_repairs += sum(copy != data for copy in tally.answers.values())

@@ -1,7 +1,7 @@
 """Takes an atomic operation to the first owner of its key that responds, so that proposers rarely duel.
 
-Safety does not rest on that. But a change that an owner may have got is run nowhere else, unless it is
-repeatable.
+Any other owner first tries a key that is quiet itself, which saves the hop. Safety does not rest on that. But
+a change that an owner may have got is run nowhere else, unless it is repeatable.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId, key_at
 from cluster.rpc.methods import NOTHING, Message, Method
-from kvstore.atomic.operation import Atomic
+from kvstore.atomic.operation import Atomic, FirstTry
 from kvstore.atomic.proposer import Proposer
 from kvstore.model.changes import Change, Effect, Packed
 from kvstore.model.problems import Problem, QuorumFailed, maybe_applied
@@ -34,6 +34,7 @@ class Forward(Message):
     change: Packed
     quorum_size: int
     stale_at_ms: int  # In the cluster's time, or 0. An owner that was frozen until then leaves it undone.
+    first_try: FirstTry | None = None
 
 
 class Failure(Message):
@@ -70,8 +71,21 @@ class AtomicRouter:
         mesh.peers.serve(STILL_THERE, lambda _: None)
 
     def start(self, operation: Atomic) -> None:
-        owner = self._owner_for(operation)
-        if owner == self._me:
+        topology = self._mesh.membership.topology
+        if (
+            topology.level >= 3
+            and self._me in topology.ring.owners(operation.cell)[1:]
+            and not operation.change.is_read_only  # It has come to Paxos because the key is in use.
+            and self._proposer.is_quiet(operation)
+        ):
+            operation.hand_over = self._take_to_the_first_owner
+            self._proposer.start(operation)
+        else:
+            self._take_to_the_first_owner(operation)
+
+    def _take_to_the_first_owner(self, operation: Atomic) -> None:
+        owner, left_s = self._owner_for(operation), operation.deadline - self._mesh.loop.time()
+        if owner == self._me or left_s <= 0:
             self._proposer.start(operation)
             return
         if owner not in self._sent:
@@ -81,8 +95,9 @@ class AtomicRouter:
         if operation.change.is_read_only:  # As if the owner had then declined it.
             self._mesh.loop.call_later(READ_PATIENCE_S, self._on_reply, operation, owner, ForwardReply())
         clock = self._mesh.clock
-        stale_at_ms = clock.now_ms() + int(1000 * (self._timeout_s + CLOCK_MARGIN_S)) if clock.known else 0
-        forward = Forward(operation.position, operation.change.packed(), operation.quorum.size, stale_at_ms)
+        stale_at_ms = clock.now_ms() + int(1000 * (left_s + CLOCK_MARGIN_S)) if clock.known else 0
+        change, first_try = operation.change.packed(), operation.first_try
+        forward = Forward(operation.position, change, operation.quorum.size, stale_at_ms, first_try)
         on_reply = partial(self._on_reply, operation)
         self._mesh.peers.call(owner, APPLY_CHANGE, forward, on_reply, deadline=operation.deadline + GRACE_S)
 
@@ -102,6 +117,7 @@ class AtomicRouter:
         elif isinstance(reply, CallFailed) and reply.reason not in _NEVER_RAN:
             self._give_up(operation, owner, reply)
         elif isinstance(reply, ForwardReply) and reply.failure:
+            operation.first_try = None  # The owner's account covers it.
             operation.conclude(QuorumFailed(reply.failure.cause, reply.failure.remedy, **reply.failure.facts))
         else:
             self._proposer.start(operation)
@@ -136,6 +152,7 @@ class AtomicRouter:
         change = forward.change.unpacked()
         quorum = LINEARIZABLE._replace(size=forward.quorum_size)
         operation = Atomic(key_at(forward.position), quorum, loop.time() + self._timeout_s, change)
+        operation.first_try = forward.first_try
         operation.on_done = lambda outcome: reply.set_result(_account_of(outcome))
         self._proposer.start(operation)
         return reply

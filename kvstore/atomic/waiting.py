@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from cluster.membership.mesh import Mesh
-from kvstore.atomic.locks import ResolveLock, TakeLock
+from kvstore.atomic.locks import LockIfNeeded, ResolveLock, TakeLock
 from kvstore.atomic.operation import Atomic
 from kvstore.model.changes import Effect, Verdict
 from kvstore.model.problems import not_applied
@@ -85,6 +85,7 @@ class LockWaits:
         change, holder = operation.change, lock.holder
         assert holder
         is_older = isinstance(change, TakeLock) and change.holder.rank <= holder.rank
+        is_older &= not isinstance(change, LockIfNeeded)  # With no other lock, it is in no deadlock.
         held_s = abs(self._clock.now_ms() - lock.taken_ms) / 1000
         return max(0, (self._precedence_s if is_older else holder.patience_ms / 1000) - held_s)
 

@@ -20,6 +20,7 @@ _COMMANDS = {
     **dict.fromkeys(("list", "watch"), ("prefixes", "Data")),
     **dict.fromkeys(("increment", "touch"), ("atomic", "Data")),
     "transact": ("transact", "Data"),
+    "tables": ("tables", "Data"),
     "lock": ("lock.command", "Data"),
     "export": ("backup.export_command", "Data"),
     "import": ("backup.import_command", "Data"),
@@ -50,6 +51,9 @@ def _app(asked_for: str) -> typer.Typer:
         cls=Group, context_settings=HELP_FLAGS, add_completion=False, pretty_exceptions_enable=False
     )
     app.callback()(_root)
+    if asked_for == "snapshot":
+        app.add_typer(_snapshot_app(), name="snapshot")
+        return app
     for name in [asked_for] if asked_for in _COMMANDS else _COMMANDS:
         module, panel = _COMMANDS[name]
         function = f"{name}_" if name in ("list", "import") else name
@@ -57,7 +61,18 @@ def _app(asked_for: str) -> typer.Typer:
             getattr(import_module(f"kvstore.cli.{module}"), function)
         )
     if asked_for not in _COMMANDS:
+        app.add_typer(_snapshot_app(), name="snapshot", rich_help_panel="Data")
         app.add_typer(_ring_app(), name="ring", rich_help_panel="Ring changes")
+    return app
+
+
+def _snapshot_app() -> typer.Typer:
+    from kvstore.cli.backup import restore_command, snapshots
+
+    app = typer.Typer(cls=Group, help="Take, list, delete, schedule and restore snapshots.")
+    for command in (snapshots.create, snapshots.list_, snapshots.delete, snapshots.schedule):
+        app.command(command.__name__.rstrip("_"), cls=Command)(command)
+    app.command(cls=Command)(restore_command.restore)
     return app
 
 

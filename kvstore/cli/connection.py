@@ -1,8 +1,8 @@
 """The connection flags that client commands share, and the exit status for each of the client's errors."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from pathlib import Path
@@ -20,6 +20,8 @@ from kvstore.model.problems import Forbidden
 from kvstore.system.files import FileError, read_secrets
 
 TIMEOUT_S = 35.0  # Longer than any node's --request-timeout, so that its own explanation arrives.
+
+AsOf = Annotated[str | None, typer.Option(help="Read as of this snapshot.", metavar="NAME")]
 
 _EXITS = {Unavailable: Exit.UNAVAILABLE, ConditionFailed: Exit.CONDITION, Siblings: Exit.SIBLINGS}
 
@@ -66,6 +68,24 @@ def granted_prefixes(client: Client, role: Role, prefix: str) -> list[str]:
         return [part.decode() for part in grant.narrowed(role, os.fsencode(prefix))]
     except (Forbidden, UnicodeError) as error:
         fail(printable(str(error)))
+
+
+@contextmanager
+def reading_at_one_instant(client: Client, snapshot: str | None, is_wanted: bool) -> Iterator[str | None]:
+    """Gives the snapshot to read from. If none is named and one is wanted, it is a temporary one."""
+    if snapshot is not None or not is_wanted:
+        yield snapshot
+        return
+    name = client.create_snapshot(temporary=True).name
+    try:
+        yield name
+    except Unavailable:  # Deleting it would wait for the cluster once more.
+        name = ""
+        raise
+    finally:
+        with suppress(Error):  # It also ends by itself.
+            if name:
+                client.delete_snapshot(name)
 
 
 _flag = partial(flag, panel="Connection")

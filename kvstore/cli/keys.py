@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvstore.cli.connection import Connection, connected, granted_prefixes
+from kvstore.cli.connection import AsOf, Connection, connected, granted_prefixes
 from kvstore.cli.output import AsJson, ProgressBar, print_json, printable, report, say
 from kvstore.cli.parsing import Exit, duration_option, fail, whole_seconds
 from kvstore.client import Client, Siblings
@@ -79,6 +79,7 @@ def get(
     if_none_match: Annotated[
         str | None, typer.Option(help="Exit with 6 while the key has this ETag.")
     ] = None,
+    snapshot: AsOf = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a key's value, byte for byte. Exits with 3 if it is absent, and 4 if it has siblings."""
@@ -87,9 +88,9 @@ def get(
     with connection.client() as client:
         try:
             if wait is None and if_none_match is None:
-                entry = client.get(key, r=r, strict=strict, linearizable=linearizable)
-            elif r or strict is not None or linearizable:
-                fail("--wait and --if-none-match take no quorum", Exit.USAGE)
+                entry = client.get(key, r=r, strict=strict, linearizable=linearizable, snapshot=snapshot)
+            elif r or strict is not None or linearizable or snapshot is not None:
+                fail("--wait and --if-none-match take no quorum and no snapshot", Exit.USAGE)
             else:
                 entry = client.wait_for_change(key, if_none_match, timeout=wait or 0)
         except TimeoutError as error:

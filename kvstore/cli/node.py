@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,7 @@ from kvstore.system.addresses import host_of, split_address
 
 DEFAULT_ADDRESS = "127.0.0.1:7001"
 NAME_LENGTH_MAX = 64
+PROCESSES_MAX, FOUNDERS_MAX = 128, 256
 _CLIENT_VARIABLES = {"KVSTORE_URL", "KVSTORE_TOKEN", "KVSTORE_TOKEN_FILE", "KVSTORE_LOCK_TOKEN"}
 
 
@@ -51,6 +53,20 @@ def node(
     zone: Annotated[
         str | None, flag("zone", "Copies of a key go to distinct zones.", _NODE, **_LABEL)
     ] = None,
+    processes: Annotated[
+        int | None,
+        flag(
+            "processes",
+            "Run this many members, NAME-1 and on, on consecutive ports.",
+            _NODE,
+            min=1,
+            max=PROCESSES_MAX,
+        ),
+    ] = None,
+    host_label: Annotated[
+        str | None,
+        flag("host-label", "For members that you start one by one on one machine.", _NODE, **_LABEL),
+    ] = None,
     listen: Annotated[
         str | None,
         flag(
@@ -79,8 +95,18 @@ def node(
             metavar="HOST:PORT,...",
         ),
     ] = None,
+    expect: Annotated[
+        int | None,
+        flag(
+            "expect",
+            "Found a cluster once --join leads to this many nodes.",
+            _CLUSTER,
+            min=1,
+            max=FOUNDERS_MAX,
+        ),
+    ] = None,
     replace: Annotated[
-        str | None, flag("replace", "Take over the tokens of this dead member.", _CLUSTER, **_LABEL)
+        str | None, flag("replace", "Take over the tokens of this dead member or host.", _CLUSTER, **_LABEL)
     ] = None,
     weight: Annotated[
         float | None,
@@ -169,9 +195,9 @@ def node(
     ] = "500ms",  # type: ignore[assignment]
     log_level: Annotated[LogLevel, flag("log-level", "How much to log.", _LOGS)] = LogLevel.INFO,
 ) -> None:
-    """Run one node."""
+    """Run one node, or all the members of one host."""
     from kvstore.model.settings import Settings, SettingsError
-    from kvstore.process import server
+    from kvstore.process import host, server, supervisor
     from kvstore.process.credentials import Sources
 
     secret, secret_file = flags_first(context, secret=secret, secret_file=secret_file)
@@ -192,6 +218,9 @@ def node(
         fail(f"--max-value must be at most {VALUE_BYTES_MAX >> 20}MiB", Exit.USAGE)
     if (tls_key or tls_ca) and not tls_cert:
         fail("--tls-key and --tls-ca need --tls-cert", Exit.USAGE)
+    is_a_host = bool(processes) or host.is_a_hosts(data_dir)
+    if is_a_host and host_label:
+        fail("--host-label is for single nodes; with --processes, --name is the host's", Exit.USAGE)
     if drain > 60:
         fail("--drain must be at most 60s", Exit.USAGE)
     server_settings = server.ServerSettings(
@@ -210,7 +239,7 @@ def node(
         ),
         allow_anonymous=bool(allow_anonymous),
         allow_open_peers=allow_open_peers,
-        hosts=tuple(host_of(host.strip()) for host in allow_host.split(",")) if allow_host else (),
+        hosts=tuple(host_of(it.strip()) for it in allow_host.split(",")) if allow_host else (),
         drain_s=drain,
         slow_request_s=slow_request,
     )
@@ -218,10 +247,12 @@ def node(
         address=DEFAULT_ADDRESS,
         name=name,
         zone=zone,
+        host=host_label,
         weight=weight,
         vnodes=vnodes,
         replicas=replicas,
         join=tuple(join.split(",")) if join else (),
+        expect=expect,
         replace=replace,
         rebalance_rate=rebalance_rate,
         tombstone_grace_s=tombstone_grace,
@@ -237,7 +268,10 @@ def node(
     configure(log_format, log_level)
     _warn_of_unknown_variables(context)
     try:
-        server.run(server_settings, settings)
+        if is_a_host:
+            supervisor.run(server_settings, settings, processes, partial(configure, log_format, log_level))
+        else:
+            server.run(server_settings, settings)
     except SettingsError as error:
         fail(str(error), Exit.USAGE)
     except server.StartupError as error:

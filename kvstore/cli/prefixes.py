@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from kvstore.cli.connection import Connection, connected
+from kvstore.cli.connection import AsOf, Connection, connected, reading_at_one_instant
 from kvstore.cli.output import AsJson, printable
 from kvstore.client import Reading, Sibling
 from kvstore.client.models import KeyRange
@@ -33,12 +33,17 @@ def list_(
     order: Annotated[Order | None, typer.Option(help="Default: asc.")] = None,
     values: Annotated[bool, typer.Option("--values", help="Print each value too, after a tab.")] = False,
     limit: Annotated[int | None, typer.Option(help="Stop after this many.", min=1, max=sys.maxsize)] = None,
+    snapshot: AsOf = None,
+    consistent: Annotated[
+        bool, typer.Option("--consistent", help="Read all keys as of one instant.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print keys, one a line, in the order of their bytes."""
     out = sys.stdout.buffer
     keys = KeyRange(start=start, end=end, order=None if order is None else order.value)
-    with connection.client() as client:
+    with connection.client() as client, reading_at_one_instant(client, snapshot, consistent) as name:
+        keys["snapshot"] = name
         if values:
             items = client.items(prefix, limit=limit, **keys)
             lines = (_line(key, *_texts(reading.siblings)) for key, reading in items)

@@ -63,7 +63,7 @@ class _ClientBase:
         urls: one node or several, as a sequence or separated by commas.
         token: a client token, or the cluster secret, or a function that returns the current one.
         tls_ca: a PEM file with the authority of the nodes' certificates, if the system does not trust it.
-        timeout: the seconds that one node may stay silent. Keep it above the nodes' `--request-timeout`.
+        timeout: the seconds that one node may stay silent. Keep it over 1 s above `--request-timeout`.
         retry_for: the seconds after which a call starts no further attempt; each of `urls` gets one.
         route: whether to learn the ring, and so reach owners directly and fail over to any member.
         r, w, strict: the quorums of calls that name none. `strict=False` lets stand-ins count.
@@ -158,6 +158,13 @@ class Client(_ClientBase):
     wait_for_change = _blocking(Operations.wait_for_change)
     export_page = _blocking(Operations.export_page)
     import_page = _blocking(Operations.import_page)
+    tables = _blocking(Operations.tables)
+    table_page = _blocking(Operations.table_page)
+    import_items = _blocking(Operations.import_items)
+    snapshots = _blocking(Operations.snapshots)
+    create_snapshot = _blocking(Operations.create_snapshot)
+    delete_snapshot = _blocking(Operations.delete_snapshot)
+    restore_page = _blocking(Operations.restore_page)
     status = _blocking(Operations.status)
     grants = _blocking(Operations.grants)
     locate = _blocking(Operations.locate)
@@ -269,6 +276,13 @@ class AsyncClient(_ClientBase):
     wait_for_change = _awaitable(Operations.wait_for_change)
     export_page = _awaitable(Operations.export_page)
     import_page = _awaitable(Operations.import_page)
+    tables = _awaitable(Operations.tables)
+    table_page = _awaitable(Operations.table_page)
+    import_items = _awaitable(Operations.import_items)
+    snapshots = _awaitable(Operations.snapshots)
+    create_snapshot = _awaitable(Operations.create_snapshot)
+    delete_snapshot = _awaitable(Operations.delete_snapshot)
+    restore_page = _awaitable(Operations.restore_page)
     status = _awaitable(Operations.status)
     grants = _awaitable(Operations.grants)
     locate = _awaitable(Operations.locate)

@@ -23,11 +23,16 @@ class Quorums(TypedDict, total=False):
 
 
 class KeyRange(TypedDict, total=False):
-    """The bounds and order of a listing. It covers `start` up to but not including `end`, in either order."""
+    """The bounds and order of a listing. It covers `start` up to but not including `end`, in either order.
+
+    It reads as of a `snapshot`, or with `consistent` from one of its own.
+    """
 
     start: str | None
     end: str | None
     order: Literal["asc", "desc"] | None
+    snapshot: str | None
+    consistent: bool | None
 
 
 class _Stored(msgspec.Struct, frozen=True):
@@ -142,3 +147,89 @@ class ImportCounts(msgspec.Struct, frozen=True):
     imported: int
     skipped: int
     expired: int
+
+
+class IndexSummary(msgspec.Struct, frozen=True):
+    """An index of a table. It can be queried once `share_built` is 1."""
+
+    name: str
+    items: int | None
+    share_built: float
+
+
+class TableSummary(msgspec.Struct, frozen=True):
+    """A table of the DynamoDB API. Its `definition` is the request that `CreateTable` would take."""
+
+    name: str
+    keys: list[str]
+    items: int | None  # None in a snapshot.
+    size_bytes: int | None
+    ttl_attribute: str | None
+    indexes: list[IndexSummary]
+    definition: dict[str, Any]
+
+
+class TableList(msgspec.Struct, frozen=True):
+    tables: list[TableSummary]
+    cursor: str | None
+
+
+class TablePage(msgspec.Struct, frozen=True):
+    """One page of a table's items, each in DynamoDB's JSON. The last page has no cursor."""
+
+    items: list[msgspec.Raw]
+    cursor: str | None
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """A snapshot of the whole cluster."""
+
+    name: str
+    taken_at: datetime
+
+
+class ListedSnapshot(Snapshot, frozen=True):
+    """A snapshot, with the bytes that it alone holds, and whether the members that answer have all of it."""
+
+    bytes: int
+    readable: bool
+
+
+class Schedule(msgspec.Struct, frozen=True):
+    every_s: int
+    keep: int
+
+
+class SnapshotList(msgspec.Struct, frozen=True):
+    """The snapshots, the oldest first."""
+
+    snapshots: list[ListedSnapshot]
+    schedule: Schedule | None
+
+
+class Changes(msgspec.Struct, frozen=True):
+    """What a restore does: the counts of keys and items, and the fate of each table that it redefines."""
+
+    created: int = 0
+    changed: int = 0
+    deleted: int = 0
+    unchanged: int = 0
+    expired: int = 0
+    tables: dict[str, str] = {}
+
+    def __add__(self, other: "Changes") -> "Changes":
+        return Changes(
+            self.created + other.created,
+            self.changed + other.changed,
+            self.deleted + other.deleted,
+            self.unchanged + other.unchanged,
+            self.expired + other.expired,
+            self.tables | other.tables,
+        )
+
+
+class RestorePage(msgspec.Struct, frozen=True):
+    """One step of a restore. The last has no cursor."""
+
+    changes: Changes
+    cursor: str | None

@@ -36,8 +36,14 @@ from kvstore.client.models import (
     Reading,
     Record,
     RecordPage,
+    RestorePage,
     Sibling,
+    Snapshot,
+    SnapshotList,
     Source,
+    TableList,
+    TablePage,
+    TableSummary,
     Ttl,
     Written,
 )
@@ -76,18 +82,29 @@ class Operations:
         self.transactions = TransactionSender(router, retry_for_s)
 
     def get(
-        self, key: str, *, linearizable: bool = False, merge: Merge | None = None, **quorums: Unpack[Quorums]
+        self,
+        key: str,
+        *,
+        linearizable: bool = False,
+        merge: Merge | None = None,
+        snapshot: str | None = None,
+        **quorums: Unpack[Quorums],
     ) -> Steps[Entry | None]:
         """The key's value, or None if it has none. Raises `Siblings` if it has several and no `merge`."""
-        reading = yield from self.read(key, linearizable=linearizable, **quorums)
+        reading = yield from self.read(key, linearizable=linearizable, snapshot=snapshot, **quorums)
         if merge and len(reading.siblings) > 1:
             merged = msgspec.structs.replace(reading.siblings[0], value=_merged(key, reading, merge))
             reading = msgspec.structs.replace(reading, siblings=(merged,))
         return entry_of(key, reading)
 
-    def read(self, key: str, *, linearizable: bool = False, **quorums: Unpack[Quorums]) -> Steps[Reading]:
+    def read(
+        self, key: str, *, linearizable: bool = False, snapshot: str | None = None, **quorums: Unpack[Quorums]
+    ) -> Steps[Reading]:
         """All of the key's values, however many, with the context that replaces them."""
-        query = self._query(quorums, quorum="linearizable") if linearizable else self._query(quorums)
+        if snapshot is not None:
+            query = query_of(snapshot=utf8(snapshot, "the snapshot's name"))
+        else:
+            query = self._query(quorums, quorum="linearizable") if linearizable else self._query(quorums)
         request = Request("GET", path_of("/v1/kv/", key, query))
         return reading_in((yield from self._router.send(request, self._new_budget(), key.encode())))
 
@@ -365,10 +382,17 @@ class Operations:
                 raise TimeoutError(f"{key!r} did not {'change' if etag else 'appear'} within {timeout:g} s")
 
     def export_page(
-        self, prefix: str = "", *, cursor: str | None = None, limit: int | None = None
+        self,
+        prefix: str = "",
+        *,
+        cursor: str | None = None,
+        limit: int | None = None,
+        snapshot: str | None = None,
+        consistent: bool | None = None,
     ) -> Steps[RecordPage]:
-        """As `keys_page`, with every sibling of each key."""
-        return self._fetch(_page_request("/v1/export", prefix, cursor, limit), RecordPage)
+        """As `keys_page`, with every sibling of each key. It is `consistent` unless you say otherwise."""
+        as_of = _range(KeyRange(snapshot=snapshot, consistent=consistent))
+        return self._fetch(_page_request("/v1/export", prefix, cursor, limit, **as_of), RecordPage)
 
     def import_page(
         self, records: Sequence[Record], *, overwrite: bool = False, source: Source | None = None
@@ -380,6 +404,78 @@ class Operations:
         body = {"records": records, "overwrite": overwrite} | ({"source": source} if source else {})
         request = _post("/v1/import", body)
         return self._fetch(request._replace(writes=True), ImportCounts)
+
+    def tables(self, *, snapshot: str | None = None) -> Steps[list[TableSummary]]:
+        """The tables of the DynamoDB API that this client may read."""
+        page, tables = TableList([], ""), []
+        while page.cursor is not None:
+            page = yield from self._fetch(
+                Request("GET", "/v1/tables" + query_of(cursor=page.cursor, snapshot=snapshot)), TableList
+            )
+            tables += page.tables
+        return tables
+
+    def table_page(
+        self, table: str, *, cursor: str | None = None, limit: int | None = None, snapshot: str | None = None
+    ) -> Steps[TablePage]:
+        """Some of a table's items, as an export needs them. Programs use an AWS SDK."""
+        path = path_of("/v1/tables/", table, query_of(cursor=cursor, limit=limit, snapshot=snapshot))
+        return self._fetch(Request("GET", path, is_slow=True), TablePage)
+
+    def import_items(
+        self,
+        table: str,
+        items: Sequence[object],
+        *,
+        overwrite: bool = False,
+        definition: object = None,
+        ttl_attribute: str | None = None,
+        exported: bool = False,
+    ) -> Steps[ImportCounts]:
+        """Store up to 1,000 items in DynamoDB's JSON. With a `definition`, an absent table is created."""
+        body = {"items": items, "overwrite": overwrite, "ttl_attribute": ttl_attribute, "exported": exported}
+        request = _post(
+            path_of("/v1/tables/", table), body | ({"definition": definition} if definition else {})
+        )
+        return self._fetch(request, ImportCounts)
+
+    def snapshots(self) -> Steps[SnapshotList]:
+        """The snapshots and their schedule."""
+        return self._fetch(Request("GET", "/v1/snapshots"), SnapshotList)
+
+    def create_snapshot(self, name: str | None = None, *, temporary: bool = False) -> Steps[Snapshot]:
+        """Take a snapshot. A `temporary` one needs no admin, and ends ten minutes after its last use."""
+        if not temporary:
+            return msgspec.convert((yield from self.admin("snapshot", name=name)), Snapshot)
+        if name is not None:
+            raise TypeError("a temporary snapshot takes no name")
+        request = Request("POST", "/v1/snapshots", is_slow=True, takes_a_snapshot=True)
+        return (yield from self._fetch(request, Snapshot))
+
+    def delete_snapshot(self, name: str) -> Steps[None]:
+        """Delete a snapshot, temporary or not."""
+        if name.startswith("~"):
+            yield from self._fetch(
+                Request("DELETE", "/v1/snapshots" + query_of(snapshot=name)), dict[str, Any]
+            )
+        else:
+            yield from self.admin("drop-snapshot", name=name)
+
+    def restore_page(
+        self,
+        name: str,
+        *,
+        prefix: str | None = None,
+        table: str | None = None,
+        new_name: str | None = None,
+        all: bool = False,
+        dry_run: bool = False,
+        cursor: str | None = None,
+    ) -> Steps[RestorePage]:
+        """One step of a restore from the snapshot. It takes no snapshot to undo it by."""
+        scope = {"prefix": prefix, "table": table, "as": new_name, "all": all}
+        request = _post("/v1/admin/restore", {"name": name, **scope, "dry_run": dry_run, "cursor": cursor})
+        return self._fetch(request._replace(writes=not dry_run), RestorePage)
 
     def status(self) -> Steps[dict[str, Any]]:
         """The answer of `/v1/status`."""
@@ -479,13 +575,18 @@ def path_of(route: str, key: str, query: str = "") -> str:
 
 def _page_request(route: str, prefix: str, cursor: str | None, limit: int | None, **more: object) -> Request:
     query = query_of(prefix=utf8(prefix, "the prefix"), cursor=cursor, limit=limit, **more)
-    return Request("GET", route + query, is_slow=True)
+    is_consistent = more["consistent"] == b"true" if "consistent" in more else route == "/v1/export"
+    takes_a_snapshot = is_consistent and not (cursor or more.get("snapshot"))
+    return Request("GET", route + query, is_slow=True, takes_a_snapshot=takes_a_snapshot)
 
 
 def _range(keys: KeyRange) -> dict[str, object]:
     if unknown := keys.keys() - KeyRange.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return {name: utf8(text, name) for name, text in keys.items() if text is not None}  # type: ignore[arg-type]  # All are text.
+    texts = {
+        name: str(it).lower() if name == "consistent" else it for name, it in keys.items() if it is not None
+    }
+    return {name: utf8(text, name) for name, text in texts.items()}  # type: ignore[arg-type]  # All are text.
 
 
 def _post(route: str, content: object) -> Request:

@@ -209,7 +209,7 @@ class Router:
         long_s = max(self._timeout_s, request.timeout_s, SLOW_TIMEOUT_S if request.is_slow else 0)
         if all(other in tried for other in self._given):
             return long_s
-        if request.is_slow and repeatable:
+        if request.is_slow and repeatable and not request.takes_a_snapshot:
             return QUICK_TIMEOUT_S
         yield from self._attempt(url, Request("GET", "/healthz"), RING_TIMEOUT_S)
         return long_s

@@ -24,6 +24,7 @@ class Request(NamedTuple):
     headers: Mapping[str, str] = {}
     body: bytes | None = None
     is_slow: bool = False  # Whether a sound node may take longer over it than the client's time-out.
+    takes_a_snapshot: bool = False  # If so, each attempt that is given up leaves one behind for a while.
     is_atomic: bool = False  # Whether it must never be sent twice.
     writes: bool = False  # Whether it changes keys, so that a late attempt of it must be kept out.
     timeout_s: float = 0  # In place of the client's.

@@ -24,7 +24,7 @@ PROBLEMS_BY_STATUS: dict[int, tuple[type[Problem], ...]] = {
     400: (problems.BadRequest, problems.BadContext),
     401: (problems.Unauthorized,),
     403: (problems.Forbidden,),
-    404: (problems.KeyNotFound, NoRoute),
+    404: (problems.KeyNotFound, problems.TableNotFound, problems.SnapshotNotFound, NoRoute),
     405: (MethodNotAllowed,),
     408: (SlowRequest,),
     409: (
@@ -34,6 +34,8 @@ PROBLEMS_BY_STATUS: dict[int, tuple[type[Problem], ...]] = {
         problems.NotANumber,
         problems.TransactionConflict,
         problems.AlreadyCommitted,
+        problems.TableInUse,
+        problems.AnswerForgotten,
     ),
     410: (problems.CursorExpired,),
     412: (problems.PreconditionFailed, problems.OutOfRange, problems.TransactionRefused),
@@ -53,4 +55,4 @@ _STATUSES = {kind: status for status, kinds in PROBLEMS_BY_STATUS.items() for ki
 
 
 def status_of(problem: Problem) -> int:
-    return _STATUSES[type(problem)]
+    return next(_STATUSES[kind] for kind in type(problem).__mro__ if kind in _STATUSES)

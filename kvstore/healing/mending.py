@@ -20,8 +20,9 @@ from typing import NamedTuple
 from cluster.errors import CallFailed, Reason
 from cluster.membership.mesh import Mesh
 from cluster.moves.reconcile import Reconciler
+from cluster.moves.records import first_batch
 from cluster.moves.throttle import Throttle
-from cluster.placement.ring import NodeId, Span, cell_start, joined, majority, overlap, spans_of, without
+from cluster.placement.ring import NodeId, Span, joined, majority, overlap, spans_of, without
 from cluster.placement.topology import Topology
 from cluster.ports import Offload, synced
 from cluster.rpc.methods import NOTHING, Message, Method
@@ -42,6 +43,7 @@ ACCEPT_LOSS = Method("accept_loss", Message, NoneType, durable=True)
 
 RATE = 64 << 20  # Bytes a second. Not the move's throttle, which may be set too low to mend by.
 SUSPECTS_PER_CALL = 250
+STEP_RECORDS, STEP_BYTES = 2000, 4 << 20
 
 
 class _Group(NamedTuple):
@@ -202,19 +204,21 @@ class Mender:
 
     async def _drop_ghosts(self, sources: list[NodeId], spans: list[Span], epoch: int) -> None:
         async for surplus in self._reconciler.surplus(sources[0], spans, epoch):
-            suspects = [
-                position
-                for start, end in surplus
-                for position, data in self._records.scan(cell_start(start), cell_start(end))
-                if self._may_have_ghosts(decode(data))
-            ]
-            while suspects:
-                asked = Positions(suspects[:SUSPECTS_PER_CALL])
-                replies = [await self._mesh.peers.ask(source, READ, asked, epoch=epoch) for source in sources]
-                self._mesh.membership.check_epoch(epoch)
-                for position, *copies in zip(suspects, *replies, strict=False):
-                    self._drop_ghosts_of(position, copies)
-                del suspects[: min(map(len, replies))]
+            cursor = b""
+            while rows := first_batch(self._reconciler.scan(surplus, cursor), STEP_RECORDS, STEP_BYTES):
+                cursor = rows[-1][0] + b"\0"
+                suspects = [position for position, data in rows if self._may_have_ghosts(decode(data))]
+                await self._drop_ghosts_among(suspects, sources, epoch)
+
+    async def _drop_ghosts_among(self, suspects: list[bytes], sources: list[NodeId], epoch: int) -> None:
+        await asyncio.sleep(0)  # A partition of a table can fill one cell with millions of records.
+        while suspects:
+            asked = Positions(suspects[:SUSPECTS_PER_CALL])
+            replies = [await self._mesh.peers.ask(source, READ, asked, epoch=epoch) for source in sources]
+            self._mesh.membership.check_epoch(epoch)
+            for position, *copies in zip(suspects, *replies, strict=False):
+                self._drop_ghosts_of(position, copies)
+            del suspects[: min(map(len, replies))]
 
     def _may_have_ghosts(self, record: Record) -> bool:
         is_old = any(version.dot[0] <= self._records.watermark for version in record.versions)

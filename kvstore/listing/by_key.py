@@ -3,12 +3,13 @@
 Every member is asked for its next keys that have a value. A stretch ends where the first reply that was cut
 short ends, and counts once the replies make a quorum for every arc. Deleted keys are in no index, so they
 are never sent. A key that too few of its owners have named may have been deleted, and is read. So
-is one that a transaction has locked.
+is one with a lock or an open proposal. Hidden keys are held to more: a record counts only if a quorum of its
+owners has synced the very same one, and any other must be read linearizably.
 """
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import islice
@@ -23,6 +24,7 @@ from cluster.placement.ring import NodeId, Span, cell_at, position_of
 from cluster.rpc.methods import Message, Method
 from kvstore.listing.by_ring import REPLY_BYTES, RETRY_S, SCAN_BYTES, Page, read_listed
 from kvstore.model.encoding import decode, encode, merge_encoded, without_values
+from kvstore.model.key_spaces import is_hidden
 from kvstore.model.limits import PAGE_KEYS_MAX
 from kvstore.model.problems import NotImplementedYet, NotReady, Problem, below_level, time_unknown
 from kvstore.model.versions import NO_DOT, Version, overwritten
@@ -114,15 +116,20 @@ class SortedLister:
                 keys = keys.beyond(edge)
         return Page(items, None)
 
-    async def stretch(self, keys: Range, wanted: int, *, values: bool = False) -> Stretch:
+    async def stretch(
+        self, keys: Range, wanted: int, *, values: bool = False, cell: int | None = None, agreed: bool = False
+    ) -> Stretch:
+        """If all the keys lie in one `cell`, only its owners are asked. `agreed` merges no copies."""
         loop, membership = self._mesh.loop, self._mesh.membership
         deadline = loop.time() + self._timeout_s
         while True:
             if obstacle := membership.why_not_ready():
                 raise NotReady(obstacle)
-            topology, gathering = membership.topology, _Gathering(self._placements())
+            topology, gathering = membership.topology, _Gathering(self._placements(), cell, agreed)
             if topology.level < 2:
                 raise below_level(2, "the key index waits")
+            if not gathering.awaited and (problem := gathering.problem()):  # Its owners were all removed.
+                raise problem
             # Each node holds only its share of the keys.
             share = min(
                 wanted, SCAN_KEYS, wanted * topology.ring.copies * 5 // (4 * len(gathering.awaited)) + 16
@@ -144,7 +151,7 @@ class SortedLister:
         clock, readings = self._mesh.clock, {}
         now_ms = clock.now_ms()
         for key, data in records.items():
-            if data and not (record := decode(data)).has_a_pending_write:
+            if data and not (record := decode(data)).may_be_outdated:
                 if not clock.known and any(version.expires_ms for version in record.versions):
                     raise time_unknown()
                 readings[key] = Reading(record.clock, record.visible(now_ms), True)
@@ -172,19 +179,28 @@ class SortedLister:
             if entry == PLAIN_VALUE and not scan.with_values:
                 rows.append((key, SOME_VALUE))
             elif data := self._records.get_unvouched(position_of(key)):
+                if is_hidden(key) and not self._is_synced(key):
+                    data = SOME_VALUE
                 rows.append((key, data if scan.with_values else without_values(data)))
                 scanned_bytes += len(data)
                 reply_bytes += len(rows[-1][1])
         return IndexScanned(rows, None, self._damage.spans)
 
+    def _is_synced(self, key: bytes) -> bool:
+        return self._records.are_synced([position_of(key)])
+
 
 class _Gathering:
     """The replies for one stretch."""
 
-    def __init__(self, placements: Placements) -> None:
-        self._placements = placements
+    def __init__(self, placements: Placements, cell: int | None, must_agree: bool) -> None:
+        self._placements, self._cell, self._must_agree = placements, cell, must_agree
         topology = placements.topology
-        members = (member.id for ring in topology.rings for member in ring.members)
+        members = (
+            [member.id for ring in topology.rings for member in ring.members]
+            if cell is None
+            else placements.needs(cell, STRICT).placement.owners
+        )
         self.awaited = dict.fromkeys(node for node in members if node in topology.nodes)
         self._replies: dict[NodeId, IndexScanned] = {}
         self._doubts: dict[NodeId, list[Span]] = {}
@@ -212,7 +228,7 @@ class _Gathering:
     def problem(self) -> Problem | None:
         if (cell := self._uncovered()) is None:
             return None
-        if self._placements.uncovered([*self._replies, *self._unindexed], self._doubts) is None:
+        if self._uncovered(self._unindexed) is None:
             names = ", ".join(sorted(map(self._placements.topology.name_of, self._unindexed)))
             return NotImplementedYet(
                 f"this waits for the key index of {names}; the status shows how far it is"
@@ -245,8 +261,16 @@ class _Gathering:
         needs = self._placements.needs(cell, STRICT)
         owners = vouching(needs.placement.owners, copies, self._doubts, cell)
         records = dict.fromkeys(copies[owner] for owner in owners)
-        is_unsure = needs.shortfall(owners) or (SOME_VALUE in records and len(records) > 1)
+        if self._must_agree or is_hidden(key):
+            is_unsure = needs.shortfall(owners) or SOME_VALUE in records or len(records) > 1
+        else:
+            is_unsure = needs.shortfall(owners) or (SOME_VALUE in records and len(records) > 1)
         return None if is_unsure else reduce(merge_encoded, records)
 
-    def _uncovered(self) -> int | None:
-        return self._placements.uncovered(self._replies, self._doubts)
+    def _uncovered(self, also: Sequence[NodeId] = ()) -> int | None:
+        """A cell that lacks its quorum, if the nodes that have replied and those in `also` are counted."""
+        nodes, cell = {*self._replies, *also}, self._cell
+        if cell is None:
+            return self._placements.uncovered(nodes, self._doubts)
+        needs = self._placements.needs(cell, STRICT)
+        return cell if needs.shortfall(vouching(needs.placement.owners, nodes, self._doubts, cell)) else None

@@ -22,8 +22,8 @@ from cluster.placement.ring import (
     spans_of,
 )
 from cluster.rpc.methods import Message, Method
-from kvstore.model.encoding import FLAGS_AT, LOCKED, decode, merge_encoded, without_values
-from kvstore.model.key_spaces import LEDGER_MARK
+from kvstore.model.encoding import FLAGS_AT, HELD, decode, merge_encoded, without_values
+from kvstore.model.key_spaces import FIRST_PLAIN_MARK
 from kvstore.model.problems import NotReady, Problem, time_unknown
 from kvstore.replication.quorum import STRICT, CurrentPlacements, Needs
 from kvstore.replication.reads import Reader, Reading
@@ -127,13 +127,13 @@ class RingLister:
         for position, data in gathering.rows:
             if position < end:
                 merged[position] = merge_encoded(merged.get(position), data)
-        locked = [key_at(position) for position in sorted(merged) if merged[position][FLAGS_AT] & LOCKED]
-        readings = await read_listed(self._reader, locked, self._timeout_s, values=values)
+        held = [key_at(position) for position in sorted(merged) if merged[position][FLAGS_AT] & HELD]
+        readings = await read_listed(self._reader, held, self._timeout_s, values=values)
         items: list[tuple[bytes, Reading]] = []
         now_ms, time_known = clock.now_ms(), clock.known
         for position in sorted(merged):
             key, record = key_at(position), decode(merged[position])
-            if len(items) == limit or (record.holder and key not in readings):
+            if len(items) == limit or (merged[position][FLAGS_AT] & HELD and key not in readings):
                 return Page(items, position)
             if not time_known and any(version.expires_ms for version in record.versions):
                 return None
@@ -162,7 +162,10 @@ class RingLister:
                     return Scanned(rows, position)
                 last = position
                 scanned_bytes += len(data)
-                if position.startswith(scan.prefix, TOKEN_BYTES) and position[TOKEN_BYTES] != LEDGER_MARK:
+                if (
+                    position.startswith(scan.prefix, TOKEN_BYTES)
+                    and position[TOKEN_BYTES] >= FIRST_PLAIN_MARK
+                ):
                     rows.append((position, data if scan.with_values else without_values(data)))
                     reply_bytes += len(rows[-1][1])
         except CallFailed as failure:

@@ -1,17 +1,18 @@
 """What a client asks of a listing, its cursors, and the choice between the two orders."""
 
 import base64
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cluster.placement.ring import TOKEN_BYTES, key_at
-from kvstore.listing.by_key import AFTER_EVERY_KEY, Range, SortedLister
-from kvstore.listing.by_ring import RingLister
-from kvstore.model.key_spaces import FIRST_PLAIN_KEY, is_ledger
+from kvstore.listing.by_key import AFTER_EVERY_KEY, Range
+from kvstore.listing.by_ring import Page
+from kvstore.model.key_spaces import FIRST_PLAIN_KEY, is_hidden
 from kvstore.model.limits import KEY_BYTES_MAX
 from kvstore.model.problems import BadRequest, NotImplementedYet
 from kvstore.replication.reads import Reading
 
 BY_RING, ASCENDING, DESCENDING = b"\x01", b"\x02", b"\x03"  # The first byte of a cursor.
+IN_A_SNAPSHOT = b"\x05"
 
 
 class Listing(NamedTuple):
@@ -21,6 +22,8 @@ class Listing(NamedTuple):
     descending: bool = False
     values: bool = False
     is_sorted: bool = False  # If not, ring order will do until the index is whole.
+    snapshot: str | None = None
+    is_consistent: bool | None = False  # None: where the cluster's level and the cursor allow.
 
 
 class KeyPage(NamedTuple):
@@ -28,8 +31,16 @@ class KeyPage(NamedTuple):
     cursor: str | None
 
 
+class ByKey(Protocol):
+    async def page(self, ranges: list[Range], limit: int, *, values: bool) -> Page: ...
+
+
+class ByRing(Protocol):
+    async def page(self, cursor: bytes, prefix: bytes, limit: int, *, values: bool = False) -> Page: ...
+
+
 class Pages:
-    def __init__(self, by_key: SortedLister, by_ring: RingLister) -> None:
+    def __init__(self, by_key: ByKey, by_ring: ByRing) -> None:
         self._by_key, self._by_ring = by_key, by_ring
 
     async def page(self, listing: Listing, prefixes: tuple[bytes, ...], cursor: str, limit: int) -> KeyPage:
@@ -49,7 +60,7 @@ class Pages:
             if listing.is_sorted or cursor:
                 raise
             return await self._ring_page(listing, prefixes, b"", limit)
-        return KeyPage(items, None if edge is None else _text(kind + edge))
+        return KeyPage(items, None if edge is None else cursor_text(kind + edge))
 
     async def _ring_page(
         self, listing: Listing, prefixes: tuple[bytes, ...], start: bytes, limit: int
@@ -57,11 +68,13 @@ class Pages:
         shared = prefixes[0] if len(prefixes) == 1 else listing.prefix.encode()
         items, end = await self._by_ring.page(start, shared, limit, values=listing.values)
         items = [item for item in items if item[0].startswith(prefixes)]
-        return KeyPage(items, None if end is None else _text(BY_RING + _without_foreign_key(end, prefixes)))
+        return KeyPage(
+            items, None if end is None else cursor_text(BY_RING + _without_foreign_key(end, prefixes))
+        )
 
 
 def _ranges(listing: Listing, prefixes: tuple[bytes, ...], edge: bytes | None) -> list[Range]:
-    start, end = listing.start.encode(), listing.end.encode() or AFTER_EVERY_KEY
+    start, end = max(listing.start.encode(), FIRST_PLAIN_KEY), listing.end.encode() or AFTER_EVERY_KEY
     ranges = [
         Range(max(start, prefix), min(end, prefix + AFTER_EVERY_KEY), listing.descending)
         for prefix in sorted(prefixes, reverse=listing.descending)
@@ -72,24 +85,32 @@ def _ranges(listing: Listing, prefixes: tuple[bytes, ...], edge: bytes | None) -
 def _without_foreign_key(position: bytes, prefixes: tuple[bytes, ...]) -> bytes:
     """A scan stops at any key, also one that the caller may not see. This is the same place among its own."""
     key = key_at(position)
-    if key and is_ledger(key):
+    if key and is_hidden(key):
         position, key = position.removesuffix(key) + FIRST_PLAIN_KEY, FIRST_PLAIN_KEY
     if key.startswith(prefixes):
         return position
     return position.removesuffix(key) + next((it for it in prefixes if it > key), AFTER_EVERY_KEY)
 
 
-def _text(cursor: bytes) -> str:
+def cursor_text(cursor: bytes) -> str:
     return base64.urlsafe_b64encode(cursor).rstrip(b"=").decode()
 
 
-def _parsed(text: str) -> tuple[bytes, bytes]:
+def cursor_bytes(text: str) -> bytes:
     try:
-        data = base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+        return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except ValueError:
-        data = b""
+        raise damaged_cursor() from None
+
+
+def damaged_cursor() -> BadRequest:
+    return BadRequest("the cursor is damaged", "send the one from the last page unchanged")
+
+
+def _parsed(text: str) -> tuple[bytes, bytes]:
+    data = cursor_bytes(text)
     kind, place = data[: len(BY_RING)], data[len(BY_RING) :]
     shortest = {BY_RING: TOKEN_BYTES, ASCENDING: 1, DESCENDING: 1}.get(kind)
     if shortest is None or not shortest <= len(place) <= TOKEN_BYTES + KEY_BYTES_MAX:
-        raise BadRequest("the cursor is damaged; send the one from the last page unchanged")
+        raise damaged_cursor()
     return kind, place

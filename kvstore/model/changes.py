@@ -39,10 +39,11 @@ class Condition(Struct, array_like=True, gc=False):
 
 
 class Verdict(StrEnum):
-    """What a change tells its caller. All but the first two are refusals, which change nothing."""
+    """What a change tells its caller. All but the first three are refusals, which change nothing."""
 
     DONE = "done"
     WON = "won"  # Done, and of all who asked, this caller is the one who is to fill the key.
+    PREPARED = "prepared"  # Done, but it must wait in a lock until its caller has written other keys.
     CONDITION_FAILED = "condition_failed"
     NO_SINGLE_VALUE = "no_single_value"
     NOT_A_NUMBER = "not_a_number"
@@ -52,6 +53,8 @@ class Verdict(StrEnum):
 
 # The key's values after a change, and its verdict. The list that it was given means no write.
 Applied = tuple[list[Version], Verdict]
+# The same, with what the change tells its caller besides.
+Reported = tuple[list[Version], Verdict, bytes]
 
 
 class Seen(NamedTuple):
@@ -75,12 +78,13 @@ class Effect(Struct, array_like=True, gc=False):
     fence: int = 0
     seen: Seen | None = None  # What a transaction found, and must find again before it commits.
     lock: Lock | None = None  # The one that was in the way.
+    report: bytes = b""  # In a form that only the change and its caller know.
 
     strict: ClassVar[bool] = True
 
     @property
     def is_refused(self) -> bool:
-        return self.verdict not in (Verdict.DONE, Verdict.WON)
+        return self.verdict not in (Verdict.DONE, Verdict.WON, Verdict.PREPARED)
 
     @property
     def dots(self) -> list[Dot]:
@@ -104,6 +108,14 @@ class Change(Struct, array_like=True, gc=False, kw_only=True):
     def apply(self, live: list[Version], now_ms: int) -> Applied:
         """`live` holds the key's values: none, one, or its siblings. The result has one at most."""
         raise NotImplementedError
+
+    def apply_and_report(self, live: list[Version], now_ms: int) -> Reported:
+        """A change whose caller needs more than a verdict overrides this in place of `apply`."""
+        return *self.apply(live, now_ms), b""
+
+    def for_attempt(self, attempt: int) -> "Change":
+        """The change as it is locked by the attempt that has this random number."""
+        return self
 
     def check(self, value_bytes_max: int) -> None:
         """Raise a `Problem` for fields that are past a limit or make no sense."""

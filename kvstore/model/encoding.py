@@ -3,7 +3,7 @@
     format (1) | type (1) | flags (1) | highest stamp (8) | the record as msgpack arrays
 
 The header lets the common cases skip decoding. The type leaves room for counters and sets. Only
-atomic operations make records of format 2, which have a slot, and of format 3, which has gaps or a lock.
+atomic operations make records of format 2, which have a slot, and of format 3, which adds locks and more.
 """
 
 import struct
@@ -11,7 +11,17 @@ import struct
 import msgspec
 
 from kvstore.model import versions
-from kvstore.model.versions import FIRST_ACTOR, RELEASED, Gap, Record, Slot
+from kvstore.model.versions import (
+    FIRST_ACTOR,
+    RELEASED,
+    REMNANT,
+    Gap,
+    Lock,
+    Record,
+    Slot,
+    Version,
+    proposed_state,
+)
 
 FORMAT, FORMAT_WITH_SLOT, FORMAT_WITH_LOCKS = 1, 2, 3
 REGISTER = 0
@@ -20,6 +30,9 @@ LIVE = 1  # Has a value, though that may have expired.
 PLAIN = 2  # Is nothing but an overwrite.
 HAS_PURGEABLE = 4  # Has, or will have, something to purge.
 LOCKED = 8  # Is held by a transaction.
+VACANT = 16  # Its value is a remnant, which no listing needs to pass.
+PROPOSED = 32  # Has an open proposal.
+HELD = LOCKED | PROPOSED  # Somebody has yet to end one of the two.
 
 SPARE_ENTRIES_MAX = 8  # A clock with no more dead entries than this is not worth a purge.
 
@@ -44,17 +57,23 @@ def encode(record: Record) -> bytes:
         flags |= PLAIN
     for version in live:
         if version.expires_ms:
-            flags |= HAS_PURGEABLE
+            flags |= HAS_PURGEABLE | VACANT if version.content_type == REMNANT else HAS_PURGEABLE
         if version.expires_ms != RELEASED:
             flags |= LIVE
     if slot is None and lock is None:
         return _HEADER.pack(FORMAT, REGISTER, flags, highest) + _encode((clock, cancelled, live))
-    flags = flags & ~PLAIN | (LOCKED if record.holder else 0)
+    flags = flags & ~PLAIN | (LOCKED if lock and lock.holder else 0)
+    flags |= PROPOSED if slot and slot.may_be_answered else 0
     highest = max(highest, slot.dot[0] if slot else 0, lock.dot[0] if lock else 0)
-    if slot and not (lock or slot.gaps or slot.lock):
+    if slot and not (lock or slot.gaps or slot.lock or slot.may_be_answered):
         body = _encode((clock, cancelled, live, slot[_BEFORE_GAPS]))
         return _HEADER.pack(FORMAT_WITH_SLOT, REGISTER, flags, highest) + body
     return _HEADER.pack(FORMAT_WITH_LOCKS, REGISTER, flags, highest) + _encode(record)
+
+
+def is_occupied(flags: int) -> bool:
+    """Whether a record with these flags has a value that is more than a remnant."""
+    return flags & (LIVE | VACANT) == LIVE
 
 
 def is_lasting_overwrite(data: bytes) -> bool:
@@ -96,17 +115,34 @@ def is_news(old: bytes | None, new: bytes, is_from_paxos: bool) -> bool:
     if new[_FORMAT_AT] == FORMAT:
         return True
     before, after = decode(old), decode(new)
+    if (
+        before.slot
+        and before.slot.proposed.versions
+        and not (after.versions or proposed_state(after).versions)
+    ):
+        return True  # A write that was answered may have expired before its commit.
     if is_from_paxos and not (before.versions or after.versions) and after.clock.floor[1] == FIRST_ACTOR:
         return False  # The tombstone with which a lock on an absent key steps over the watermark.
     return (before.clock, before.cancelled, before.versions) != (after.clock, after.cancelled, after.versions)
 
 
 def without_values(data: bytes) -> bytes:
-    """The record without the bytes of any value, and without its slot."""
-    clock, cancelled, live, _, lock = decode(data)
-    if lock and lock.write:
-        lock = lock._replace(write=tuple(version.without_value() for version in lock.write))
-    return encode(Record(clock, cancelled, tuple(version.without_value() for version in live), None, lock))
+    """The record without the bytes of any value. Its ballot stays, to outrank a proposal that has lost."""
+    clock, cancelled, live, slot, lock = decode(data)
+    if slot and slot.proposal and slot.may_be_answered:
+        proposal = slot.proposal[0], slot.proposal[1], _emptied(slot.proposal[2])
+        slot = slot._replace(proposal=proposal, lock=_emptied_lock(slot.lock))
+    elif slot:
+        slot = Slot(slot.ballot, slot.dot, ())
+    return encode(Record(clock, cancelled, _emptied(live), slot, _emptied_lock(lock)))
+
+
+def _emptied(live: tuple[Version, ...]) -> tuple[Version, ...]:
+    return tuple(version.without_value() for version in live)
+
+
+def _emptied_lock(lock: Lock | None) -> Lock | None:
+    return lock._replace(write=_emptied(lock.write)) if lock and lock.write else lock
 
 
 def first_deadline(data: bytes | None) -> int:

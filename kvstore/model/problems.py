@@ -22,6 +22,10 @@ class BadRequest(Problem):
     code = "bad_request"
 
 
+class Malformed(BadRequest):
+    """A request whose JSON has the wrong types. DynamoDB tells this apart from wrong values."""
+
+
 class BadContext(Problem):
     code = "bad_context"
 
@@ -36,6 +40,28 @@ class Forbidden(Problem):
 
 class KeyNotFound(Problem):
     code = "key_not_found"
+
+
+class TableNotFound(Problem):
+    code = "table_not_found"
+
+
+class SnapshotNotFound(Problem):
+    code = "snapshot_not_found"
+
+
+class TableInUse(Problem):
+    code = "table_in_use"
+
+
+class TooManyChanges(TableInUse):
+    """A table's indexes are changed one at a time."""
+
+
+class AnswerForgotten(Problem):
+    """A repeat was not run, and what its earlier attempts did or answered is no longer known."""
+
+    code = "answer_forgotten"
 
 
 class Siblings(Problem):

@@ -18,10 +18,13 @@ class Settings:
     address: str
     name: str | None = None
     zone: str | None = None
+    host: str | None = None
+    host_addresses: tuple[str, ...] = ()  # Of all the members that one command runs, if this is one of them.
     weight: float | None = None
     vnodes: int | None = None
     replicas: int | None = None
     join: tuple[str, ...] = ()
+    expect: int | None = None
     replace: str | None = None
     rebalance_rate: int = 32 << 20  # Higher ends a move sooner and takes more from client requests.
     tombstone_grace_s: float = 24 * 3600  # Safety does not rest on it; longer only holds space.

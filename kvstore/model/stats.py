@@ -53,6 +53,7 @@ class Stats:
     pages: int = 0
     atomic_operations: int = 0
     atomic_refusals: int = 0
+    atomic_handovers: int = 0
     transactions_committed: int = 0
     transactions_refused: int = 0
     transactions_replayed: int = 0
@@ -79,3 +80,11 @@ class Stats:
     mended_records: int = 0
     ghosts_dropped: int = 0
     scrubs: int = 0
+    item_writes_replayed: int = 0
+    items_expired: int = 0
+    items_indexed: int = 0
+    stale_rows_removed: int = 0
+    dropped_records: int = 0
+    snapshots_taken: int = 0
+    snapshot_failures: int = 0
+    snapshot_pause_s: float = 0

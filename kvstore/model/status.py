@@ -57,6 +57,7 @@ class MemberStatus(Struct, kw_only=True):
 
     name: str
     zone: str
+    host: str | None = None  # Null unless it was started with --processes or --host-label.
     address: str | None
     version: str | None
     level: int | None  # The highest that it lets the cluster rise to.
@@ -113,6 +114,10 @@ class Status(Struct, kw_only=True):
     warning_details: list[MemberWarning]
     members: list[MemberStatus]
     hot_keys: list[HotKey]
+
+    def called(self, name: str) -> list[MemberStatus]:
+        """The member or the members of the host that has this name."""
+        return [member for member in self.members if name in (member.name, member.host)]
 
     def member(self, name: str) -> MemberStatus | None:
         return next((member for member in self.members if member.name == name), None)

@@ -16,6 +16,7 @@ NEWEST_KEPT = 8
 ORIGINS_KEPT = 8
 CONFIRMED = 1  # A bit of a version's attempt: the write will not be given a second dot.
 RELEASED = 1  # As a deadline: the version has expired for good, and its value is gone.
+REMNANT = "\0"  # As the content type of a version with a deadline: it only remembers an item that is gone.
 
 _TAG_MASK = (1 << 63) - 1
 
@@ -159,6 +160,7 @@ class Slot(NamedTuple):
     is_chosen: bool = False  # Whether it came with its commit.
     gaps: tuple[Gap, ...] = ()  # Of the proposal, and of those that it builds on.
     lock: Lock | None = None  # Of the proposal.
+    may_be_answered: bool = False  # Before its commit. That holds for every proposal from level 3 on.
 
     @property
     def proposed(self) -> "Record":
@@ -180,6 +182,16 @@ class Record(NamedTuple):
     def has_a_pending_write(self) -> bool:
         """Whether a transaction may have replaced these versions, so that no read may return them yet."""
         return self.lock is not None and self.lock.write is not None
+
+    @property
+    def has_an_open_proposal(self) -> bool:
+        """Whether an atomic operation may have been answered with a state that is only in the slot."""
+        return self.slot is not None and self.slot.may_be_answered
+
+    @property
+    def may_be_outdated(self) -> bool:
+        """Whether only Paxos can say what the key holds."""
+        return self.has_a_pending_write or self.has_an_open_proposal
 
     def visible(self, now_ms: int) -> list[Version]:
         return [version for version in self.versions if not 0 < version.expires_ms <= now_ms]
@@ -240,7 +252,9 @@ def spare_dots(live: Iterable[Version]) -> tuple[Dot, ...]:
 
 
 def _higher_slot(a: Slot | None, b: Slot | None) -> Slot | None:
-    return max(a, b, key=lambda slot: (slot.ballot, slot.is_chosen, not slot.proposal)) if a and b else a or b
+    if not (a and b):
+        return a or b
+    return b if (b.ballot, b.is_chosen, not b.proposal) > (a.ballot, a.is_chosen, not a.proposal) else a
 
 
 def _merge_states(a: Record, b: Record) -> Record:
@@ -345,7 +359,7 @@ def with_its_proposal(record: Record) -> Record:
 
 def pruned(record: Record, expired_by_ms: int) -> Record | None:
     """The record without its past, or None if nothing is left. Safe only once no older copy exists."""
-    if record.versions and record.slot and record.slot.proposal:
+    if record.has_an_open_proposal or (record.versions and record.slot and record.slot.proposal):
         return with_its_proposal(record)
     if record.holder:
         return record

@@ -17,7 +17,7 @@ def identity(settings: Settings, state: StateStore, rng: Random) -> Member:
     if stored and topology.cluster_id:
         me = msgspec.msgpack.decode(stored, type=Member)
         if me.id in topology.nodes or me.id in topology.removed:
-            _check_agreement(settings, me, topology)
+            check_agreement(settings, me, topology)
             return replace(me, address=settings.address)
     # Until a cluster has taken this node in, its settings can still be corrected.
     before = msgspec.msgpack.decode(stored, type=Member) if stored else None
@@ -28,6 +28,7 @@ def identity(settings: Settings, state: StateStore, rng: Random) -> Member:
         id=before.id if before else rng.getrandbits(63) + 1,
         name=name,
         zone=settings.zone or (before.zone if before else DEFAULT_ZONE),
+        host=settings.host or (before.host if before else ""),
         address=settings.address,
         weight=settings.weight or (before.weight if before else 1.0),
         vnodes=settings.vnodes or (before.vnodes if before else 128),
@@ -41,11 +42,12 @@ def _stored_topology(state: StateStore) -> Topology:
     return Topology.decode(stored) if stored else Topology()
 
 
-def _check_agreement(settings: Settings, me: Member, topology: Topology) -> None:
+def check_agreement(settings: Settings, me: Member, topology: Topology) -> None:
     weight_now = topology.nodes.get(me.id, me).weight
     for flag, given, known in (
         ("name", settings.name, me.name),
         ("zone", settings.zone, me.zone),
+        ("host-label", settings.host, me.host or "none"),
         ("vnodes", settings.vnodes, me.vnodes),
         ("replicas", settings.replicas, topology.replicas),
         # The weight of the first start stays valid after `reweight`, so that start scripts keep working.

@@ -38,7 +38,9 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"kvstore_{name}", help_text, level)
 
         requests = CounterMetricFamily(
-            "kvstore_requests", "HTTP requests and Memcached commands.", labels=["route", "method", "status"]
+            "kvstore_requests",
+            "HTTP requests, DynamoDB operations and Memcached commands.",
+            labels=["route", "method", "status"],
         )
         for (route, method, status), count in self._counts.requests.items():
             requests.add_metric([route, method, str(status)], count)
@@ -83,7 +85,7 @@ class Metrics(Collector):
             "loop_lag", "How late the event loop runs a timer.", {(): node.latency.loop_lag_seconds}, []
         )
 
-    def _counters(self) -> list[tuple[str, str, int]]:
+    def _counters(self) -> list[tuple[str, str, float]]:
         stats = self._node.stats
         return [
             ("operations", "Reads and writes coordinated, also within batches.", stats.operations),
@@ -119,6 +121,26 @@ class Metrics(Collector):
             ("damage_found", "Times that stored data was found damaged.", stats.damage_found),
             ("mended_records", "Records fetched after damage.", stats.mended_records),
             ("ghosts_dropped", "Purged records that damage had brought back.", stats.ghosts_dropped),
+            (
+                "item_writes_replayed",
+                "Repeated writes of items that got their first answer.",
+                stats.item_writes_replayed,
+            ),
+            ("items_expired", "Items deleted for their TTL.", stats.items_expired),
+            ("items_indexed", "Items that were added to a newer index.", stats.items_indexed),
+            ("stale_rows_removed", "Rows of indexes that a query found stale.", stats.stale_rows_removed),
+            (
+                "dropped_records",
+                "Records of deleted tables and indexes that were freed.",
+                stats.dropped_records,
+            ),
+            ("snapshots_taken", "Snapshots that the node has coordinated.", stats.snapshots_taken),
+            ("snapshot_failures", "Those that it could not take.", stats.snapshot_failures),
+            (
+                "snapshot_pause_seconds",
+                "How long it held back replies for snapshots.",
+                stats.snapshot_pause_s,
+            ),
             ("scrubs", "Finished scrubs.", stats.scrubs),
             (
                 "transfer_received_bytes",
@@ -142,13 +164,24 @@ class Metrics(Collector):
             ("keys", "Keys that the node holds a value of.", node.records.live_keys),
             ("indexed_ratio", "The share of them that the key index covers.", node.records.index.share_built),
             ("watchers", "Open watches and long polls.", node.watches.feed.channels.watchers),
-            ("unsettled_records", "Locks and unfinished ledgers on the node.", len(node.records.unsettled)),
+            ("unsettled_records", "Open proposals, locks and ledgers here.", len(node.records.unsettled)),
             ("oldest_transaction_seconds", "The age of the oldest of them.", node.sweeper.oldest_s),
             ("hints", "Hints that wait on the node.", sum(node.hints.counts.values())),
             ("hint_bytes", "Their size.", node.hints.size_bytes),
+            ("snapshots", "Snapshots of which the node keeps a part.", len(self._disk.checkpoints.sealed)),
+            (
+                "snapshot_bytes",
+                "What they hold beyond the database.",
+                node.snapshots.keeper.sizes.total_bytes,
+            ),
             *self._disk_gauges(),
             ("connections", "Open connections from clients and peers.", self._load.connections),
             ("requests_running", "Requests being served.", self._load.requests),
+            (
+                "requests_waiting",
+                "Those of them that wait for their turn.",
+                self._node.service.admission.waiting,
+            ),
             ("held_bytes", "Bodies and answers held for them.", self._load.held_bytes),
             ("tasks", "Running background tasks.", len(node.tasks)),
         ]

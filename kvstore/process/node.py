@@ -7,6 +7,7 @@ from functools import partial
 from cluster.membership.agreement import Agreement
 from cluster.membership.clock import SAMPLE_INTERVAL_S, AgreedClock
 from cluster.membership.disks import CHECK_INTERVAL_S, Disks
+from cluster.membership.founding import Wishes
 from cluster.membership.gossip import Gossip
 from cluster.membership.joining import Joining
 from cluster.membership.level import LevelRaiser
@@ -52,13 +53,15 @@ from kvstore.model.stats import Stats
 from kvstore.model.status import DamageStatus, TransactionStatus
 from kvstore.process.identity import identity
 from kvstore.replication.replica import Replica
-from kvstore.replication.writes import Storer, Writer
+from kvstore.replication.stamping import Writer
+from kvstore.replication.writes import Storer
 from kvstore.replication.yielding import Yielding
 from kvstore.service.cluster import ClusterService
 from kvstore.service.fences import Fences
 from kvstore.service.keys import Keys
 from kvstore.service.service import Service
 from kvstore.service.transactions import Transactions
+from kvstore.snapshots.parts import Snapshots
 from kvstore.storage import changelog
 from kvstore.storage.damage import Damage
 from kvstore.storage.disk import Disk
@@ -67,7 +70,10 @@ from kvstore.storage.reclaiming import FREED_BYTES_MIN, ReclaimSchedule
 from kvstore.storage.records import Records
 from kvstore.storage.store import NO_ROOM, Store
 from kvstore.system.release import VERSION
+from kvstore.tables.parts import Tables
+from kvstore.tables.registers import Registers
 from kvstore.transactions.coordinator import Coordinator
+from kvstore.transactions.resolving import Resolving
 from kvstore.transactions.settling import Settler
 from kvstore.transactions.sweeper import Sweeper
 from kvstore.transactions.validation import Validating
@@ -78,6 +84,7 @@ from kvstore.watch.stream import WATCHERS_MAX, Watches
 
 FULL_LOG_SHARE = 1 / 16
 FULL_RETENTION_S = 10.0
+JOB_REST_S = 0.0005  # For each client operation. Somebody waits for these jobs, so they rest less than moves.
 INDEX_REST_S = 0.005  # About as long as a step takes.
 
 
@@ -110,16 +117,15 @@ class Node:
         self.latency = Latency(mesh, stats)
         self.agreement = agreement = Agreement(mesh, store, env)
         self._level_raiser = LevelRaiser(mesh, agreement, store, settings.level_offered)
-        self._joining = Joining(
-            mesh,
-            agreement,
-            store,
-            env,
+        wishes = Wishes(
             seeds=settings.join,
+            expected=settings.expect,
             replicas=settings.replicas,
             replaces=settings.replace,
             level=settings.level_offered,
+            host_addresses=settings.host_addresses,
         )
+        self._joining = Joining(mesh, agreement, store, env, wishes)
 
         self.damage = damage = Damage(store, stats, self._loop.time)
         self.records = records = Records(store, damage, clock.now_ms, lambda: membership.topology.level >= 2)
@@ -145,7 +151,8 @@ class Node:
             mesh, reader, default_reader, writer, atomics, records, settings, self._traffic, stats
         )
 
-        settler = Settler(mesh, atomics, settings, stats, tasks)
+        resolving = Resolving(mesh, stats, atomics, self.proposer, records, damage)
+        settler = Settler(mesh, atomics, resolving, settings, stats, tasks)
         self.proposer.lock_waits.settle = settler.settle_lock
         self.sweeper = Sweeper(mesh, records, settler, timeout_s)
         self.coordinator = coordinator = Coordinator(
@@ -162,6 +169,23 @@ class Node:
 
         lister = SortedLister(mesh, reader, records, damage, timeout_s)
         pages = Pages(lister, RingLister(mesh, reader, records, damage, timeout_s))
+        job_pacer = Pacer(env.monotonic_clock, lambda: stats.operations - stats.items_indexed, JOB_REST_S)
+        registers = Registers(
+            mesh,
+            default_reader,
+            lister,
+            atomics,
+            writer,
+            self.keys.check_room,
+            stats,
+            env.rng,
+            timeout_s,
+            job_pacer,
+        )
+        self.tables = Tables(registers, coordinator, store, records, tasks)
+        self.snapshots = Snapshots(
+            registers, acceptor, disk, store, records, damage, hints, pacer, env.offload, tasks
+        )
         LogServer(mesh, records)
         feed = Feed(mesh, SettledReader(mesh, stats, atomics), tasks, timeout_s)
         self.watches = Watches(mesh, feed, lister, settings)
@@ -185,11 +209,13 @@ class Node:
         # Adds what the process knows.
         self.examine: Callable[[Report, Vitals], None] = lambda report, vitals: None
         self._started = self._loop.time()
-        self.admin = Admin(mesh, agreement, self.observer, env, self._rate)
+        self.admin = Admin(mesh, agreement, self.observer, self.snapshots.keeper, env, self._rate)
         self.service = Service(
             mesh,
             self.keys,
             Transactions(self.keys, coordinator, self._traffic, settings),
+            self.tables,
+            self.snapshots,
             pages,
             self.watches,
             Fences(mesh, agreement),
@@ -208,6 +234,8 @@ class Node:
         self.mesh.spread.start(self.settings.join)
         self._rebalancer.start()
         self._scrubber.start()
+        self.tables.start()
+        self.snapshots.start()
         tasks.every(0.25, self._director.step)
         tasks.every(SAMPLE_INTERVAL_S, self.clock.sample)
         tasks.every(1.0, self.agreement.close_open_vote)
@@ -286,6 +314,9 @@ class Node:
             change_log_share=self.records.changes.size_bytes / changelog.BYTES_MAX,
             holds_level=self.settings.hold_level and self.membership.topology.level < LEVEL,
             move_error=progress.last_error if progress and is_moving else None,
+            largest_snapshot=self.snapshots.keeper.largest,
+            snapshot_bytes=self.snapshots.keeper.sizes.total_bytes,
+            schedule_failure=self.snapshots.scheduler.failure,
         )
 
     def _own_report(self) -> Report:
@@ -323,6 +354,7 @@ class Node:
             sync_s=self.latency.sync_s,
             loop_lag_s=self.latency.loop_lag_s,
             pings_s=self.latency.pings_s,
+            snapshots=len(self.snapshots.drafts.checkpoints.sealed),
             split_warning=self.mesh.spread.split_warning,
         )
 

@@ -100,7 +100,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         directory = stack.enter_context(claimed(server.data_dir))
         disk = RocksDisk(directory)
         stack.callback(disk.close)
-        settings = replace(settings, join=_seeds(settings, disk))
+        settings = _with_its_seeds(settings, disk)
         listen, advertise = _addresses(server, first, settings, disk)
         network = WebSocketNetwork(
             cluster_secrets=first.link_secrets,
@@ -127,7 +127,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         stack.callback(network.hang_up)
         if signals.take(signals.STOP):  # Nobody has been served, so there is nothing to drain.
             return
-        _listen(listener, listen, partial(HttpConnection, router, aiohttp_server))
+        _listen(listener, listen, partial(HttpConnection, router, aiohttp_server, node.tasks))
         if server.memcached_listen:
             flush = DelayedDelete(node.service, node.store, node.clock, node.tasks, server.memcached_prefix)
             backend = Backend(node.service, access, counts, node.tasks, flush, server.memcached_prefix)
@@ -135,6 +135,7 @@ async def _serve(server: ServerSettings, settings: Settings) -> None:
         node.store.save("listen", listen.encode())
         node.store.save("advertise", advertise.encode())
         node.store.save("join", ",".join(settings.join).encode())
+        node.store.save("expect", b"%d" % (settings.expect or 0))
         stack.push_async_callback(_stop_node, node)
         node.start()
         node.tasks.every(monitor.INTERVAL_S, node.warning_monitor.run)
@@ -192,11 +193,18 @@ def _addresses(
     return listen, advertise
 
 
-def _seeds(settings: Settings, disk: RocksDisk) -> tuple[str, ...]:
+def _with_its_seeds(settings: Settings, disk: RocksDisk) -> Settings:
     """A node that is restarted while it waits to join must not take itself for a cluster of one."""
     if settings.join or stored_state(disk, "topology"):
-        return settings.join
-    return tuple(filter(None, stored_state(disk, "join").decode().split(",")))
+        return settings
+    seeds = tuple(filter(None, stored_state(disk, "join").decode().split(",")))
+    if not seeds and settings.expect not in (None, 1):
+        raise SettingsError(
+            f"--expect {settings.expect} needs --join, through which the nodes find each other"
+        )
+    return replace(
+        settings, join=seeds, expect=settings.expect or int(stored_state(disk, "expect") or 0) or None
+    )
 
 
 def _examine(

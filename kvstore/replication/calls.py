@@ -63,11 +63,12 @@ class Mint(Message):
     above: Stamp
     attempt: int
     as_owner: bool
+    shares_records: bool = False  # Whether the caller understands a `Minted` without a record.
 
 
 class Minted(NamedTuple):
     dot: Dot
-    record: bytes
+    record: bytes  # Empty if that of an earlier update of the key has this one too.
 
 
 READ_EACH = Method("read_each", Lookup, Copies, same_epoch=True)

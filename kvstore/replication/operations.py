@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 class Operation(Generic[Result]):
     """A request that the node owns, so a client that hangs up cancels nothing. It ends by its deadline."""
 
-    __slots__ = ("cell", "deadline", "on_done", "outcome", "position", "quorum", "size", "wave")
+    __slots__ = ("cell", "deadline", "followers", "on_done", "outcome", "position", "quorum", "size", "wave")
 
     def __init__(self, key: bytes, quorum: Quorum, deadline: float, size: int = 0) -> None:
         self.position = position = position_of(key)
@@ -25,6 +25,7 @@ class Operation(Generic[Result]):
         self.size = size  # The bytes that it sends.
         self.wave: Wave | None = None
         self.outcome: Result | Problem | None = None
+        self.followers: tuple[Operation[Result], ...] = ()  # They get the same outcome.
         # It is set after the start, so nothing may conclude an operation in the tick that starts it.
         self.on_done: Callable[[Result | Problem], None] | None = None
 
@@ -38,6 +39,8 @@ class Operation(Generic[Result]):
             if wave := self.wave:
                 self.wave = None
                 wave.leave()
+            for follower in self.followers:  # Each by itself, so that no caller's failure leaves one waiting.
+                asyncio.get_running_loop().call_soon(follower.conclude, outcome)
             if on_done := self.on_done:
                 self.on_done = None
                 on_done(outcome)

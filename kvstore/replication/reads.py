@@ -9,18 +9,22 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from cluster.membership.mesh import Mesh
 from cluster.moves.records import Row
-from cluster.placement.ring import NodeId
+from cluster.placement.ring import NodeId, majority
 from cluster.rpc.peers import ignore_reply
 from kvstore.model.encoding import decode, merge_encoded
 from kvstore.model.problems import Problem, TooLarge, time_unknown
+from kvstore.model.stats import Stats
 from kvstore.model.versions import Clock, Dot, Version
 from kvstore.replication import calls
 from kvstore.replication.calls import Lookup, Rows, with_refusals
 from kvstore.replication.operations import Operation
-from kvstore.replication.quorum import ALL, MAJORITY, STRICT
+from kvstore.replication.quorum import STRICT
 from kvstore.replication.rounds import Call, Step
 from kvstore.replication.tally import Tally
+
+DEADLINES_APART_S_MAX = 0.05  # Of reads that share an outcome.
 
 _DOT_OF = attrgetter("dot")
 
@@ -57,12 +61,25 @@ class Read(Operation[Reading]):
 class Reader(Step[Read, Copy]):
     """Answers with the merge of the copies that it got, and repairs the stale ones afterwards."""
 
+    def __init__(self, mesh: Mesh, stats: Stats) -> None:
+        super().__init__(mesh, stats)
+        self._gathered: dict[bytes, Read] = {}  # The first read of each key that waits for the next round.
+
     def submit(self, operation: Read) -> None:
-        if operation.allowance and operation.allowance.bytes_left < 0:
+        """Reads of a key that would go in one round share the first one's outcome."""
+        first = operation if operation.allowance else self._gathered.setdefault(operation.position, operation)
+        if first is not operation and _can_stand_for(first, operation):
+            operation.leave_its_wave()
+            first.followers += (operation,)
+        elif operation.allowance and operation.allowance.bytes_left < 0:
             problem = TooLarge("the batch's values pass its size limit; read this key in another")
             self.mesh.loop.call_soon(operation.conclude, problem)
         else:
             Step.submit(self, operation)
+
+    def _start_round(self) -> None:
+        self._gathered = {}  # Once a read has begun, it may miss a write that a later one must see.
+        super()._start_round()
 
     async def read_some(
         self, keys: list[bytes], deadline: float, bytes_max: int
@@ -95,8 +112,8 @@ class Reader(Step[Read, Copy]):
                 continue
             if not time_known and any(version.expires_ms for version in record.versions):
                 self.retry(read, time_unknown())
-            elif record.has_a_pending_write and not tally.stand_ins and read.quorum.size in (MAJORITY, ALL):
-                self._read_past_the_lock(read, Reading(record.clock, versions, False))
+            elif record.may_be_outdated and not tally.stand_ins and _has_a_majority(tally):
+                self._read_what_is_held(read, Reading(record.clock, versions, False))
             elif not tally.stand_ins or self._stand_ins_suffice(versions):
                 read.conclude(Reading(record.clock, versions, not tally.stand_ins))
             else:
@@ -106,8 +123,8 @@ class Reader(Step[Read, Copy]):
             self._repair(repairs, tallies[0].needs.placement.topology.epoch)
 
     @abstractmethod
-    def _read_past_the_lock(self, read: Read, before: Reading) -> None:
-        """End a read that has met a transaction's write. `before` is what that write would replace."""
+    def _read_what_is_held(self, read: Read, before: Reading) -> None:
+        """End a read that has met a locked write or an open proposal. `before` is what that would replace."""
 
     def _charge_or_refuse(self, read: Read, size: int) -> bool:
         """Take `size` from the read's allowance. If that is overdrawn, `submit` refuses the read."""
@@ -126,6 +143,14 @@ class Reader(Step[Read, Copy]):
         for owner, rows in repairs.items():
             self.stats.read_repairs += len(rows)
             self.mesh.peers.call(owner, calls.STORE, Rows(rows), ignore_reply, epoch)
+
+
+def _has_a_majority(tally: Tally[Read, Copy]) -> bool:
+    return tally.needs.least >= min(majority(ring.copies) for ring in tally.needs.placement.topology.rings)
+
+
+def _can_stand_for(first: Read, read: Read) -> bool:
+    return first.quorum == read.quorum and 0 <= read.deadline - first.deadline <= DEADLINES_APART_S_MAX
 
 
 def _merged(tally: Tally[Read, Copy], repairs: dict[NodeId, list[Row]]) -> bytes:

@@ -15,10 +15,11 @@ from kvstore.replication.calls import Copies, Lookup, Mint, Minted, Positions, R
 from kvstore.replication.yielding import Yielding
 from kvstore.storage.damage import refusal
 from kvstore.storage.hints import Hints
-from kvstore.storage.records import Edit, Records
+from kvstore.storage.records import Records
 
 REPLY_BYTES = 4 << 20  # A reply stops after the record that passes this; the caller asks again.
 SMALL_RECORD_BYTES = 2048
+VERSION_BYTES = 256  # About what a version takes besides its value.
 ATTEMPTS_REMEMBERED = 4096
 
 
@@ -67,13 +68,14 @@ class Replica:
         self._check_first_time(mint.attempt)
         get = self._records.get if mint.as_owner else self._hints.get
         least = max(mint.above, self._records.watermark, int(self._clock.now_s() * 1e6))
-        latest: dict[bytes, bytes] = {}
-        edits: list[Edit] = []
+        stored: dict[bytes, bytes | None] = {}
+        latest: dict[bytes, Record] = {}
         results: list[Minted | None] = []
-        size = 0
+        size, is_shared = 0, mint.as_owner and mint.shares_records
         for position, seen, version, cancelled in mint.updates:
-            old = latest.get(position) or get(position)
-            held = decode(old)
+            if position not in stored:
+                stored[position] = get(position)
+            held = latest.get(position) or decode(stored[position])
             if self._over_limit(held.versions):
                 # Expired siblings would otherwise pile up in a key that is never still enough for a purge.
                 held = held._replace(versions=tuple(held.visible(self._clock.passed_ms())))
@@ -87,18 +89,23 @@ class Replica:
             if self._too_many_siblings(held, record):
                 results.append(None)
                 continue
-            new = latest[position] = encode(record)
-            edits.append((position, old, new))
+            is_known = position in latest
+            latest[position] = record
             if not mint.as_owner:
                 # Old versions must not travel from hint to hint, where a purge could miss them.
-                new = encode(versions.updated(versions.EMPTY, seen, version, cancelled))
-            results.append(Minted(version.dot, new))
-            size += len(new)
-            if size >= REPLY_BYTES:
+                record = versions.updated(versions.EMPTY, seen, version, cancelled)
+            results.append(Minted(version.dot, b"" if is_shared else encode(record)))
+            sent = (version,) if is_shared and is_known else record.versions
+            if (size := size + sum(len(it.value) + VERSION_BYTES for it in sent)) >= REPLY_BYTES:
                 break
-        if mint.as_owner:
-            self._records.apply(edits)
-        return results
+        if not mint.as_owner:
+            return results
+        records = {position: encode(record) for position, record in latest.items()}
+        self._records.apply([(position, stored[position], new) for position, new in records.items()])
+        return [
+            minted and Minted(minted.dot, minted.record or records.pop(update.position, b""))
+            for update, minted in zip(mint.updates, results, strict=False)
+        ]
 
     def _own_actor(self) -> int:
         """This node's actor id. It vouches for all its earlier dots, so it ends when any may be lost.

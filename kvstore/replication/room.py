@@ -23,7 +23,8 @@ class RoomCheck:
         if names and missing > sum(node not in full for node in stand_ins):
             raise DiskFull(
                 f"the disk is full on {', '.join(names)}",
-                "nothing was changed; reads and deletes still work, so delete keys, or add space or nodes",
+                "nothing was changed; reads and deletes still work, so delete keys or snapshots, "
+                "or add space or nodes",
                 full=names,
                 maybe_applied=False,
             )

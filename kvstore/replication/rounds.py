@@ -89,7 +89,8 @@ class Step(ABC, Generic[Op, Answer]):
         request: Request,
         answers_in: Callable[[Reply], Answers[Answer]],
     ) -> None:
-        def on_reply(node: NodeId, reply: Reply | CallFailed) -> None:
+        # The type is in quotes, or each call would build it.
+        def on_reply(node: NodeId, reply: "Reply | CallFailed") -> None:
             call.on_answers(node, reply if isinstance(reply, CallFailed) else answers_in(reply))
 
         self.mesh.peers.call(call.node, method, request, on_reply, call.epoch, call.deadline)

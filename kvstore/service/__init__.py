@@ -9,6 +9,9 @@ from kvstore.replication.quorum import ALL, MAJORITY
 from kvstore.replication.reads import Allowance, Reading
 from kvstore.replication.writes import Written
 from kvstore.service.service import Service
+from kvstore.snapshots.restoring import Changes
+from kvstore.snapshots.schedule import Interval, KeptCount, Schedule
+from kvstore.snapshots.snapshot import Snapshot
 from kvstore.transactions.transaction import Decision
 from kvstore.watch.channels import Event
 from kvstore.watch.stream import Update
@@ -17,12 +20,17 @@ __all__ = [
     "ALL",
     "MAJORITY",
     "Allowance",
+    "Changes",
     "Decision",
     "Event",
+    "Interval",
+    "KeptCount",
     "KeyPage",
     "Listing",
     "Reading",
+    "Schedule",
     "Service",
+    "Snapshot",
     "Update",
     "Written",
 ]

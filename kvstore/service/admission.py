@@ -1,122 +1,88 @@
-"""Decides whether a request may start, before any of its work is done.
+"""Says what each request costs and in which lane it waits, for all protocols.
 
-A limit on counts or bytes lets in more than can end in time, and then all of it fails. So both kinds of
-request are admitted by delay, as CoDel does. They have separate room, so neither shuts the other out.
+Kinds of request that take very different times have separate lanes, so that none shuts another out.
 """
 
-import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from functools import partial
 
+from cluster.membership.mesh import Mesh
 from kvstore.model.problems import overloaded
+from kvstore.service.lanes import BYTES_PER_OPERATION, Lane, Ticket
+from kvstore.service.load import OPERATION_BYTES, SMALL_BYTES_MAX, Load, Share
+from kvstore.service.requests import Apply, Get, Put, Request
 
-INTERVAL_S = 0.1
-TARGET_S = 0.2  # A delay that even the quickest request of an interval has is a standing queue.
-SMALL_RUNNING_MIN, SMALL_RUNNING_MAX = 256, 8192
-
-# Work is counted in operations. This many bytes cost about as much as one.
-BYTES_PER_OPERATION = 4 << 10
-SMALL_WORK_MAX = 16
-SMALL_BYTES_MAX = SMALL_WORK_MAX * BYTES_PER_OPERATION
-LARGE_WORK_MAX = 2100  # Running at once: two full batches, or two values of 4 MiB.
-LARGE_WAITING_MAX = 256
-LARGE_PATIENCE_S = 1.0
-TURN_S = 1.0  # After this a request stops counting, so that one with an unreachable key delays no other.
-RECHECK_S = 0.02
+ATOMIC_WORK = PAGE_WORK = 4  # In plain operations.
+LEDGER_STEPS, STEPS_PER_KEY = 3, 2  # The atomic operations of a transaction.
+SMALL_OPERATIONS_MAX = 16
 
 
-class SmallRequests:
-    """Limits how many run at once, but only while a queue stands. Reads and writes each have one."""
+class Admission:
+    """A turn is awaited, and then used as a context manager. The wait raises `Overloaded`."""
 
-    def __init__(self) -> None:
-        self.running = 0
-        self.limit = SMALL_RUNNING_MAX
-        self._interval_began = 0.0
-        self._ended = 0
-        self._quickest_s = float("inf")
+    def __init__(self, mesh: Mesh, timeout_s: float, is_behind: Callable[[], bool]) -> None:
+        """Large requests wait while the disk or the links are behind, or these would refuse them halfway."""
+        self.load = Load()
+        lane = partial(Lane, timeout_s, is_a_peer_silent=partial(_is_a_peer_silent, mesh))
+        self._reads, self._writes, self._atomic, self._pages = lane(256), lane(256), lane(512), lane(1024)
+        self._transactions, self._large = lane(1024), lane(1024, is_blocked=is_behind)
 
-    def leave(self, took_s: float, now: float) -> None:
-        self.running -= 1
-        self._ended += 1
-        if took_s < self._quickest_s:
-            self._quickest_s = took_s
-        if now - self._interval_began >= INTERVAL_S:
-            if self._quickest_s > TARGET_S:  # As many as end within the target, at the present rate.
-                self.limit = int(self._ended * TARGET_S / (now - self._interval_began))
-            else:
-                self.limit += self.limit // 8
-            self.limit = max(SMALL_RUNNING_MIN, min(SMALL_RUNNING_MAX, self.limit))
-            self._interval_began, self._ended, self._quickest_s = now, 0, float("inf")
+    @property
+    def waiting(self) -> int:
+        lanes = self._reads, self._writes, self._atomic, self._pages, self._transactions, self._large
+        return sum(lane.waiting for lane in lanes)
 
-
-@dataclass(slots=True, eq=False)
-class _Turn:
-    work: int
-    asked_at: float
-    granted: asyncio.Future[None]
-    counts: bool = False
-
-
-class LargeRequests:
-    """Batches, imports and large values take turns, in the order of their coming."""
-
-    def __init__(self, is_behind: Callable[[], bool]) -> None:
-        self._is_behind = is_behind
-        self._loop = asyncio.get_running_loop()
-        self._work = 0
-        self._waiting: deque[_Turn] = deque()
-        self._recheck: asyncio.TimerHandle | None = None
-
-    def check_room(self) -> None:
-        """Ask before reading a large request. It is refused while a queue stands."""
-        waiting = self._waiting
-        if waiting and (
-            self._loop.time() - waiting[0].asked_at > TARGET_S or len(waiting) >= LARGE_WAITING_MAX
-        ):
-            raise overloaded()
-
-    @asynccontextmanager
-    async def turn(self, operations: int, size: int) -> AsyncIterator[None]:
-        """Raises `Overloaded` if it does not come in time. Little work needs none."""
-        work = operations + size // BYTES_PER_OPERATION
-        if work <= SMALL_WORK_MAX + 1:
-            yield
-            return
-        turn = _Turn(work, self._loop.time(), self._loop.create_future())
-        self._waiting.append(turn)
-        self._grant()
-        timer = None
-        try:
-            if not turn.counts:
-                await asyncio.wait([turn.granted], timeout=LARGE_PATIENCE_S)
-            if not turn.counts:
+    def check_room_for(self, body_bytes: int, own_bytes: int) -> None:
+        """Ask before reading a body, for a client that holds `own_bytes` already."""
+        if body_bytes > SMALL_BYTES_MAX:
+            if self._large.has_a_standing_queue:
                 raise overloaded()
-            timer = self._loop.call_later(TURN_S, self._end, turn)
-            yield
-        finally:
-            if timer:
-                timer.cancel()
-            self._end(turn)
+            self.load.check_room(body_bytes, own_bytes)
 
-    def _end(self, turn: _Turn) -> None:
-        if turn.counts:
-            turn.counts = False
-            self._work -= turn.work
-        elif not turn.granted.done():
-            self._waiting.remove(turn)
-        self._grant()
+    def lane_and_work(self, request: Request) -> tuple[Lane, int]:
+        if isinstance(request, Get):
+            return self._reads, 1
+        if isinstance(request, Apply):
+            return self._sized(self._atomic, ATOMIC_WORK, request.change.bytes_sent)
+        return self._sized(self._writes, 1, len(request.value) if isinstance(request, Put) else 0)
 
-    def _grant(self) -> None:
-        while self._waiting and (not self._work or self._work + self._waiting[0].work <= LARGE_WORK_MAX):
-            # Were the disk or the links to fall further behind, they would refuse what has been admitted.
-            if self._is_behind():
-                if self._recheck:
-                    self._recheck.cancel()
-                self._recheck = self._loop.call_later(RECHECK_S, self._grant)
-                return
-            turn = self._waiting.popleft()
-            turn.counts = True
-            self._work += turn.work
-            turn.granted.set_result(None)
+    def read(self) -> Awaitable[Ticket]:
+        return self._reads.turn(1)
+
+    def page(self) -> Awaitable[Ticket]:
+        return self._pages.turn(PAGE_WORK)
+
+    def bulk(self, operations: int) -> Awaitable[Ticket]:
+        """For a request that makes many writes of its own."""
+        return (self._large if operations > SMALL_OPERATIONS_MAX else self._writes).turn(operations)
+
+    def batch(self, operations: int, share: Share) -> Awaitable[Ticket]:
+        """`share` holds the request's body."""
+        return self._turn(self._atomic, operations, operations, share)
+
+    def changes(self, keys: int, share: Share) -> Awaitable[Ticket]:
+        return self._turn(self._atomic, keys, keys * ATOMIC_WORK, share)
+
+    def transaction(self, keys: int, share: Share) -> Awaitable[Ticket]:
+        return self._turn(
+            self._transactions, keys, (LEDGER_STEPS + keys * STEPS_PER_KEY) * ATOMIC_WORK, share
+        )
+
+    async def _turn(self, lane: Lane, keys: int, work: int, share: Share) -> Ticket:
+        is_large = keys > SMALL_OPERATIONS_MAX
+        lane, work = self._sized(self._large if is_large else lane, work, share.held_bytes)
+        ticket = await lane.turn(work)
+        if is_large:
+            try:
+                share.hold(keys * OPERATION_BYTES)
+            except BaseException:
+                lane.leave(ticket, has_failed=True)
+                raise
+        return ticket
+
+    def _sized(self, lane: Lane, work: int, size: int) -> tuple[Lane, int]:
+        return self._large if size > SMALL_BYTES_MAX else lane, work + size // BYTES_PER_OPERATION
+
+
+def _is_a_peer_silent(mesh: Mesh) -> bool:
+    return not all(map(mesh.is_responsive, mesh.membership.topology.nodes))

@@ -28,10 +28,11 @@ async def run_batch(
     stuck: dict[str, Problem] = {}  # Without this, each repeat of a key would wait out the time-out.
     for wave in _waves(requests):
         started = {at: stuck.get(it.key) or _start(keys, grant, it, allowance) for at, it in wave.items()}
-        for at, operation in started.items():
-            outcome = (
-                operation if isinstance(operation, Problem) else operation.outcome or await operation.ended()
-            )
+        ended = {
+            at: it if isinstance(it, Problem) else it.outcome or await it.ended()
+            for at, it in started.items()
+        }
+        for at, outcome in ended.items():
             if isinstance(outcome, QuorumFailed):
                 stuck[wave[at].key] = QuorumFailed(
                     "an earlier operation on the key failed its quorum, so this one was not tried",
@@ -39,7 +40,11 @@ async def run_batch(
                 )
             elif isinstance(outcome, Effect):
                 allowance.bytes_left -= bytes_fetched(outcome)
-            outcomes[at] = _held(outcome, share)
+        try:
+            share.hold(sum(map(bytes_fetched, ended.values())))
+        except Overloaded:
+            ended = {at: _held(outcome, share) for at, outcome in ended.items()}
+        outcomes |= ended
     return [outcomes[at] for at in range(len(requests))]
 
 
@@ -67,6 +72,9 @@ def _held(outcome: Outcome, share: Share) -> Outcome:
 
 def _waves(requests: Sequence[Request | Problem]) -> list[_Wave]:
     """Each wave has a key at most once, and few atomic operations."""
+    plain: _Wave = {at: it for at, it in enumerate(requests) if not isinstance(it, (Problem, Apply))}
+    if len({request.key for request in plain.values()}) == len(requests):
+        return [plain]
     turns: list[tuple[_Wave, list[tuple[int, Request]]]] = []  # For each key's first request, and so on.
     repeats = Counter[str]()
     for at, request in enumerate(requests):

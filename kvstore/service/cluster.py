@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Raw, Struct, json
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, json
 
 from cluster.errors import ChangeRefused, NoMajority
 from cluster.membership.mesh import Mesh
@@ -30,7 +30,7 @@ class Command(Struct, forbid_unknown_fields=True):
 
 
 class Leave(Command):
-    """Drain a live member."""
+    """Drain a live member, or all those of a host."""
 
     name: str
     force: bool = False
@@ -41,7 +41,7 @@ class Leave(Command):
 
 
 class RemoveMembers(Command):
-    """Drop dead members."""
+    """Drop dead members or hosts."""
 
     names: Annotated[list[str], Meta(min_length=1)]
     force: bool = False
@@ -125,6 +125,7 @@ class RingMember(Owner):
     """A member of the ring, with its share relative to the others'."""
 
     weight: float
+    host: str | UnsetType = UNSET
 
 
 class Arc(Struct):
@@ -180,7 +181,10 @@ class ClusterService:
         topology = self._membership.topology
         if self._arcs[0] is not topology:
             self._arcs = (topology, await self._offload(lambda: _arcs_of(topology)))
-        nodes = [RingMember(it.name, it.zone, self._address_of(it), it.weight) for it in topology.members]
+        nodes = [
+            RingMember(it.name, it.zone, self._address_of(it), it.weight, it.host or UNSET)
+            for it in topology.members
+        ]
         return RingView(topology.epoch, topology.replicas, nodes, self._arcs[1])
 
     def locate(self, grant: Grant, key: str) -> Location:

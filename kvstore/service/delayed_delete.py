@@ -84,7 +84,7 @@ class DelayedDelete:
             if all(version.written_ms <= due_ms for version in its.versions)
         ]
         try:
-            outcomes = await service.batch(EVERYTHING, removals, share)
+            outcomes = await service.batch(EVERYTHING, len(removals), removals, share)
         finally:
             share.release(has_hung_up=False)
         for outcome in outcomes:

@@ -10,6 +10,7 @@ import msgspec
 from cluster.membership.clock import AgreedClock
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant, Role
+from kvstore.model.key_spaces import LOCK_PREFIX
 from kvstore.model.limits import BATCH_OPERATIONS_MAX, IMPORTED_SIBLINGS_MAX
 from kvstore.model.problems import BadRequest, Problem, TooLarge, time_unknown
 from kvstore.model.versions import Clock, Version
@@ -21,7 +22,6 @@ from kvstore.service.keys import Keys
 from kvstore.service.requests import STRICT, Get
 
 BYTES_AT_ONCE = 4 << 20  # Writes that start together share one time-out, and the room on the links.
-LOCK_PREFIX = "locks/"
 EXISTENCE_CHECKS_AT_ONCE = 100
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

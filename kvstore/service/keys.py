@@ -22,7 +22,8 @@ from kvstore.model.versions import Clock, Version, spare_dots
 from kvstore.replication.quorum import ALL, LINEARIZABLE, MAJORITY, SLOPPY, Quorum
 from kvstore.replication.reads import Allowance, Read, Reader, Reading
 from kvstore.replication.room import RoomCheck
-from kvstore.replication.writes import Write, Writer, Written
+from kvstore.replication.stamping import Writer
+from kvstore.replication.writes import Write, Written
 from kvstore.service.requests import DEFAULT, STRICT, Apply, Consistency, Delete, Get, Put, Request, Result
 from kvstore.storage.records import Records
 

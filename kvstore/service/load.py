@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kvstore.model.problems import Overloaded
-from kvstore.service.admission import SMALL_BYTES_MAX
 
+SMALL_BYTES_MAX = 64 << 10
 HELD_BYTES_MAX = 128 << 20
 SMALL_ROOM_BYTES = 16 << 20  # Beyond that, for requests that hold little.
 OPERATION_BYTES = 1 << 10  # About what one of a batch takes in memory while it runs, besides its value.

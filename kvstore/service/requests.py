@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from kvstore.listing.pages import KeyPage
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.changes import Change, Effect, Look, Remove, Replace
 from kvstore.model.problems import BadRequest, Problem
@@ -110,3 +111,7 @@ def bytes_fetched(outcome: Outcome) -> int:
         for version in outcome.versions:
             size += len(version.value)
     return size
+
+
+def bytes_in(page: KeyPage) -> int:
+    return sum(len(key) + bytes_fetched(reading) for key, reading in page.items)

@@ -1,8 +1,7 @@
 """Everything that a client can do. Each request is admitted here, and only then checked and started."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from cluster.membership.mesh import Mesh
@@ -10,32 +9,37 @@ from kvstore.listing.pages import KeyPage, Listing, Pages
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.grants import Grant, Role
 from kvstore.model.limits import BATCH_OPERATIONS_MAX, PAGE_KEYS_MAX, whole_number
-from kvstore.model.problems import BadRequest, Overloaded, Problem, overloaded
+from kvstore.model.problems import BadRequest, NotReady, Overloaded, Problem, overloaded
 from kvstore.model.settings import Settings
 from kvstore.model.stats import Stats
 from kvstore.replication.reads import Allowance
 from kvstore.replication.writes import all_written
-from kvstore.service.admission import SMALL_BYTES_MAX, LargeRequests, SmallRequests
+from kvstore.service.admission import Admission
 from kvstore.service.batches import run_batch
 from kvstore.service.cluster import ClusterService
 from kvstore.service.fences import Fences
-from kvstore.service.fetch_budget import FetchBudget
 from kvstore.service.imports import Counts, Import, run_import
 from kvstore.service.keys import Keys
-from kvstore.service.load import OPERATION_BYTES, Load, Share
+from kvstore.service.lanes import Lane, Ticket
+from kvstore.service.load import Share
 from kvstore.service.requests import (
     STRICT,
-    Apply,
     Consistency,
     Get,
     Outcome,
-    Put,
     Request,
     Result,
     Transact,
     bytes_fetched,
+    bytes_in,
 )
+from kvstore.service.snapshots import Restore, SnapshotService
+from kvstore.service.tables import TableService
 from kvstore.service.transactions import Transactions
+from kvstore.snapshots.pages import SEPARATOR
+from kvstore.snapshots.parts import Snapshots
+from kvstore.snapshots.restoring import Changes
+from kvstore.tables.parts import Tables
 from kvstore.transactions.transaction import Decision
 from kvstore.watch import cursors
 from kvstore.watch.cursors import Cursor
@@ -50,6 +54,8 @@ class Service:
         mesh: Mesh,
         keys: Keys,
         transactions: Transactions,
+        tables: Tables,
+        snapshots: Snapshots,
         pages: Pages,
         watches: Watches,
         fences: Fences,
@@ -59,91 +65,91 @@ class Service:
         stats: Stats,
     ) -> None:
         """`is_behind` says whether the disk or the links have a backlog, which large requests wait out."""
-        self._membership, self._clock, self._loop = mesh.membership, mesh.clock, mesh.loop
+        self._membership, self._clock = mesh.membership, mesh.clock
         self._keys, self._pages, self._watches, self._fences = keys, pages, watches, fences
-        self._transactions, self._running_transactions = transactions, SmallRequests()
-        self.cluster, self.stats, self.load = cluster, stats, Load()
+        self._transactions = transactions
+        self.admission = admission = Admission(mesh, settings.request_timeout_s, is_behind)
+        self.cluster, self.stats, self.load = cluster, stats, admission.load
         self.value_bytes_max = settings.value_bytes_max
         self.check_key, self.context, self.read_own_copy = keys.checked_key, keys.context, keys.read_own_copy
         self.export_source = fences.source
-        self._reads, self._writes, self._large = SmallRequests(), SmallRequests(), LargeRequests(is_behind)
-        self._read_budget, self._change_budget, self._batch_budget, self._page_budget = (
-            FetchBudget(settings.request_timeout_s) for _ in range(4)
-        )
+        self.check_room_for = admission.check_room_for
+        self.tables = TableService(tables, keys, admission)
+        self.snapshots = SnapshotService(snapshots, tables, keys, admission)
+
+    def start(self, grant: Grant, request: Request, on_done: Callable[[Outcome], None]) -> None:
+        """Run a request in its turn, without a task. `on_done` runs later."""
+        lane, work = self.admission.lane_and_work(request)
+        if ticket := lane.enter(work):
+            self._start(ticket, grant, request, on_done)
+        else:
+            self._check_key_of(grant, request)
+            lane.wait(work, partial(self._start_in_turn, lane, work, grant, request, on_done))
 
     def try_start(
-        self,
-        grant: Grant,
-        request: Request,
-        on_done: Callable[[Outcome], None],
-        allowance: Allowance | None = None,
-    ) -> bool:
-        """Start a request without a task, unless it must wait its turn in `run`. `on_done` runs later."""
-        queue, budget = self._lane_of(request)
-        if not queue or (budget and not budget.enter()):
-            return False
-        self._start_small(grant, request, queue, budget, on_done, allowance)
-        return True
+        self, grant: Grant, request: Request, on_done: Callable[[Outcome], None], allowance: Allowance | None
+    ) -> Lane | None:
+        """As `start`, for a front that keeps its requests. If there is no room, it returns where to wait."""
+        lane, work = self.admission.lane_and_work(request)
+        if not (ticket := lane.enter(work)):
+            return lane
+        self._start(ticket, grant, request, on_done, allowance)
+        return None
 
     async def run(self, grant: Grant, request: Request) -> Result:
-        queue, budget = self._lane_of(request)
-        if not queue:
-            async with self._large.turn(1, _bytes_sent(request)):
-                return await self._keys.start(grant, request).result()
-        if budget and not budget.enter():
-            await budget.wait()
-        ended: asyncio.Future[Outcome] = self._loop.create_future()
-        self._start_small(
-            grant, request, queue, budget, lambda it: None if ended.done() else ended.set_result(it)
-        )
-        if isinstance(outcome := await ended, Problem):
-            raise outcome.copy()
-        return outcome
+        self._check_key_of(grant, request)
+        lane, work = self.admission.lane_and_work(request)
+        with await lane.turn(work) as ticket:
+            result = await self._keys.start(grant, request).result()
+            ticket.fetched_bytes = bytes_fetched(result)
+        return result
 
-    def check_room_for(self, body_bytes: int, own_bytes: int) -> None:
-        """Ask before reading a body, for a client that holds `own_bytes` already."""
-        if body_bytes > SMALL_BYTES_MAX:
-            self._large.check_room()
-            self.load.check_room(body_bytes, own_bytes)
+    async def batch(
+        self, grant: Grant, count: int, requests: Iterable[Request | Problem], share: Share
+    ) -> list[Outcome]:
+        """The outcome of each request. One that a front could not understand is given as its problem.
 
-    async def batch(self, grant: Grant, requests: Sequence[Request | Problem], share: Share) -> list[Outcome]:
-        """The outcome of each request. One that a front could not understand is given as its problem."""
+        `requests` is read only in the batch's turn, so that one which is refused costs little.
+        """
         self._keys.check_ready()
-        async with self._batch_budget.place() as fetched, self._turn(len(requests), share):
-            outcomes = await run_batch(self._keys, grant, requests, share, self.value_bytes_max)
-            fetched.size = sum(map(bytes_fetched, outcomes))
+        with await self.admission.batch(count, share) as ticket:
+            outcomes = await run_batch(self._keys, grant, list(requests), share, self.value_bytes_max)
+            ticket.fetched_bytes = sum(map(bytes_fetched, outcomes))
         return outcomes
 
     async def transact(self, grant: Grant, request: Transact, share: Share) -> Decision:
         self._keys.check_ready()
-        queue, started = self._running_transactions, self._loop.time()
-        if queue.running >= queue.limit:
-            raise overloaded()
-        queue.running += 1
-        try:
-            async with self._batch_budget.place() as fetched, self._turn(len(request.changes), share):
-                decision = await self._transactions.run(grant, request)
-                fetched.size = sum(map(bytes_fetched, decision.effects))
-        finally:
-            queue.leave(self._loop.time() - started, self._loop.time())
+        writes = any(not change.is_read_only for _, change in request.changes)
+        turn = self.admission.transaction if writes else self.admission.batch
+        with await turn(len(request.changes), share) as ticket:
+            decision = await self._transactions.run(grant, request)
+            ticket.fetched_bytes = sum(map(bytes_fetched, decision.effects))
         with suppress(Overloaded):  # It is too late to refuse.
-            share.hold(fetched.size)
+            share.hold(ticket.fetched_bytes)
         return decision
 
     async def import_page(
         self, grant: Grant, page: Import, share: Share, attempt: ClientAttempt | None
     ) -> Counts:
-        async with self._turn(len(page.records), share):
+        with await self.admission.batch(len(page.records), share):
             return await run_import(self._keys, self._fences, self._clock, grant, page, attempt)
 
     async def page(self, grant: Grant, listing: Listing, cursor: str, limit: int) -> KeyPage:
         prefixes = grant.narrowed(Role.READ, listing.prefix.encode())
         limit = whole_number("limit", limit, PAGE_KEYS_MAX)
-        async with self._page_budget.place() as fetched:
-            self.stats.pages += 1
+        self.stats.pages += 1
+        if self._is_of_a_snapshot(listing, cursor):
+            return await self.snapshots.page(grant, listing, prefixes, cursor, limit)
+        with await self.admission.page() as ticket:
             page = await self._pages.page(listing, prefixes, cursor, limit)
-            fetched.size = sum(len(key) + bytes_fetched(reading) for key, reading in page.items)
+            ticket.fetched_bytes = bytes_in(page)
         return page
+
+    async def restore(
+        self, grant: Grant, restore: Restore, attempt: ClientAttempt | None
+    ) -> tuple[Changes, str | None]:
+        with await self.admission.bulk(BATCH_OPERATIONS_MAX // 2):
+            return await self.snapshots.restore(grant, restore, attempt)
 
     async def delete_page(
         self,
@@ -160,7 +166,7 @@ class Service:
         limit = whole_number("limit", limit, BATCH_OPERATIONS_MAX)
         self.stats.pages += 1
         items, following = await self._pages.page(listing, prefixes, cursor, limit)
-        async with self._large.turn(len(items), 0):
+        with await self.admission.bulk(len(items)):
             await all_written([self._keys.write(key, quorum, (), None, attempt) for key, _ in items])
         return len(items), following
 
@@ -189,58 +195,51 @@ class Service:
     def cursor_text(self, cursor: Cursor) -> bytes:
         return cursors.text_of(cursor, self._membership.topology.cluster_id)
 
-    def _lane_of(self, request: Request) -> tuple[SmallRequests | None, FetchBudget | None]:
-        """The queue that admits it, unless it is large, and the budget for the values that it fetches."""
-        if isinstance(request, Get):
-            return self._reads, self._read_budget
-        fetches = isinstance(request, Apply) and request.change.returns_the_value
-        queue = self._writes if _bytes_sent(request) <= SMALL_BYTES_MAX else None
-        return queue, self._change_budget if fetches else None
+    def _is_of_a_snapshot(self, listing: Listing, cursor: str) -> bool:
+        if listing.is_consistent or listing.snapshot is not None or SEPARATOR in cursor:
+            return True
+        return listing.is_consistent is None and not cursor and self._membership.topology.level >= 3
 
-    def _start_small(
+    def _check_key_of(self, grant: Grant, request: Request) -> None:
+        """So that a request which its grant refuses takes no place in a queue."""
+        self._keys.checked_key(grant, request.key, Role.READ if isinstance(request, Get) else Role.WRITE)
+
+    def _start_in_turn(
         self,
+        lane: Lane,
+        work: int,
         grant: Grant,
         request: Request,
-        queue: SmallRequests,
-        budget: FetchBudget | None,
+        on_done: Callable[[Outcome], None],
+        is_in_time: bool,
+    ) -> None:
+        if not (is_in_time and (ticket := lane.enter(work))):
+            on_done(overloaded())
+            return
+        try:
+            self._start(ticket, grant, request, on_done)
+        except Problem as problem:
+            on_done(problem.with_traceback(None))
+        except Exception:
+            on_done(NotReady("the node failed; try another"))
+            raise
+
+    def _start(
+        self,
+        ticket: Ticket,
+        grant: Grant,
+        request: Request,
         on_done: Callable[[Outcome], None],
         allowance: Allowance | None = None,
     ) -> None:
-        """For a request that has its place in `budget`."""
         try:
-            if queue.running >= queue.limit:
-                raise overloaded()
-            operation = self._keys.start(grant, request, allowance)
+            self._keys.start(grant, request, allowance).on_done = partial(_end, ticket, on_done)
         except BaseException:
-            if budget:
-                budget.leave(0)
+            ticket.lane.leave(ticket, has_failed=True)
             raise
-        queue.running += 1
-        operation.on_done = partial(self._end_small, queue, budget, self._loop.time(), on_done)
-
-    def _end_small(
-        self,
-        queue: SmallRequests,
-        budget: FetchBudget | None,
-        started: float,
-        on_done: Callable[[Outcome], None],
-        outcome: Outcome,
-    ) -> None:
-        now = self._loop.time()
-        queue.leave(now - started, now)
-        if budget:
-            budget.leave(bytes_fetched(outcome))
-        on_done(outcome)
-
-    @asynccontextmanager
-    async def _turn(self, operations: int, share: Share) -> AsyncIterator[None]:
-        """For a request of many operations, whose body `share` holds."""
-        async with self._large.turn(operations, share.held_bytes):
-            share.hold(operations * OPERATION_BYTES)
-            yield
 
 
-def _bytes_sent(request: Request) -> int:
-    if isinstance(request, Put):
-        return len(request.value)
-    return request.change.bytes_sent if isinstance(request, Apply) else 0
+def _end(ticket: Ticket, on_done: Callable[[Outcome], None], outcome: Outcome) -> None:
+    ticket.fetched_bytes = bytes_fetched(outcome)
+    ticket.lane.leave(ticket, has_failed=isinstance(outcome, Problem))
+    on_done(outcome)

@@ -33,6 +33,7 @@ class Damage:
         self._now_s = now_s
         stored = store.load("doubts")
         self._set(msgspec.msgpack.decode(stored, type=_Doubts) if stored else _Doubts())
+        self.spans_mended = 0
         self.found_at = now_s()  # Or when the node started, if that is later.
         stats.damage_found += bool(store.load("loss"))  # Found and salvaged before there was a store.
         self._take_loss()
@@ -76,6 +77,7 @@ class Damage:
         self._save(msgspec.structs.replace(self._doubts, uncounted=uncounted, ranges=ranges))
 
     def vouch_for(self, spans: Sequence[Span]) -> None:
+        self.spans_mended += len(spans)
         self._save(msgspec.structs.replace(self._doubts, spans=without(self.spans, spans)))
 
     def _take_loss(self) -> None:

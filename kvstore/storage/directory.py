@@ -1,10 +1,11 @@
 """The data directory: one process at a time, and only in a format that this release can read.
 
-FORMAT   the version of the format
-NODE     a second copy of the named values, so that no damage to the database costs the node its identity
-ORIGIN   with the file `anchor-*`, shows whether the directory has been copied
-db/      the database
-damaged/ the tables that the last salvage could not read whole; nothing needs them
+FORMAT     the version of the format
+NODE       a second copy of the named values, so that no damage to the database costs the node its identity
+ORIGIN     with the file `anchor-*`, shows whether the directory has been copied
+db/        the database
+snapshots/ a checkpoint of the database for each snapshot
+damaged/   the tables that the last salvage could not read whole; nothing needs them
 """
 
 import errno
@@ -45,6 +46,11 @@ class NodeFile(msgspec.Struct):
 def sync_file(handle: int) -> None:
     os.fsync(handle)
     flush_drive_cache(handle)
+
+
+def sync_folder(path: Path) -> None:
+    with _opened(path) as handle:
+        sync_file(handle)
 
 
 def flush_drive_cache(handle: int) -> None:
@@ -151,12 +157,19 @@ class DataDirectory:
         self._sync()
 
     def _sync(self) -> None:
-        with _opened(self.path) as handle:
-            sync_file(handle)
+        sync_folder(self.path)
 
 
 @contextmanager
 def claimed(path: Path) -> Iterator[DataDirectory]:
+    with locked(path):
+        directory = DataDirectory(path)
+        directory.prepare()
+        yield directory
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
     """Lock the directory, creating it if need be."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _opened(path) as handle:
@@ -164,9 +177,7 @@ def claimed(path: Path) -> Iterator[DataDirectory]:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise DirectoryError(f"{path} is in use by another kvstore process") from None
-        directory = DataDirectory(path)
-        directory.prepare()
-        yield directory
+        yield
 
 
 @contextmanager

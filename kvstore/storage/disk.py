@@ -1,8 +1,8 @@
 """The storage engine as the node sees it, and how its one key space is divided."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
 from enum import IntEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -18,14 +18,17 @@ HINT_TOTALS = b"i"
 JOURNAL = b"j"  # + sequence number: changes to the hash tree.
 INDEX = b"k"  # + a key that has a value.
 LEAVES = b"l"  # + page number: a part of the hash tree.
-MARKS = b"m"  # + name: how far the index and the change log reach. Unlike `STATE`, they are lost with them.
+MARKS = b"m"  # + name: how far the indexes and the change log reach. Unlike `STATE`, they are lost with them.
+TABLE_TOTALS = b"n"  # + the id of a table or an index: how much of it is stored here.
 RECORDS = b"r"  # + position
 STATE = b"s"  # + name: what the node knows of itself and its cluster.
 MILESTONES = b"t"  # + number: written by the engine's driver, to show that no file has gone missing.
 UNSETTLED = b"u"  # + position: a record with a lock, or a ledger whose transaction has not ended.
+ITEM_DEADLINES = b"x"  # + a table's id + time + the key of an item whose TTL attribute names that time.
 
 AFTER_SPACE = slice(1, None)  # A stored key without the byte of its space.
-DERIVED_SPACES = (CHANGES, PURGEABLE, JOURNAL, INDEX, LEAVES, MARKS, UNSETTLED)  # A recount makes them anew.
+# A recount makes these anew.
+DERIVED_SPACES = (CHANGES, PURGEABLE, JOURNAL, INDEX, LEAVES, MARKS, TABLE_TOTALS, UNSETTLED, ITEM_DEADLINES)
 DATA_SPACES = (*DERIVED_SPACES, DEADLINES, HINTS, HINT_TOTALS, RECORDS)
 EVERY_KEY = (b"", b"\xff")
 LOSS = STATE + b"loss"
@@ -70,8 +73,49 @@ class Room(IntEnum):
 OnDone = Callable[[DiskError | None], None]
 
 
+class Checkpoint(Protocol):
+    """A copy of all keys as they were. It must not be kept across an `await`."""
+
+    def get(self, key: bytes) -> bytes | None: ...
+
+    def scan(self, start: bytes, end: bytes, descending: bool = False) -> Iterator[tuple[bytes, bytes]]: ...
+
+    def write(self, changes: Sequence[KeyWrite]) -> None:
+        """Only until it is sealed."""
+
+
+class CheckpointSizes(NamedTuple):
+    own_bytes: dict[bytes, int]  # For each sealed one, what only it holds.
+    total_bytes: int  # What all of them hold that the database does not.
+
+
+class Checkpoints(Protocol):
+    """Each has a name of 8 bytes. Only a sealed one outlasts a stop. A method may raise `DiskError`."""
+
+    @property
+    def sealed(self) -> Set[bytes]: ...
+
+    async def prepare(self) -> None:
+        """Do ahead what would make `take` slow."""
+
+    def take(self, name: bytes) -> None:
+        """It has every write so far, synced or not."""
+
+    def opened(self, name: bytes) -> Checkpoint: ...
+
+    async def seal(self, name: bytes) -> None: ...
+
+    async def drop(self, name: bytes) -> None:
+        """This never raises."""
+
+    async def sizes(self) -> CheckpointSizes: ...
+
+
 class Disk(Protocol):
     """Writes are atomic and reach the disk in order. Every method may raise `DiskError`."""
+
+    @property
+    def checkpoints(self) -> Checkpoints: ...
 
     def get(self, key: bytes) -> bytes | None: ...
 

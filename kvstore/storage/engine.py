@@ -16,12 +16,16 @@ from rocksdict import (
     ReadOptions,
 )
 
+from kvstore.storage import log_headers
 from kvstore.storage.disk import DiskDamaged, DiskError, DiskStalled
 
 CACHE_BYTES = 128 << 20
 MEMTABLE_BYTES = 32 << 20
 MEMTABLE_BYTES_MIN = 1 << 20
 MEMTABLES_PER_VOLUME = 64
+CHECKPOINT_CACHE_BYTES = 16 << 20
+CHECKPOINT_MEMTABLE_BYTES = 2 << 20  # Each opening replays up to this much.
+CHECKPOINT_FILES_MAX = 64
 
 # What opening does with a bad spot in the write-ahead log.
 STOP_AT_IT = DBRecoveryMode.point_in_time()
@@ -29,10 +33,10 @@ FAIL_UNLESS_AT_THE_END = DBRecoveryMode.tolerate_corrupted_tail_records()
 SKIP_IT = DBRecoveryMode.skip_any_corrupted_record()
 
 
-def engine_options(*, filters: bool = True) -> Options:
+def engine_options(*, filters: bool = True, cache_bytes: int = CACHE_BYTES) -> Options:
     """Without `filters`, a table opens even if its filter is damaged."""
     table = BlockBasedOptions()
-    table.set_block_cache(Cache(CACHE_BYTES))
+    table.set_block_cache(Cache(cache_bytes))
     if filters:
         table.set_bloom_filter(10, False)
     # Indexes and filters live in the cache, in small parts, so memory does not grow with the data.
@@ -79,13 +83,36 @@ def open_database(
     options = engine_options(filters=filters)
     options.set_wal_recovery_mode(bad_log)
     options.set_disable_auto_compactions(not compacting)
-    access = AccessType.read_write() if writable else AccessType.read_only(False)
     try:
         _fit_to_volume(options, shutil.disk_usage(path.parent).total)
+    except OSError as error:
+        raise translated(error) from error
+    return _open(path, options, writable=writable)
+
+
+def open_checkpoint(path: Path, *, writable: bool) -> Rdict:
+    options = engine_options(cache_bytes=CHECKPOINT_CACHE_BYTES)
+    options.create_if_missing(False)
+    options.set_disable_auto_compactions(True)  # They would copy the tables that it shares.
+    options.set_write_buffer_size(CHECKPOINT_MEMTABLE_BYTES)
+    options.set_max_open_files(CHECKPOINT_FILES_MAX)
+    return _open(path, options, writable=writable)
+
+
+def _open(path: Path, options: Options, *, writable: bool) -> Rdict:
+    access = AccessType.read_write() if writable else AccessType.read_only(False)
+    try:
+        log_headers.defuse(path)
         # Unless its column family is named, an existing database gets its stored options and an 8 MiB cache.
         return Rdict(str(path), options, column_families={"default": options}, access_type=access)
     except Exception as error:
         raise translated(error) from error
+
+
+def repair(path: Path, *, filters: bool = True) -> None:
+    """Make a database of the sound tables and log records. A table with a bad block is set aside."""
+    log_headers.defuse(path)
+    Rdict.repair(str(path), engine_options(filters=filters))
 
 
 def scan(

@@ -1,7 +1,7 @@
-"""The keys that have a value or a lock here, in the order of their bytes. It is kept from level 2 on.
+"""The keys that have a value, a lock or an open proposal here, in the order of their bytes.
 
-A write changes it only when a key appears or goes, or stops being plain. Older records are added in the
-background.
+It is kept from level 2 on. A write changes it only when a key appears or goes, or stops being plain. Older
+records are added in the background.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from functools import cache
 
 from cluster.moves.records import first_batch
 from cluster.placement.ring import CELLS, cell_at, cell_start, key_at
-from kvstore.model.encoding import FLAGS_AT, HAS_PURGEABLE, LIVE, LOCKED, PLAIN
+from kvstore.model.encoding import FLAGS_AT, HAS_PURGEABLE, HELD, LIVE, PLAIN, is_occupied
 from kvstore.model.key_spaces import is_ledger
 from kvstore.storage.damage import Damage
 from kvstore.storage.deadlines import Deadlines
@@ -26,7 +26,7 @@ PLAIN_VALUE = b""  # An overwrite with no deadline. Any merge of such records ha
 
 @cache
 def entry_for(flags: int) -> bytes | None:
-    if not flags & (LIVE | LOCKED):
+    if not (is_occupied(flags) or flags & HELD):
         return None
     return PLAIN_VALUE if flags & (PLAIN | HAS_PURGEABLE) == PLAIN else b"?"
 

@@ -9,6 +9,7 @@ from cluster.placement.ring import CELLS, KEY_PART, TOKEN_BYTES, Span, cell_at, 
 from kvstore.model.encoding import (
     FLAGS_AT,
     HAS_PURGEABLE,
+    HELD,
     LIVE,
     LOCKED,
     decode,
@@ -17,7 +18,7 @@ from kvstore.model.encoding import (
     is_news,
     merge_encoded,
 )
-from kvstore.model.key_spaces import LEDGER_MARK
+from kvstore.model.key_spaces import FIRST_PLAIN_MARK, LEDGER_MARK, TABLE_MARK
 from kvstore.model.versions import RELEASED, proposed_state
 from kvstore.storage.changelog import ChangeLog
 from kvstore.storage.damage import Damage, refusal
@@ -57,11 +58,16 @@ def _takes_room(position: bytes, old: bytes | None, new: bytes | None) -> bool:
     return len(new) > len(old) + SLOT_BYTES_MAX and not (ends_a_lock or position[TOKEN_BYTES] == LEDGER_MARK)
 
 
-def _add_ledger_changes(
+def _add_hidden_changes(
     changes: list[KeyWrite], unsettled: dict[bytes, bool], position: bytes, old_flags: int, new_flags: int
 ) -> None:
-    """A ledger is unsettled until it has a deadline. Nobody watches it, so its purge needs no grace."""
-    was, now = (bool(it & LOCKED) or it & (LIVE | HAS_PURGEABLE) == LIVE for it in (old_flags, new_flags))
+    """A ledger is unsettled until it has a deadline. Nobody watches a hidden key, so it gets no grace."""
+    if position[TOKEN_BYTES] == LEDGER_MARK:
+        was, now = (bool(it & HELD) or it & (LIVE | HAS_PURGEABLE) == LIVE for it in (old_flags, new_flags))
+    else:
+        was, now = bool(old_flags & HELD), bool(new_flags & HELD)
+        if (entry := entry_for(new_flags)) != entry_for(old_flags):
+            changes.append((INDEX + position[KEY_PART], entry))
     if was != now:
         unsettled[position] = now
     was, now = (it & (LIVE | HAS_PURGEABLE) == HAS_PURGEABLE for it in (old_flags, new_flags))
@@ -86,6 +92,8 @@ class Records:
         self.reloads = 0  # At each, this node may have lost records that others still hold.
         self.freed_bytes = 0
         self.unsettled: dict[bytes, None] = {}  # The positions of `UNSETTLED`, which is slow to scan.
+        # Given edits of items and rows, it returns what must be written together with them.
+        self.derive_from_tables: Callable[[list[Edit]], list[KeyWrite]] = lambda edits: []
         self._counted_below: bytes | None = None  # During a recount, the tree has only positions below this.
         self._reload()
         store.on_reload(self._reload)
@@ -146,7 +154,7 @@ class Records:
     def announce(self, rows: Sequence[Row]) -> None:
         self._damage.check_counted()
         if self._is_level_2():
-            keys = [key_at(position) for position, _ in rows if position[TOKEN_BYTES] != LEDGER_MARK]
+            keys = [key_at(position) for position, _ in rows if position[TOKEN_BYTES] >= FIRST_PLAIN_MARK]
             self._store.write([self.changes.entry(keys)])
 
     def discard(self, rows: Sequence[Row]) -> None:
@@ -175,7 +183,7 @@ class Records:
             keys = [
                 position[KEY_PART]
                 for position, old, new in edits
-                if position[TOKEN_BYTES] != LEDGER_MARK
+                if position[TOKEN_BYTES] >= FIRST_PLAIN_MARK
                 and (is_news(old, new, is_from_paxos) if new else old and old[FLAGS_AT] & LIVE)
             ]
             if keys:
@@ -207,6 +215,7 @@ class Records:
         """Write `changes`, with what `edits` do to the tree and to the lists that are derived."""
         words: list[int] = []
         unsettled: dict[bytes, bool] = {}
+        table_edits: list[Edit] = []
         live_keys, is_indexed = self._tree_log.live_keys, self._is_level_2()
         for position, old, new in edits:
             digest = size = old_flags = new_flags = 0
@@ -221,19 +230,24 @@ class Records:
             words += (cell_at(position), digest, size & _MASK)
             if (new_flags | old_flags) & HAS_PURGEABLE:
                 self.deadlines.add_changes(changes, RECORDS + position, old, new)
-            if position[TOKEN_BYTES] == LEDGER_MARK:
-                _add_ledger_changes(changes, unsettled, position, old_flags, new_flags)
+            if position[TOKEN_BYTES] < FIRST_PLAIN_MARK:
+                if new_flags != old_flags:
+                    _add_hidden_changes(changes, unsettled, position, old_flags, new_flags)
+                if position[TOKEN_BYTES] == TABLE_MARK:
+                    table_edits.append((position, old, new))
                 continue
             if new_flags != old_flags:
                 live_keys += (new_flags & LIVE) - (old_flags & LIVE)
                 if is_indexed and (entry := entry_for(new_flags)) != entry_for(old_flags):
                     changes.append((INDEX + position[KEY_PART], entry))
-                if (new_flags ^ old_flags) & LOCKED:
-                    unsettled[position] = bool(new_flags & LOCKED)
+                if bool(new_flags & HELD) != bool(old_flags & HELD):
+                    unsettled[position] = bool(new_flags & HELD)
             if new_flags & HAS_PURGEABLE:
                 changes.append((PURGEABLE + position, self._purgeable_since(position, new).to_bytes(8)))
             elif old_flags & HAS_PURGEABLE:
                 changes.append((PURGEABLE + position, None))
+        if table_edits:
+            changes += self.derive_from_tables(table_edits)
         for position, is_unsettled in unsettled.items():
             changes.append((UNSETTLED + position, b"" if is_unsettled else None))
         self._tree_log.commit(changes, words, live_keys)

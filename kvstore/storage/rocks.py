@@ -22,6 +22,7 @@ from typing import NamedTuple
 from rocksdict import Rdict, WriteBatch, WriteOptions
 
 from kvstore.storage import engine, inspection
+from kvstore.storage.checkpoints import RocksCheckpoints
 from kvstore.storage.directory import DataDirectory, DirectoryError
 from kvstore.storage.disk import STATE, DiskDamaged, DiskError, DiskStalled, KeyRange, KeyWrite, OnDone, Room
 from kvstore.storage.inspection import MILESTONE_BYTES, MILESTONES_KEPT, Reach, SyncedFile, milestone_key
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 REOPEN_FREE_BYTES = 1 << 20  # Besides room for the log, which opening turns into a table.
 REPLAYED_BYTES_MAX = 2 << 20  # Opening holds the GIL, so a worker replays a longer log.
 LAST_FLUSH_S = 2.0  # It only spares the next opening a replay.
+FLUSH_S_MAX, FLUSH_POLL_S = 5.0, 0.005
 SYNCED_FILE_LAG_S = 5.0  # How far behind a loss of power can leave it.
 SCRUB_BYTES_PER_S = 2 << 20
 READERS = 4
@@ -82,6 +84,8 @@ class RocksDisk:
             files = self._open()
         self._opened = files  # As the sync thread has them. The event loop has `_files`.
         self._upkeep = Upkeep(self._path)
+        self._flusher: threading.Thread | None = None
+        self.checkpoints = RocksCheckpoints(directory, self._writable_db, self._flush)
         self._serve(files)
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._syncer = threading.Thread(target=self._run_jobs, name="sync", daemon=True)
@@ -188,7 +192,8 @@ class RocksDisk:
 
     def note_live_bytes(self, live_bytes: int) -> None:
         """Compact once the data has shrunk, or space is short. After a `DiskError`, it must be reopened."""
-        if self._files.refusal or self._rebuild or not self._upkeep.compaction_is_due(live_bytes):
+        is_due = self._upkeep.compaction_is_due(live_bytes, is_shared=self.checkpoints.hold_any_files)
+        if self._files.refusal or self._rebuild or not is_due:
             return
         self._bytes_to_milestone = 0
         self._upkeep.compact(live_bytes)
@@ -200,6 +205,7 @@ class RocksDisk:
         self._jobs.put(None)
         self._syncer.join()
         self._readers.shutdown(cancel_futures=True)
+        self.checkpoints.close()
         if self._rebuild:
             self._rebuild.abandon()
             self._rebuild = None
@@ -211,6 +217,22 @@ class RocksDisk:
         if (db := self._files.db) is None:
             raise _again(self._files.refusal)
         return db
+
+    def _writable_db(self) -> Rdict:
+        if self._files.refusal:
+            raise _again(self._files.refusal)
+        return self._db()
+
+    async def _flush(self) -> None:
+        """Write the memtable out, in a thread."""
+        if not (self._flusher and self._flusher.is_alive()):
+            self._flusher = _flusher_of(self._writable_db())
+            self._flusher.start()
+        flusher, deadline = self._flusher, self._loop.time() + FLUSH_S_MAX
+        while flusher.is_alive():
+            if self._loop.time() > deadline:
+                raise DiskStalled("its disk is behind with its own work")
+            await asyncio.sleep(FLUSH_POLL_S)
 
     def _serve(self, files: _Files) -> None:
         self._files, self._milestone = files, files.milestone
@@ -374,13 +396,14 @@ class RocksDisk:
         files, self._opened = self._opened, _Files(None, refusal=DiskError("the database is closed"))
         if (db := files.db) is None:
             return
-        flusher = threading.Thread(target=_flush, args=(db,), name="flush", daemon=True)
+        flusher = _flusher_of(db)
         if flushing and not files.refusal:
             flusher.start()
             flusher.join(LAST_FLUSH_S)
         db.cancel_all_background(False)
-        if flusher.is_alive():
-            flusher.join()
+        for thread in (flusher, self._flusher):
+            if thread and thread.is_alive():
+                thread.join()
         self._upkeep.detach()
         with suppress(Exception):  # It repeats any earlier write error, but closes all the same.
             db.close()
@@ -450,9 +473,12 @@ def _again(refusal: DiskError | None) -> DiskError:
     return type(refusal)(str(refusal))
 
 
-def _flush(db: Rdict) -> None:
-    with suppress(Exception):  # The log still has it all.
-        db.flush()
+def _flusher_of(db: Rdict) -> threading.Thread:
+    def flush() -> None:
+        with suppress(Exception):  # The log still has it all.
+            db.flush()
+
+    return threading.Thread(target=flush, name="flush", daemon=True)
 
 
 def _read_ahead(db: Rdict, keys: list[bytes]) -> None:

@@ -154,7 +154,7 @@ def _repair(scratch: Path) -> Rdict:
     path = scratch / REPAIRED
     link_files(scratch / OLD, path)
     if any(path.glob("*.[sl][so][tg]")):
-        Rdict.repair(str(path), engine.engine_options(filters=False))
+        engine.repair(path, filters=False)
     else:
         shutil.rmtree(path)
     return engine.open_database(path, writable=True, compacting=False, filters=False)
@@ -180,7 +180,7 @@ def _verify(scratch: Path) -> None:
     tables = list(scratch.glob("*.sst"))
     for table in tables:
         _drop_from_page_cache(table)
-    Rdict.repair(str(scratch), engine.engine_options())
+    engine.repair(scratch)
     if bad := [table.name for table in tables if not table.exists()]:
         raise DiskDamaged(f"the table {bad[0]} fails its checksum")
 

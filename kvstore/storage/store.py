@@ -40,7 +40,9 @@ HOT_KEYS_MAX = 4096
 HOT_VALUE_BYTES_MAX = 2048
 PEEKED_BYTES_MAX = 16 << 10
 SALVAGE_PAUSE_S = 10.0  # After one that failed.
-NO_ROOM = "the disk is full but for a reserve, so it takes only deletes; delete keys or free space on it"
+NO_ROOM = (
+    "the disk is full but for a reserve, so it takes only deletes; delete keys or snapshots, or free space"
+)
 
 _PROGRESS = STATE + b"progress"
 

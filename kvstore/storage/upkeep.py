@@ -76,11 +76,14 @@ class Upkeep:
     def flush(self) -> None:
         self._start(compacting=False)
 
-    def compaction_is_due(self, live_bytes: int) -> bool:
-        """Left alone, RocksDB would wait for new writes before it drops what was deleted or replaced."""
+    def compaction_is_due(self, live_bytes: int, *, is_shared: bool = False) -> bool:
+        """Left alone, RocksDB would wait for new writes before it drops what was deleted or replaced.
+
+        If its files are shared with a checkpoint, rewriting them frees nothing and takes as much again.
+        """
         peak = self._live_bytes_peak = max(self._live_bytes_peak, live_bytes)
         space, shrunk = self.space, peak - live_bytes
-        if self._is_busy() or space.free < min(live_bytes, space.reserve // 4):
+        if is_shared or self._is_busy() or space.free < min(live_bytes, space.reserve // 4):
             return False
         if self.room is Room.ENOUGH:
             return shrunk >= max(COMPACT_AFTER_BYTES, peak * COMPACT_AFTER_SHARE)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from cluster.membership.mesh import Mesh
 from kvstore.atomic.applying import effect_of
 from kvstore.atomic.locks import TakeLock
-from kvstore.atomic.operation import Atomic
+from kvstore.atomic.operation import KEYS_AT_ONCE, Atomic
 from kvstore.atomic.routing import AtomicRouter
 from kvstore.model.changes import Change, Check, Effect, Seen, Verdict
 from kvstore.model.limits import BATCH_BYTES_MAX
@@ -34,8 +34,8 @@ from kvstore.model.versions import Holder
 from kvstore.replication.quorum import LINEARIZABLE
 from kvstore.replication.reads import Read, Reader
 from kvstore.replication.yielding import Yielding
-from kvstore.transactions.ledger import Begin, Decide, Ledger, key_for, ledger_in
-from kvstore.transactions.settling import KEYS_AT_ONCE, Settler
+from kvstore.transactions.ledger import Abort, Begin, Decide, Ledger, key_for, ledger_in
+from kvstore.transactions.settling import Settler
 from kvstore.transactions.transaction import Decision, Transaction
 from kvstore.transactions.validation import Validating
 
@@ -157,11 +157,15 @@ class Run:
                 return earlier
             effects = await self._observe()
             await self._validate(effects)
+            if self._transaction.before_deciding:
+                await self._transaction.before_deciding(effects)
         except Problem as problem:
             raise self._failure_before_the_commit(problem) from None
         decision = Decision([replace(effects[key], seen=None) for key in self._changes])
         written = [] if decision.is_refused else [key for key, it in effects.items() if it.has_written]
-        if written or self._transaction.ledger:
+        if decision.is_refused and self._transaction.ledger and not self._transaction.records_a_refusal:
+            await self._forget_the_id()
+        elif written or self._transaction.ledger:
             await self._decide(decision, written)
         else:
             self._node.settler.settle_attempt(self._holder)
@@ -171,7 +175,7 @@ class Run:
 
     async def _begin(self) -> Decision | None:
         """Make the ledger pending for this attempt, or return the answer that the request id has had."""
-        begin = Begin(self._holder, self._transaction.fingerprint)
+        begin = Begin(self._holder, self._transaction.fingerprint, self._transaction.window_ms)
         for looks in count(1):
             ledger = ledger_in((await self._start(self._holder.ledger, begin).result()).versions)
             assert ledger
@@ -196,9 +200,9 @@ class Run:
                 if isinstance(found, Problem):
                     raise found.copy()
                 change, seen = self._changes[key], Seen.of(found.clock, found.versions)
-                _, verdict = change.apply(found.versions, self._node.mesh.clock.now_ms())
-                effect = effect_of(change, Effect(found.clock, found.versions, verdict, seen=seen))
-                effects[key] = self._counted(effect)
+                _, verdict, report = change.apply_and_report(found.versions, self._node.mesh.clock.now_ms())
+                effect = Effect(found.clock, found.versions, verdict, seen=seen, report=report)
+                effects[key] = self._counted(effect_of(change, effect))
         return effects
 
     async def _lock(self, keys: list[bytes]) -> dict[bytes, Effect]:
@@ -218,7 +222,8 @@ class Run:
 
     def _lock_for(self, change: Change) -> TakeLock:
         wait_s = max(0.0, self._waits_until - self._now())
-        return TakeLock(self._holder, (Check() if change.is_read_only else change).packed(), wait_s)
+        locked = Check() if change.is_read_only else change.for_attempt(self._holder.attempt)
+        return TakeLock(self._holder, locked.packed(), wait_s)
 
     async def _validate(self, effects: dict[bytes, Effect]) -> None:
         """One key needs none: the instant at which it was seen is the transaction's."""
@@ -248,6 +253,10 @@ class Run:
                 self._node.settler.settle_attempt(self._holder, self._locked)
                 raise doubt.copy()
 
+    async def _forget_the_id(self) -> None:
+        """It waits, since the client may use the id again at once. If this fails, the sweeper does it."""
+        await self._start(self._holder.ledger, Abort(self._holder.attempt)).ended()
+
     def _failure_before_the_commit(self, problem: Problem) -> Exception:
         """Nothing has changed. If an owner fell silent, the next attempt will go round it."""
         if problem.facts.get("locked"):
@@ -262,7 +271,7 @@ class Run:
         return bool(rerun and rerun.keeps_locks and not self._holder.ledger and not decision.is_refused)
 
     def _counted(self, effect: Effect) -> Effect:
-        self._bytes_left -= sum(len(version.value) for version in effect.versions)
+        self._bytes_left -= len(effect.report) + sum(len(version.value) for version in effect.versions)
         if self._bytes_left < 0:
             raise TooLarge(
                 f"the values that the transaction returns pass the limit of {BATCH_BYTES_MAX} bytes",

@@ -23,6 +23,7 @@ class Ledger(msgspec.Struct, array_like=True, gc=False):
     fingerprint: bytes  # Of the request. Empty if it has no id, so that nobody will ask for its answer.
     effects: list[Effect] | None = None  # None while it is pending.
     written_keys: list[bytes] = []  # Of a committed one, until their locks have all been resolved.
+    window_ms: int = 0  # Its own, in place of the node's.
 
     def is_pending_for(self, attempt: int) -> bool:
         return self.holder.attempt == attempt and self.effects is None
@@ -48,11 +49,12 @@ class Begin(Change):
 
     holder: Holder
     fingerprint: bytes
+    window_ms: int = 0
 
     def apply(self, live: list[Version], now_ms: int) -> Applied:
         if (ledger := ledger_in(live)) and not self._may_replace(ledger, abs(now_ms - live[0].written_ms)):
             return live, Verdict.DONE
-        return _stored(Ledger(self.holder, self.fingerprint), now_ms), Verdict.DONE
+        return _stored(Ledger(self.holder, self.fingerprint, window_ms=self.window_ms), now_ms), Verdict.DONE
 
     def _may_replace(self, ledger: Ledger, age_ms: int) -> bool:
         is_given_up = ledger.holder.run == self.holder.run or age_ms >= ledger.holder.patience_ms
@@ -109,5 +111,5 @@ class Finish(Change):
 
 def _stored(ledger: Ledger, now_ms: int, window_ms: int = 0) -> list[Version]:
     """The window begins only once no lock depends on the ledger."""
-    expires_ms = now_ms + window_ms if window_ms and not ledger.written_keys else 0
+    expires_ms = now_ms + (ledger.window_ms or window_ms) if window_ms and not ledger.written_keys else 0
     return [new_version(msgspec.msgpack.encode(ledger), now_ms, expires_ms)]

@@ -1,5 +1,6 @@
 """What a coordinator is asked, and what it answers."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 from kvstore.model.changes import Change, Effect
@@ -22,6 +23,10 @@ class Transaction(NamedTuple):
     ledger: bytes = b""  # The key that its request id names, if it has one.
     fingerprint: bytes = b""  # Of its request, if that has an id.
     rerun: Turn | None = None
+    window_ms: int = 0  # For how long its id is known, if that is not the node's setting.
+    records_a_refusal: bool = True  # If not, its id may be used again after one.
+    # Runs in each attempt once the effects are certain and the keys are locked. A `Problem` aborts.
+    before_deciding: Callable[[Mapping[bytes, Effect]], Awaitable[None]] | None = None
 
 
 class Decision(NamedTuple):

@@ -10,7 +10,7 @@ from functools import reduce
 from kvstore.model.changes import Seen
 from kvstore.model.encoding import decode, merge_encoded
 from kvstore.model.problems import time_unknown
-from kvstore.model.versions import Holder, Record
+from kvstore.model.versions import Holder, Record, proposed_state
 from kvstore.replication.calls import READ_WITHOUT_VALUES, Positions, with_refusals
 from kvstore.replication.operations import Operation
 from kvstore.replication.quorum import LINEARIZABLE
@@ -27,9 +27,8 @@ class Validating(Step[Operation[Record], Copy]):
         reads = {key: Operation[Record](key, LINEARIZABLE, deadline) for key in seen}
         for read in reads.values():
             self.submit(read)
-        return [
-            key for key, read in reads.items() if not self._is_valid(await read.result(), seen[key], holder)
-        ]
+        records = {key: await read.result() for key, read in reads.items()}
+        return [key for key, it in records.items() if not self._is_valid(latest_state(it), seen[key], holder)]
 
     def ask(self, call: Call[Operation[Record], Copy]) -> None:
         positions = Positions([read.position for read in call.operations])
@@ -46,6 +45,11 @@ class Validating(Step[Operation[Record], Copy]):
             raise time_unknown()
         is_unchanged = Seen.of(record.clock, record.visible(clock.now_ms())) == seen
         return is_unchanged and not is_written_by_another(record, holder)
+
+
+def latest_state(record: Record) -> Record:
+    """If its open proposal was not chosen, the key's true state lies between that and what was seen."""
+    return proposed_state(record) if record.has_an_open_proposal else record
 
 
 def is_written_by_another(record: Record, holder: Holder) -> bool:

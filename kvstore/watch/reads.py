@@ -30,7 +30,7 @@ class SettledReader(SyncedReader):
                 continue
             held = decode(merged)
             record = released(held, passed_ms)
-            if record.has_a_pending_write or self._has_expired(record):
+            if record.may_be_outdated or self._has_expired(record):
                 self._read_through_paxos(read)
             elif record == held and self._agree(copies):
                 _conclude(read, record, True)

@@ -14,6 +14,7 @@ from cluster.membership.mesh import Mesh
 from cluster.placement.ring import NodeId
 from cluster.tasks import outcomes
 from kvstore.listing.by_key import AFTER_EVERY_KEY, Range, SortedLister
+from kvstore.model.key_spaces import FIRST_PLAIN_KEY
 from kvstore.model.problems import NotReady, Overloaded, Problem
 from kvstore.model.settings import Settings
 from kvstore.watch.channels import Channel, Event, Link, Repeats
@@ -109,7 +110,7 @@ class Stream:
 
     async def existing(self) -> AsyncIterator[list[Event]]:
         for prefix in self._channel.prefixes:
-            keys: Range | None = Range(prefix, prefix + AFTER_EVERY_KEY)
+            keys: Range | None = Range(max(prefix, FIRST_PLAIN_KEY), prefix + AFTER_EVERY_KEY)
             while keys:
                 async with self._watches.turns:
                     named, edge = await self._watches.lister.stretch(keys, READ_KEYS)

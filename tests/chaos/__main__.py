@@ -5,9 +5,10 @@ import random
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
-from tests.chaos import atomics, hot_keys, outages, random_run
+from tests.chaos import atomics, founding, hot_keys, outages, random_run, snapshots
 from tests.chaos.audit import audit
 from tests.support.processes import Cluster
 
@@ -15,7 +16,9 @@ REQUEST_S_MAX = 0.5
 ATOMIC_S_MAX = 1.0
 DETECTION_S_MAX = 5.0
 ORPHAN_S_MAX = 2.0
+RESTART_S_MAX = 5.0
 KILLS = 20
+FOUNDINGS = 50
 
 
 def random_faults(cluster, options):
@@ -92,6 +95,30 @@ def transactions(cluster, options):
     return [line for line, is_broken in checks.items() if is_broken]
 
 
+def snapshots_and_exports(cluster, options):
+    counts, violations = snapshots.in_every_condition(cluster, options.seed)
+    print(dict(counts))
+    return violations
+
+
+def foundings(cluster, options):
+    faults, found = Counter(), []
+    for seed in range(options.seed, options.seed + FOUNDINGS):
+        ids, its_faults = founding.found_under_faults(cluster.root / str(seed), seed, sys.exit)
+        faults.update(its_faults)
+        found += [f"split: seed {seed} made {len(ids)} clusters"] * (len(ids) != 1)
+        shutil.rmtree(cluster.root / str(seed))
+    print(f"{FOUNDINGS} foundings, with these faults: {dict(faults)}")
+    return found
+
+
+def hosts(cluster, options):
+    load, restarts_s, violations = outages.kill_members_and_a_host(cluster.root, options.seed)
+    print(f"seconds until a killed member was ready again: {min(restarts_s):.2f} to {max(restarts_s):.2f}")
+    print(f"requests to the other hosts: {len(load.history.ops)}, of which {len(load.failures)} failed")
+    return violations + load.failures + ["slow: a member came back late"] * (max(restarts_s) > RESTART_S_MAX)
+
+
 # Each with the size and the flags of its cluster.
 SCENARIOS = {
     "random": (random_faults, 5, random_run.FLAGS),
@@ -99,6 +126,9 @@ SCENARIOS = {
     "detection": (detection, 6, ()),
     "silent-owner": (silent_owner, 3, ()),
     "transactions": (transactions, 3, ()),
+    "snapshots": (snapshots_and_exports, 6, ()),
+    "hosts": (hosts, 0, ()),
+    "founding": (foundings, 0, ()),
     "locks": (locks, 3, ("--tombstone-grace", "0", "--request-timeout", "500ms")),
 }
 

@@ -1,9 +1,16 @@
-"""Two set pieces on six nodes in three zones: a frozen zone, and how soon a failure is noticed."""
+"""Set pieces: a frozen zone, a lost host, and how soon a failure is noticed."""
 
+import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
+import httpx
+
+from tests.chaos.audit import audit
 from tests.chaos.load import Load
+from tests.support.hosts import hosts_of, pids_of, urls_of, wait_for
 from tests.support.processes import wait_until
 
 
@@ -23,6 +30,32 @@ def freeze_zone(cluster, zone, frozen_s):
             node.thaw()
         cluster.wait_settled()
     return load
+
+
+def kill_members_and_a_host(root, seed):
+    """Of three hosts of four. Returns the load on the others, the times of restarts, and violations."""
+    rng, restarts_s = Random(seed), []
+    with hosts_of(root, 3, 4, "--expect", 3, vnodes=128) as (first, _, victim):
+        urls = urls_of(first)
+        with Load([url for name, url in urls.items() if name not in pids_of(victim)], quorums=[None]) as load:
+            for name in rng.choices(sorted(pids_of(victim)), k=8):
+                load.wait_for_answers(50)
+                pid, killed_at = pids_of(victim)[name], time.monotonic()
+                os.kill(pid, signal.SIGKILL)
+                wait_until(lambda: pids_of(victim)[name] != pid and _is_ready(urls[name]))  # noqa: B023
+                restarts_s.append(time.monotonic() - killed_at)
+            for _ in range(3):
+                load.wait_for_answers(50)
+                victim.kill()
+                wait_until(lambda: first.member("h3-4")["health"] == "down")
+                load.wait_for_answers(200)
+                victim.start()
+                wait_for(first, 12)
+        return load, restarts_s, audit(load, urls)
+
+
+def _is_ready(url):
+    return httpx.get(f"{url}/readyz", trust_env=False, verify=False).is_success
 
 
 def detection_times_s(cluster, victim):

@@ -10,6 +10,8 @@ from tests.chaos.audit import audit
 from tests.chaos.bank import CLIENTS, Bank
 from tests.chaos.load import Load
 from tests.chaos.settled import SettledWriters
+from tests.chaos.snapshots import Auditor
+from tests.chaos.tables import TableClients
 from tests.chaos.watcher import Watcher
 from tests.support.history import History
 from tests.support.linearizability import AtomicHistory
@@ -60,9 +62,13 @@ def run(cluster, seed, duration_s, bank_clients=CLIENTS):
             load,
             SettledWriters(urls, seed) as writers,
             Bank(cluster.root, urls, seed, bank_clients) as bank,
+            TableClients(urls, seed, copies=bank_clients // 3) as tables,
+            Auditor(urls, seed) as auditor,
         ):
             chaos.play(duration_s)
             wait_until(lambda: load.transactions and bank.has_served(), SETTLE_S, "transactions to succeed")
+            wait_until(tables.has_served, SETTLE_S, "requests for tables to succeed")
+            wait_until(lambda: auditor.counts["snapshots"], SETTLE_S, "a snapshot to be read")
         cluster.wait_settled(chaos.members, SETTLE_S)
         gaps = watcher.gaps(logs_lost=chaos.faults["roll back"])
     print(f"the watcher got {watcher.events:,} events, and {watcher.expiries} of its cursors expired")
@@ -76,7 +82,9 @@ def run(cluster, seed, duration_s, bank_clients=CLIENTS):
         lambda: not any(node.metric("kvstore_unsettled_records") for node in chaos.members),
         what="the last lock and ledger to be settled",
     )
-    violations += writers.violations() + bank.violations()
+    violations += writers.violations() + bank.violations() + tables.violations()
+    violations += auditor.violations(chaos.members)
+    print(f"tables: {dict(tables.counts)}; snapshots: {dict(auditor.counts)}")
     print(f"{load.transactions:,} transactions were checked for their order; the bank: {dict(bank.counts)}")
     return Outcome(chaos.faults, load.history, load.atomic_history, len(load.failures), violations)
 

@@ -1,5 +1,7 @@
 """Real processes under faults. `python -m tests.chaos` runs these for longer, and with time bounds."""
 
+from contextlib import closing
+
 import pytest
 
 from cluster.membership.gossip import ROUND_S
@@ -8,6 +10,7 @@ from tests.chaos import atomics, hot_keys, outages, random_run
 from tests.chaos import audit as auditing
 from tests.chaos.audit import audit
 from tests.chaos.load import Load
+from tests.support.dynamodb import S, Wire, definition
 from tests.support.processes import Cluster
 
 pytestmark = pytest.mark.slow
@@ -24,6 +27,22 @@ def test_no_request_to_the_other_zones_fails_while_one_is_frozen(six_nodes):
     print(f"slowest of {len(load.history.ops)} requests: {load.slowest_s * 1000:.0f} ms")
     assert load.failures == []
     assert audit(load, {node.name: node.url for node in six_nodes}) == []
+
+
+def test_tables_come_and_go_while_a_zone_is_down_and_their_items_stay_gone(tmp_path):
+    with Cluster(tmp_path) as cluster, closing(Wire(cluster[1].url)) as wire:
+        wire.CreateTable(**definition("orders"))
+        wire.PutItem(TableName="orders", Item={"pk": S("old")})
+        cluster[0].kill()
+        wire.DeleteTable(TableName="orders")
+        wire.CreateTable(**definition("orders"))
+        wire.PutItem(TableName="orders", Item={"pk": S("new")})
+        cluster[0].start().wait_ready()
+        cluster.wait_settled()
+        cluster[2].kill()
+        with closing(Wire(cluster[0].url)) as returned:
+            assert returned.Scan(TableName="orders")["Items"] == [{"pk": S("new")}]
+            assert returned.GetItem(TableName="orders", Key={"pk": S("old")}) == {}
 
 
 def test_a_killed_or_frozen_node_shows_as_down_everywhere(six_nodes):

@@ -139,7 +139,7 @@ def test_a_cut_at_any_byte_is_noticed():
     [
         (b"", "line 1: the export is empty"),
         (line(), "line 1: an export starts with"),
-        (whole(line()).replace(b'"version":1', b'"version":3'), "line 1: .* version 3"),
+        (whole(line()).replace(b'"version":1', b'"version":4'), "line 1: .* version 4"),
         (whole(line()).decode().encode("utf-16"), "line 1: this is not UTF-8"),
         (whole(line(), line().replace(b'"key",', b'"\xe9",')), "line 3: .*(UTF|utf)-8"),
         (whole(line(), b"{oops\n"), "line 3: JSON is malformed"),

@@ -3,13 +3,16 @@
 import asyncio
 import os
 import shutil
+from itertools import count
 
 import pytest
 
+from cluster.rpc import frames
 from kvstore.model.attempts import LIFT_US_MAX, ClientAttempt, parse
 from kvstore.model.changes import Change, Increment
 from kvstore.model.encoding import decode
 from kvstore.model.problems import BadRequest, LateAttempt, Problem, QuorumFailed
+from kvstore.replication.quorum import Quorum
 from kvstore.storage.directory import DataDirectory
 from kvstore.storage.disk import DiskError
 from kvstore.storage.origin import DirectoryOrigin
@@ -95,13 +98,45 @@ async def test_an_owner_that_was_frozen_leaves_a_forwarded_operation_undone(worl
     await world.found(3)
     runner, other, _ = world.owners("n")
     await asyncio.sleep(1)
+    await runner.apply("n", Increment())  # A key that is in use goes to its first owner.
+    await asyncio.sleep(0.01)
     runner.loop.freeze()
     with pytest.raises(QuorumFailed):
         await other.apply("n", Increment())
     await asyncio.sleep(3)
     runner.loop.thaw()
     await asyncio.sleep(1)
-    assert (await other.get("n", STRICT)).values == []
+    assert (await other.get("n", STRICT)).values == [b"1"]
+
+
+@scenario()
+async def test_a_quiet_key_takes_two_rounds_at_any_owner(world):
+    await world.found(3)
+    _, other, _ = world.owners("n")
+    await other.apply("another", Increment())
+    await asyncio.sleep(1)
+    calls = []
+
+    def note(source, _, frame):
+        if source == other.address and b"the key" in frame:
+            calls.extend(it.label for it in frames.parse_frame(frame)[1])
+        return 60 * (b"commit_keys" in frame)
+
+    world.network.intercept = note
+    await other.apply(
+        next(key for n in count() if world.owners(key := f"the key {n}")[1] is other), Increment()
+    )
+    assert [it for it in calls if it != "commit_keys"] == ["prepare_keys", "accept_keys"]
+
+
+@scenario()
+async def test_a_sloppy_read_of_a_majority_sees_an_atomic_write_before_its_commit(world):
+    await world.found(3)
+    first, _, third = world.owners("n")
+    world.network.mute(first, b"commit_keys")
+    await first.apply("n", Increment())
+    world.network.partition([first], [third])
+    assert (await third.get("n", Quorum(2))).values == [b"1"]
 
 
 @pytest.mark.parametrize("sleepers", [1, 3])

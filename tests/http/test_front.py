@@ -11,6 +11,7 @@ import pytest
 
 from cluster.ports import Environment
 from cluster.rpc.links import WebSocketNetwork
+from cluster.tasks import Tasks
 from kvstore.fronts.access import Access, Token
 from kvstore.fronts.counts import RequestCounts
 from kvstore.fronts.http.aiohttp_server import AiohttpHandler, AiohttpServer
@@ -24,6 +25,7 @@ from tests.support.processes import request_head
 
 KEY = "@@@@@@"  # Stands for a key that is new in each replay.
 LAST = request_head("GET", "/healthz", "Connection: close")
+AT_ONCE = 32  # So many fit every lane. More would wait for room, and a busy machine would refuse them.
 TAILS = ["", "", "", "", "/a%2Fb", "%C3%A9", "%FF", "%", "#x", "?", "?r=1", "?w=9", "?ttl=60"]
 TAILS += ["?x=1", "?context=required", "?quorum=strict&quorum=strict"]
 HEADERS = [
@@ -36,7 +38,8 @@ HEADERS = [
 BROKEN_HEADERS = ["No colon", " folded", "A : b", "Connection: close", "Transfer-Encoding: gzip"]
 BROKEN_HEADERS += ["Host: twice", "Content-Type: a/b\r\nContent-Type: c/d", "Content-Length: -1", "A: \0"]
 VARYING = re.compile(
-    rb'(?:(?<=KV-Context: )|(?<="context":")|(?<=KV-Fence: ))[\w-]+|[0-9a-f]{16}|\d{4}-\d\d-\d\dT[\d:.]+Z'
+    rb'(?:(?<=KV-Context: )|(?<="context":")|(?<=KV-Fence: )|(?<="fence":)|(?<=RequestId: ))[\w-]+'
+    rb"|[0-9a-f]{16}|\d{4}-\d\d-\d\dT[\d:.]+Z|'\d{6}'"
 )
 
 
@@ -53,6 +56,37 @@ def random_request(rng):
         is_chunked = rng.random() < 0.1
         headers.append("Transfer-Encoding: chunked" if is_chunked else f"Content-Length: {len(body)}")
         body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body) if is_chunked else body
+    return request_head(method, target, *headers) + body
+
+
+ROUTED = [
+    ("POST", f"/v1/increment/{KEY}", b""),
+    ("POST", f"/v1/increment/{KEY}?by=x", b""),
+    ("POST", f"/v1/touch/{KEY}?ttl=60", b""),
+    (
+        "POST",
+        "/v1/batch",
+        b'{"ops": [{"op": "put", "key": "@@@@@@", "text": "1"}, {"op": "get", "key": "@@@@@@"}]}',
+    ),
+    ("POST", "/v1/batch?r=9", b'{"ops": [{"op": "get", "key": "@@@@@@"}]}'),
+    ("POST", "/v1/batch", b'{"ops": [%b]}' % b",".join([b'{"op": "get", "key": "@@@@@@/absent"}'] * 900)),
+    (
+        "POST",
+        "/v1/transaction",
+        b'{"ops": [{"op": "put", "key": "@@@@@@", "text": "1", "if_none_match": "*"}]}',
+    ),
+    ("POST", "/v1/transaction", b"{"),
+    ("POST", "/", b'{"TableName": "absent", "Key": {"k": {"S": "k"}}}'),
+    ("POST", "/?x", b"{}"),
+    ("GET", "/v1/keys?prefix=absent", b""),
+    ("GET", "/readyz", b""),
+]
+
+
+def routed_request(rng):
+    method, target, body = rng.choice(ROUTED)
+    headers = [f"Authorization: Bearer {rng.choice('wwwwrx')}", f"Content-Length: {len(body)}"]
+    headers += ["X-Amz-Target: DynamoDB_20120810.GetItem", *rng.sample(["If-Match: *", "A: b", "B: c"], 1)]
     return request_head(method, target, *headers) + body
 
 
@@ -76,14 +110,14 @@ class Ways:
         return await self._replay(AiohttpHandler(self._aiohttp, lambda _: None), data, [])
 
     async def fast(self, data, cuts):
-        connection = HttpConnection(self._router, self._aiohttp, lambda _: None)
-        send = connection._send
+        connection = HttpConnection(self._router, self._aiohttp, Tasks(), lambda _: None)
+        send = connection._write
 
         def counting(answer):
             self.served_fast += 1
             send(answer)
 
-        connection._send = counting
+        connection._write = counting
         return await self._replay(connection, data, cuts)
 
     async def _replay(self, protocol, data, cuts):
@@ -140,14 +174,27 @@ async def test_pipelined_requests_get_the_same_answers_either_way(ways):
     assert {200, 204, 400, 401, 403, 404, 405, 409, 412, 428} <= statuses and ways.served_fast > 200
 
 
+async def test_the_other_common_routes_get_the_same_answers_either_way(ways):
+    rng, statuses = Random(3), set()
+    for _ in range(40):
+        data = b"".join(routed_request(rng) for _ in range(3))
+        expected = await ways.plain(data)
+        assert await ways.fast(data, [rng.randrange(len(data))]) == expected, data
+        statuses.update(int(status[:3]) for status, *_ in expected)
+    assert {200, 400, 401, 403, 404} <= statuses and ways.served_fast >= 120
+
+
 @pytest.mark.slow
 async def test_requests_cut_at_every_byte_get_the_same_answers(ways):
     rng = Random(2)
     for _ in range(20):
         data = b"".join(random_request(rng) for _ in range(2))
         expected, every = await ways.plain(data), range(1, len(data) + 1)
-        for fast in await asyncio.gather(ways.fast(data, every), *(ways.fast(data, [at]) for at in every)):
-            assert agree(fast, expected), data
+        ways_to_cut = [every, *([at] for at in every)]
+        for first in range(0, len(ways_to_cut), AT_ONCE):
+            part = ways_to_cut[first : first + AT_ONCE]
+            for fast in await asyncio.gather(*(ways.fast(data, cuts) for cuts in part)):
+                assert agree(fast, expected), data
     assert ways.served_fast > 1000
 
 

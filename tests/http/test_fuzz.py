@@ -189,6 +189,8 @@ def of_type(rng, shape, address):
             return address
         case inspect.LiteralType(values=values):
             return rng.choice(values)
+        case inspect.EnumType(cls=kind):
+            return rng.choice(list(kind))
         case inspect.NoneType():
             return None
         case inspect.UnionType(types=choices):

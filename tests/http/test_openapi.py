@@ -68,12 +68,12 @@ def test_every_answer_fits_the_description(tmp_path):
 
 def test_every_route_and_method_is_described(cluster):
     paths = cluster[0].http.get("/openapi.json").json()["paths"]
+    routes = Router(Mock(), Mock(), Mock(), Mock())._routes
     described = {
-        (re.sub(r"{\w+}$|(?<=^/v1/admin/)\w+", "", path), method.upper())
+        (path if path in routes else re.sub(r"{\w+}$|(?<=^/v1/admin/)\w+", "", path), method.upper())
         for path, methods in paths.items()
         for method in methods
     }
-    routes = Router(Mock(), Mock(), Mock(), Mock())._routes
     assert described == {(route, method) for route, methods in routes.items() for method in methods}
     operations = [operation for methods in paths.values() for operation in methods.values()]
     assert len({operation["operationId"] for operation in operations}) == len(operations)

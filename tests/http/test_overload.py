@@ -1,17 +1,15 @@
 """Past its capacity a node refuses work, and its memory stays bounded."""
 
-import asyncio
 import socket
 import ssl
 import sys
 from contextlib import ExitStack, suppress
+from itertools import cycle
 from random import Random
 
 import pytest
 import trustme
 
-from kvstore.model.problems import Overloaded
-from kvstore.service.fetch_budget import FETCH_BYTES_MAX, FetchBudget
 from kvstore.service.load import HELD_BYTES_MAX
 from tests.support.api import read_answer
 from tests.support.processes import (
@@ -51,6 +49,14 @@ def send(stack, node, data, buffer_bytes=4096):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_bytes)
     connection.sendall(data)
     return connection
+
+
+def reads_of_copies(node, value, copies=8):
+    """GETs of several keys with this value. Those of one key would share a single copy in memory."""
+    for number in range(copies):
+        node.http.put(f"/v1/kv/k{number}?w=all", content=value).raise_for_status()
+    node.http.get("/v1/kv/k0").raise_for_status()  # Pacing starts with the first large answer.
+    return cycle(request_head("GET", f"/v1/kv/k{number}") for number in range(copies))
 
 
 def answered(node, method, status):
@@ -99,18 +105,17 @@ def test_uploads_that_never_end_hold_bounded_memory(node):
 def test_clients_that_never_read_hold_bounded_memory(tmp_path, scheme, size):
     with cluster_speaking(scheme, tmp_path, size) as cluster, ExitStack() as stack:
         node = cluster[0]
-        node.http.put("/v1/kv/k?w=all", content=LARGE).raise_for_status()
-        node.http.get("/v1/kv/k").raise_for_status()  # Pacing starts with the first large answer.
+        reads = reads_of_copies(node, LARGE)
         before = list(map(peak_memory_bytes, cluster.nodes))
         for _ in range(400):
-            send(stack, node, request_head("GET", "/v1/kv/k"))
+            send(stack, node, next(reads))
         wait_until(lambda: answered(node, "GET", 503) >= 300, what="most to be refused")
         assert 0 < unsent_bytes(node) < HELD_BYTES_MAX // 8
         stack.close()
         wait_at_rest(node)
         growth = [peak_memory_bytes(each) - was for each, was in zip(cluster.nodes, before, strict=True)]
         assert max(growth) < 3 * HELD_BYTES_MAX
-        wait_until(lambda: node.http.get("/v1/kv/k").content == LARGE)
+        wait_until(lambda: node.http.get("/v1/kv/k0").content == LARGE)
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -118,8 +123,8 @@ def test_an_answer_that_no_client_takes_stays_counted(tmp_path, scheme):
     value = LARGE[: 768 << 10]  # Left to themselves, the buffers of the kernel or of TLS take this whole.
     with cluster_speaking(scheme, tmp_path) as cluster, ExitStack() as stack:
         node = cluster[0]
-        node.http.put("/v1/kv/k", content=value).raise_for_status()
-        clients = [send(stack, node, request_head("GET", "/v1/kv/k"), 64 << 10) for _ in range(5)]
+        reads = reads_of_copies(node, value)
+        clients = [send(stack, node, next(reads), 64 << 10) for _ in range(5)]
         wait_until(lambda: node.metric("kvstore_held_bytes") == len(clients) * len(value), 10)
         assert all(read_answer(client) == (200, value) for client in clients)
         wait_at_rest(node)
@@ -136,35 +141,6 @@ def test_idle_connections_do_not_keep_their_last_answers(tmp_path, scheme):
             connection.sendall(request_head("GET", "/v1/kv/k"))
             assert read_answer(connection) == (200, LARGE)
         assert peak_memory_bytes(node) - before < HELD_BYTES_MAX
-
-
-def gate_filled_by_two(patience_s):
-    gate = FetchBudget(patience_s)
-    gate.enter()
-    gate.leave(FETCH_BYTES_MAX // 2)
-    assert [gate.enter() for _ in range(3)] == [True, True, False]
-    return gate
-
-
-async def test_the_gate_passes_turns_on_in_order_and_widens_after_small_answers():
-    gate = gate_filled_by_two(patience_s=60)
-    waits = [asyncio.create_task(gate.wait()) for _ in range(2)]
-    await asyncio.sleep(0)
-    gate.leave(FETCH_BYTES_MAX // 2)
-    await asyncio.sleep(0)
-    assert waits[0].done() and not waits[1].done()
-    await waits[1]
-    for _ in range(100):
-        gate.leave(100)
-        if not gate.enter():
-            await gate.wait()
-    assert all(gate.enter() for _ in range(1000))
-
-
-async def test_stuck_requests_leave_the_gate_ajar_and_nobody_waits_for_ever():
-    gate = gate_filled_by_two(patience_s=1)
-    ends = await asyncio.gather(*(gate.wait() for _ in range(100)), return_exceptions=True)
-    assert ends[0] is None and isinstance(ends[-1], Overloaded)
 
 
 def test_writes_go_on_in_bounded_memory_behind_a_frozen_peer(tmp_path):

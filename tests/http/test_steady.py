@@ -11,7 +11,15 @@ import msgpack
 import pytest
 import trustme
 
-from tests.http.test_overload import LARGE, answered, launcher, open_connection, send, wait_at_rest
+from tests.http.test_overload import (
+    LARGE,
+    answered,
+    launcher,
+    open_connection,
+    reads_of_copies,
+    send,
+    wait_at_rest,
+)
 from tests.support.api import read_answer
 from tests.support.processes import (
     Cluster,
@@ -95,9 +103,9 @@ async def test_a_flood_of_large_writes_is_served_or_refused_and_small_ones_go_on
 def test_small_requests_go_on_beside_slow_downloads(tmp_path):
     with Cluster(tmp_path, 1) as cluster, ExitStack() as stack:
         node = cluster[0]
-        node.http.put("/v1/kv/k", content=LARGE).raise_for_status()
+        reads = reads_of_copies(node, LARGE)
         for _ in range(40):
-            send(stack, node, request_head("GET", "/v1/kv/k"))
+            send(stack, node, next(reads))
         wait_until(lambda: answered(node, "GET", 503), what="the room for large answers to fill")
         for headers in ({}, {"Connection": "close"}):  # Both ways of serving.
             assert node.http.put("/v1/kv/small", content=b"1", headers=headers).status_code == 204

@@ -1,5 +1,6 @@
 """What only this store does behind the protocol."""
 
+import asyncio
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -171,3 +172,23 @@ def test_a_value_that_is_half_sent_counts_until_its_client_goes(nodes):
         wire.socket.sendall(b"set half 0 0 500000\r\n" + bytes(500_000))
         wait_until(lambda: nodes[2].metric("kvstore_held_bytes") == 500_000)
     wait_until(lambda: nodes[2].metric("kvstore_held_bytes") == 0)
+
+
+@pytest.mark.slow
+async def test_a_crowd_is_made_to_wait_and_gets_no_error(tmp_path):
+    keys = [b"k%d" % number for number in range(100)]
+
+    async def converse(port, number):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"".join(b"set %d%b 0 0 1\r\nv\r\n" % (number, key) for key in keys))
+        writer.write(b"get %b\r\n" % b" ".join(b"%d%b" % (number, key) for key in keys))
+        writer.write_eof()
+        answer = await reader.read()
+        writer.close()
+        await writer.wait_closed()
+        return answer.count(b"STORED"), answer.count(b"VALUE"), answer.endswith(b"END\r\n")
+
+    with Cluster(tmp_path, memcached=True) as cluster:
+        crowd = [converse(cluster[number % 3].memcached_port, number) for number in range(450)]
+        assert set(await asyncio.gather(*crowd)) == {(100, 100, True)}
+        assert not any(node.metric("kvstore_requests_waiting") for node in cluster)

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvstore.model import contexts
-from kvstore.model.encoding import decode, encode, highest_stamp, merge_encoded
+from kvstore.model.encoding import decode, encode, highest_stamp, is_news, merge_encoded, without_values
 from kvstore.model.problems import BadContext
 from kvstore.model.versions import (
     EMPTY,
+    FIRST_ACTOR,
     Clock,
     Gap,
     Holder,
@@ -248,3 +249,25 @@ def test_an_overwrite_that_a_proposal_passed_over_comes_after_its_lock():
     slot = Slot(7, (10, 1), (), (Clock((10, 1)), (), ()), gaps=(Gap((0, 0), 9),), lock=lock)
     state = proposed_state(overwritten((5, 1), version((5, 1)))._replace(slot=slot))
     assert state.lock is None and state.clock.floor > lock.dot and state.versions
+
+
+def proposing(ballot, state):
+    content = state.clock, state.cancelled, state.versions
+    return Record(slot=Slot(ballot, state.clock.last, (), content, lock=state.lock, may_be_answered=True))
+
+
+def test_a_record_without_its_values_still_outranks_a_proposal_that_has_lost():
+    state = overwritten((5, 1), Version((5, 1), 0, b"v", "", "", 0, 0))
+    lost = merge(state, proposing(5, state._replace(lock=Lock((5, 2), Holder(9, 9, 9, b"", 0)))))
+    won = state._replace(
+        lock=Lock((5, 2), Holder(1, 1, 1, b"", 0), 0, ()), slot=Slot(6, (5, 1), (), None, True)
+    )
+    merged = merge(*(decode(without_values(encode(it))) for it in (lost, won)))
+    assert proposed_state(merged).has_a_pending_write and not merged.has_an_open_proposal
+
+
+def test_a_creation_that_expires_before_its_commit_is_news():
+    created = overwritten((1, FIRST_ACTOR), Version((1, FIRST_ACTOR), 0, b"v", "", "", 0, 1000))
+    accepted, dropped = proposing(5, created), proposing(6, created._replace(versions=()))
+    assert not is_news(None, encode(accepted), False)
+    assert is_news(encode(accepted), encode(merge(accepted, dropped)), False)

@@ -3,10 +3,9 @@
 import pytest
 import trustme
 
+from tests.chaos.founding import IPS, found_under_faults
 from tests.support.names import own_names
 from tests.support.processes import Cluster, free_port, tls_flags, wait_until
-
-IPS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
 
 
 @pytest.fixture
@@ -62,6 +61,12 @@ def test_a_name_that_gives_only_some_nodes_at_first_founds_one_cluster(tmp_path,
             nodes.wait_settled()
         finally:
             nodes.close()
+
+
+@pytest.mark.slow
+def test_nodes_that_expect_three_found_one_cluster_under_faults(tmp_path, missing):
+    ids, _ = found_under_faults(tmp_path, 0, missing)
+    assert len(ids) == 1
 
 
 @pytest.mark.slow

@@ -105,6 +105,9 @@ def test_an_upgrade_under_load_fails_no_request_and_then_the_level_rises(tmp_pat
             assert not any(node.metric("kvstore_rollbacks_found_total") for node in cluster)
             restart(n4, KVSTORE)
             wait_until(lambda: levels(cluster) == {3}, what="the level to rise")
+            with Client(n1.url) as client:
+                client.transact(lambda tx: (tx.increment("n"), tx.put("after", "the upgrade")))
+                assert (client.get("n").text, client.get("after").text) == ("4", "the upgrade")
             load.wait_for_answers(10)
         assert load.failures == []
         assert audit(load, {node.name: node.url for node in cluster}) == []

@@ -6,6 +6,7 @@ The output must be what a console block shows, or what the comment after a `prin
 """
 
 import doctest
+import json
 import os
 import re
 import shlex
@@ -23,10 +24,14 @@ import pytest
 from markdown_it import MarkdownIt
 
 from kvstore import Client
+from kvstore.system.release import VERSION
+from tests.support.dynamodb import AWS_ENVIRONMENT
 from tests.support.processes import ENVIRONMENT, KVSTORE, Cluster, dev_cluster, free_port
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+PROGRAMS = [sys.executable, *filter(None, [os.environ.get("AWS_CLI")])]
+PATH = ":".join([*(str(Path(it).parent) for it in PROGRAMS), os.environ["PATH"]])
 SHELL = ("sh", "console")
 SCRIPTS = {
     "python": ([sys.executable, "-c"], r"print\(.*\)  # (.*)"),
@@ -35,6 +40,7 @@ SCRIPTS = {
 # The pages of a story run in order, on nodes that its first page starts. All others share one cluster.
 STORIES = {
     "practice": [f"docs/operating/{name}.md" for name in ("change-the-cluster", "upgrade", "recover")],
+    "drill": ["docs/operating/back-up.md"],
     "secure": ["docs/operating/secure.md"],
 }
 
@@ -72,8 +78,8 @@ def on_ports(text, first_port):
 
 def run(command, directory, first_port):
     """Gives the output, and ends whatever the command has left running."""
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    variables = ENVIRONMENT | {"PATH": path, "KVSTORE_URL": f"http://127.0.0.1:{first_port}"}
+    url = f"http://127.0.0.1:{first_port}"
+    variables = ENVIRONMENT | AWS_ENVIRONMENT | {"PATH": PATH, "KVSTORE_URL": url, "AWS_ENDPOINT_URL": url}
     with subprocess.Popen(
         command,
         cwd=directory,
@@ -123,7 +129,7 @@ def run_examples(blocks, directory, first_port):
 
 @pytest.fixture
 def needs(missing):
-    return lambda *tools: [shutil.which(tool) or missing(f"needs {tool}") for tool in tools]
+    return lambda *tools: [shutil.which(tool, path=PATH) or missing(f"needs {tool}") for tool in tools]
 
 
 @pytest.fixture
@@ -151,6 +157,7 @@ def dev(tmp_path_factory):
 def test_a_page_runs_as_written(dev, needs, tmp_path, page):
     port, blocks = dev[0], to_run(page)
     needs("curl", "jq", *(["node"] if any(block.language == "js" for block in blocks) else []))
+    needs(*(["aws"] if any("aws dynamodb" in block.text for block in blocks) else []))
     with Client(f"http://127.0.0.1:{port}") as client:
         client.delete_prefix("", all=True)
     run_examples(blocks, tmp_path, port)
@@ -285,3 +292,15 @@ def test_the_design_page_names_only_files_that_exist():
     sources = [str(path) for package in ("cluster", "kvstore") for path in (ROOT / package).rglob("*.py")]
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/design.md").read_text())
     assert named and not [name for name in named if not any(path.endswith(f"/{name}") for path in sources)]
+
+
+def test_the_kubernetes_steps_fit_the_chart(marked):
+    """They need a cluster, so their chart and its settings are compared with what is there."""
+    subprocess.run(["bash", "-n", "-c", marked], check=True)
+    assert all((ROOT / path).exists() for path in re.findall(r"deploy/\S+", marked))
+    chart = ROOT / "deploy/helm/kvstore"
+    known = json.loads((chart / "values.schema.json").read_text())["properties"]
+    assert set(re.findall(r"--set (\w+)", marked)) <= known.keys()
+    assert (
+        f"kvstore:{VERSION} " in marked and f"appVersion: {VERSION}\n" in (chart / "Chart.yaml").read_text()
+    )

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ import httpx
 import pytest
 import trustme
 
+from tests.support.dynamodb import S, Wire, definition
 from tests.support.processes import Cluster, dev_cluster, free_port, tls_flags
 
 pytestmark = pytest.mark.slow
@@ -78,6 +80,13 @@ def wrong_values(port, files):
     ]
 
 
+def check_it_serves_items(port):
+    with closing(Wire(f"http://127.0.0.1:{port}")) as wire:
+        wire.CreateTable(**definition("notes"))
+        wire.PutItem(TableName="notes", Item=(item := {"pk": S("first")}))
+        assert wire.GetItem(TableName="notes", Key=item)["Item"] == item
+
+
 def test_a_wheel_keeps_the_standard_library_through_kills(tmp_path, source):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     shutil.rmtree(source)
@@ -95,6 +104,7 @@ def test_a_wheel_keeps_the_standard_library_through_kills(tmp_path, source):
 
     with dev_cluster([command], tmp_path, port):
         assert wrong_values(port, files) == []
+        check_it_serves_items(port)
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="some floors have wheels only for the oldest Python")
@@ -139,6 +149,8 @@ def test_an_install_from_git_serves_its_data_files_and_stops_on_ctrl_c(tmp_path,
     with dev_cluster([command], tmp_path, port) as (supervisor, pids):
         served = at_once(port, httpx.Client.get, ["/ui/main.js", "/openapi.json"])
         assert served["/ui/main.js"].text and served["/openapi.json"].json()["paths"]
+        at_once(port, httpx.Client.put, ["/v1/kv/k"])
+        check_it_serves_items(port)
         os.killpg(supervisor.pid, signal.SIGINT)
         assert supervisor.wait(15) == 0
         for pid in pids:

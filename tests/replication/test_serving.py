@@ -4,10 +4,15 @@ import asyncio
 
 import pytest
 
+from cluster.placement.ring import position_of
 from kvstore.model import contexts
+from kvstore.model.changes import new_version
+from kvstore.model.encoding import decode
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.limits import SIBLINGS_MAX
 from kvstore.model.problems import QuorumFailed, TooManySiblings
+from kvstore.model.versions import Clock
+from kvstore.replication import calls
 from kvstore.replication.quorum import ALL, Quorum
 from kvstore.service.requests import Put
 from tests.simulation.world import STRICT, scenario
@@ -237,3 +242,45 @@ async def test_a_write_waits_for_slow_owners_as_long_as_the_request_time_out_all
     for node in nodes:
         node.disk.sync_s = 5
     assert (await nodes[0].put("key", b"value", quorum=STRICT)).strict
+
+
+def sent_bytes(nodes):
+    return sum(sum(machine.node.peers.bytes_sent.values()) for machine in nodes)
+
+
+@pytest.mark.parametrize("size", [3, 5])
+@scenario()
+async def test_requests_that_come_together_for_one_key_send_its_siblings_once(world, size):
+    nodes, values = await world.found(size), [bytes([number]) * 5000 for number in range(40)]
+    for machine in nodes:
+        key, before = machine.name, sent_bytes(nodes)
+        written = await asyncio.gather(*(machine.put(key, value, "none") for value in values))
+        reads = await asyncio.gather(*(machine.get(key) for _ in values))
+        assert all(sorted(read.values) == values for read in reads)
+        assert sent_bytes(nodes) - before < 10 * sum(map(len, values))
+        await machine.put(key, b"new", written[7].context)
+        assert sorted((await machine.get(key)).values) == sorted([*values[:7], *values[8:], b"new"])
+
+
+@scenario()
+async def test_a_read_does_not_share_one_that_began_before_it(world):
+    reader, writer, _ = await world.found(3)
+    await writer.put("k", b"old")
+    await asyncio.sleep(0.1)
+    world.network.intercept = lambda source, to, frame: 0.04 if to == reader.address else 0
+    earlier = asyncio.ensure_future(reader.get("k"))
+    await asyncio.sleep(0.01)
+    await writer.put("k", b"new")
+    assert not earlier.done()
+    assert ((await reader.get("k")).values, (await earlier).values) == ([b"new"], [b"old"])
+
+
+@scenario()
+async def test_a_node_of_the_release_before_gets_each_record_as_it_was_minted(world):
+    [machine], values = await world.found(1), [b"v"] * 40 + [bytes(1 << 20)]
+    updates = [calls.Update(position_of(b"k"), Clock(), new_version(value, 0), ()) for value in values]
+    request, me = calls.Mint(updates, 0, 1, True), machine.node.membership
+    results = await machine.call(
+        lambda node: node.peers.ask(me.me.id, calls.MINT, request, epoch=me.topology.epoch)
+    )
+    assert [len(decode(minted.record).versions) for minted in results] == list(range(1, 42))

@@ -8,13 +8,14 @@ import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 from tests.simulation.random_run import Outcome, RandomRun
 
 
-def attempt(seed):
-    run = RandomRun(seed)
+def attempt(settings, seed):
+    run = RandomRun(seed, **settings)
     try:
         return run.run()
     except Exception:
@@ -27,17 +28,19 @@ def prepare_worker():
     gc.set_threshold(200_000, 1, 1)
 
 
-def replay(seed):
+def replay(settings, seed):
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    outcome = attempt(seed)
+    outcome = attempt(settings, seed)
     print(*outcome.faults, *outcome.violations, sep="\n")
     return bool(outcome.violations)
 
 
-def run_batch(seeds, jobs):
+def run_batch(settings, seeds, jobs):
     totals, paths = Counter(seeds=len(seeds), failed=0), Counter()
     with ProcessPoolExecutor(jobs, get_context("fork"), prepare_worker) as pool:
-        for seed, outcome in zip(seeds, pool.map(attempt, seeds, chunksize=10), strict=True):
+        for seed, outcome in zip(
+            seeds, pool.map(partial(attempt, settings), seeds, chunksize=10), strict=True
+        ):
             if outcome.violations:
                 found = outcome.violations[0]
                 shown = found if len(found) < 600 else f"{found[:200]} ... {found[-400:]}"
@@ -62,10 +65,14 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes to run them in")
     parser.add_argument("--replay", type=int, metavar="SEED")
+    parser.add_argument(
+        "--only-tables", action="store_true", help="run only the clients of tables and snapshots"
+    )
     options = parser.parse_args()
+    settings = {"only_tables": options.only_tables}
     if options.replay is not None:
-        return replay(options.replay)
-    return run_batch(range(options.first, options.first + options.seeds), options.jobs)
+        return replay(settings, options.replay)
+    return run_batch(settings, range(options.first, options.first + options.seeds), options.jobs)
 
 
 if __name__ == "__main__":

@@ -117,11 +117,11 @@ class AtomicLoad:
         async def run(node):
             router = node.keys._atomics
             if here:
-                router._owner_for = lambda _: node.membership.me.id
+                router.start = node.proposer.start
             try:
                 operation = start(node, call, tag and int(tag))
             finally:
-                vars(router).pop("_owner_for", None)
+                vars(router).pop("start", None)
             outcome = await operation.ended()
             is_refused = isinstance(outcome, Problem) and not outcome.facts.get(
                 "maybe_applied", call.is_plain

@@ -3,6 +3,7 @@
 import asyncio
 
 from cluster.rpc import frames
+from kvstore.atomic.proposer import WAITING_MAX
 from tests.simulation.atomic_load import PREFIX
 from tests.support.linearizability import ABSENT, PRESENT
 
@@ -12,11 +13,13 @@ ATOMIC_RACES = [
     "create_across_a_move",
     "expiry_by_wrong_clocks",
     "proposers_duel",
+    "first_tries_collide",
     "proposal_left_behind",
     "proposal_beside_an_overwrite",
     "promise_before_a_restart",
     "write_seen_by_one",
     "read_before_the_sync",
+    "read_behind_a_slow_read",
     "accepted_but_not_committed",
     "owner_stalls_with_an_operation",
     "create_after_a_purge",
@@ -41,6 +44,30 @@ class AtomicRaces:
 
         self._delay_calls(lambda *_: self._rng.choice([0, 0, 0, 0.01, 0.03]))
         await asyncio.gather(*map(operate, owners))
+
+    async def first_tries_collide(self, key, *owners):
+        """Each owner finds the key quiet, and tries it itself. What it hands over may be lost or refused."""
+        key, forward_s = PREFIX + key, self._rng.choice([0, 0, 0.05, LOST_S])
+
+        async def operate(owner):
+            await asyncio.sleep(0.03 * self._rng.random())
+            await self._atomic.send(owner, "increment", key)
+
+        self._delay_calls(
+            lambda source, to, method: (
+                self._rng.choice([0, 0, 0.01, 0.03]) + forward_s * (method == "apply_change")
+            )
+        )
+        operating = asyncio.gather(*map(operate, owners))
+        await asyncio.sleep(0.03)
+        crowded = [it.node.proposer for it in owners if it.node] if self._rng.random() < 0.3 else []
+        for proposer in crowded:
+            proposer._waiting += WAITING_MAX
+        await asyncio.sleep(0.15)
+        for proposer in crowded:
+            proposer._waiting -= WAITING_MAX
+        await operating
+        await self._read_from_each_pair(key, *owners)
 
     async def proposal_left_behind(self, key, first, second, third):
         """Only `first` accepts its own proposal, which has more changes than the one that then wins."""
@@ -119,6 +146,19 @@ class AtomicRaces:
             self._faults.inflict("restart", machine)
         self._faults.inflict("heal_all", first)
         await plain
+
+    async def read_behind_a_slow_read(self, key, first, second, _third):
+        """A write is answered while the replies to one read are on their way, and then another read comes."""
+        key = PREFIX + key
+        await self._at(first, "put", key)
+        await asyncio.sleep(0.05)
+        self._faults.intercept(lambda source, to, frame: 0.04 if to == first.address else 0)
+        slow = self._faults.errand(self._at(first, "get", key))
+        await asyncio.sleep(0.005)
+        await self._at(second, "put", key)
+        await self._at(first, "get", key)
+        await slow
+        self._faults.intercept(None)
 
     async def accepted_but_not_committed(self, key, first, second, third):
         key = PREFIX + key
@@ -204,6 +244,7 @@ class AtomicRaces:
         victim.disk.age()
         self._lose(lambda source, to, method: stale in (source, to))
         await self._at(victim, "increment", key)
+        await asyncio.sleep(0.01)  # For its commit.
         self._faults.inflict("lose_files", victim)
         self._lose(lambda source, to, method: sound in (source, to))
         await asyncio.sleep(1.1)

@@ -11,6 +11,7 @@ DEFAULT_RACES = [
     "request_waits_in_a_frozen_node",
     "directory_from_the_past",
     "past_directory_starts_alone",
+    "past_directory_is_exposed_by_a_read",
     "promise_from_the_past",
     "hint_from_the_past",
     "vote_from_the_past",
@@ -65,6 +66,24 @@ class DefaultRaces(AtomicRaces):
         self._faults.restore(victim, snapshot, is_copy=False)
         await asyncio.sleep(1.3)
         await self._at(victim, "put", key, condition=ABSENT)
+        self._faults.intercept(None)
+
+    async def past_directory_is_exposed_by_a_read(self, key, victim, sound, stale):
+        """The victim answers its own read, and hears from `stale` that it is from the past only then."""
+        key = PREFIX + key
+        snapshot = self._faults.snapshot(victim)
+        await asyncio.sleep(1.6)
+        self._lose(lambda source, to, _: stale in (source, to))
+        await self._at(victim, "put", key, condition=ABSENT)
+        self._lose(lambda source, to, method: sound in (source, to) or method == "introduce")
+        self._faults.restore(victim, snapshot, is_copy=False)
+        await asyncio.sleep(1.1)
+        for _ in range(100):
+            if not (victim.node and victim.node.mesh.continuity._introductions):
+                break
+            await asyncio.sleep(0.01)
+        self._lose(lambda source, to, _: sound in (source, to))
+        await self._at(victim, "get", key)
         self._faults.intercept(None)
 
     async def promise_from_the_past(self, key, victim, sound, stale):

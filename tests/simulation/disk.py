@@ -6,6 +6,7 @@ import msgspec
 from sortedcontainers import SortedDict
 
 from kvstore.storage.disk import EVERY_KEY, HINTS, LOSS, RECORDS, STATE, DiskDamaged, DiskError, Loss, Room
+from tests.simulation.checkpoints import SimulatedCheckpoints
 
 SYNC_S = 0.002
 
@@ -28,6 +29,7 @@ class SimulatedDisk:
         self.stalled = False  # Whether the sync that runs is a slow one.
         self.format = 1
         self.loop = None
+        self.checkpoints = SimulatedCheckpoints(self, rng)
 
     def get(self, key):
         if self.bad_block and self.bad_block[0] <= key < self.bad_block[1]:

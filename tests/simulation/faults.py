@@ -7,6 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from cluster.errors import ClusterError
+from cluster.placement.topology import Topology
 from kvstore.model.problems import Problem
 from kvstore.storage.disk import RECORDS, STATE
 from tests.simulation.disk import SYNC_S
@@ -237,6 +238,8 @@ class Faults:
         disk, data, bad_block = snapshot
         if self._ending or disk is not machine.disk or bad_block or disk.bad_block or not machine.ready:
             return False
+        if (stored := data.get(STATE + b"topology")) and len(Topology.decode(stored).nodes) == 1:
+            return False  # It would know nobody to ask.
         others = [m for m in self._world.machines if m is not machine and m.ready]
         witnesses = [m for m in others if _knows_more(m.disk, machine.id, data)]
         is_told = witnesses and (is_copy or len(witnesses) == len(self._invariants.newest.nodes) - 1)

@@ -125,7 +125,9 @@ class Load:
                 is_sorted=bool(order),
             )
             self.history.answered(
-                op, strict=True, values=[k for k in keys if not k.startswith(("large", "atomic/", "tx/"))]
+                op,
+                strict=True,
+                values=[k for k in keys if not k.startswith(("large", "atomic/", "snap/", "tx/"))],
             )
             self._invariants.paths["a sorted listing"] += bool(order)
 

@@ -17,7 +17,7 @@ from cluster.rpc import peers
 from cluster.rpc.peers import Peers
 from kvstore.atomic import applying, proposer
 from kvstore.atomic.acceptor import Acceptor
-from kvstore.atomic.phases import Committing
+from kvstore.atomic.phases import Attempt
 from kvstore.atomic.proposer import Proposer
 from kvstore.atomic.reads import LinearizableReader
 from kvstore.atomic.routing import AtomicRouter
@@ -26,13 +26,15 @@ from kvstore.healing.mending import Mender
 from kvstore.healing.purge import Candidate, Candidates, Purger
 from kvstore.listing import by_key
 from kvstore.model import versions
-from kvstore.replication import quorum
+from kvstore.replication import quorum, reads
 from kvstore.replication.calls import Copies
 from kvstore.replication.quorum import Placement
 from kvstore.replication.reads import Reader
 from kvstore.replication.replica import Replica
+from kvstore.replication.rounds import Step
+from kvstore.replication.stamping import Writer
 from kvstore.replication.tally import Tally
-from kvstore.replication.writes import Storer, Writer
+from kvstore.replication.writes import Storer
 from kvstore.storage.damage import Damage
 from kvstore.storage.hints import Hints
 from kvstore.storage.records import Records
@@ -211,28 +213,25 @@ def stamp_results_by_the_clock(patch):
 
 
 def refuse_without_settling(patch):
-    def skip_if_nothing_changes(phase):
-        async def skipped(self, attempt, *arguments):
-            has_written = any(effect.has_written for it in arguments for effect in getattr(it, "effects", ()))
-            return await phase(self, attempt, *arguments) if has_written else True
+    async def unless_refused(self, attempt, record, proposal, accept=Proposer._accept):
+        return await accept(self, attempt, record, proposal) if _writes(proposal) else [0]
 
-        return skipped
+    def commit_only_writes(self, attempt, proposal, group, commit=Proposer._commit):
+        if _writes(proposal):
+            return commit(self, attempt, proposal, group)
+        self._mesh.loop.call_soon(lambda: nothing.conclude(True))
+        return (nothing := Attempt(attempt.key, attempt.deadline, attempt.ballot, 0))
 
-    for name in ("_accept", "_commit"):
-        patch.setattr(Proposer, name, skip_if_nothing_changes(getattr(Proposer, name)))
+    patch.setattr(Proposer, "_accept", unless_refused)
+    patch.setattr(Proposer, "_commit", commit_only_writes)
+
+
+def _writes(proposal):
+    return any(effect.has_written for effect in proposal.effects)
 
 
 def compute_again_after_an_accept(patch):
     patch.setattr(Proposer, "_earlier_effects", lambda self, run, origins: None)
-
-
-def answer_before_the_commit(patch):
-    def at_once(self, attempt, submit=Committing.submit):
-        submit(self, attempt)
-        if attempt.ballot:
-            attempt.conclude(True)
-
-    patch.setattr(Committing, "submit", at_once)
 
 
 def adopt_no_proposal(patch):
@@ -390,3 +389,14 @@ def release_by_the_own_clock(patch):
 
 def tell_of_an_unsettled_expiry(patch):
     patch.setattr(SettledReader, "_has_expired", lambda self, record: False)
+
+
+def share_a_read_that_has_begun(patch):
+    def keeping_them(self):
+        self._gathered = {at: read for at, read in self._gathered.items() if read.outcome is None}
+        Step._start_round(self)
+
+    patch.setattr(Reader, "_start_round", keeping_them)
+    patch.setattr(
+        reads, "_can_stand_for", lambda first, read: not first.outcome and first.quorum == read.quorum
+    )

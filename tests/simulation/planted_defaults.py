@@ -4,6 +4,7 @@ from cluster.membership import clock
 from cluster.membership.agreement import Agreement
 from cluster.membership.witnesses import Continuity, History
 from cluster.moves.reconcile import Reconciler
+from cluster.rpc.peers import Peers
 from kvstore.atomic import acceptor, proposer
 from kvstore.atomic.acceptor import Acceptor
 from kvstore.atomic.proposer import Proposer
@@ -12,7 +13,8 @@ from kvstore.healing.handoff import Handoff
 from kvstore.healing.purge import Purger
 from kvstore.model import versions
 from kvstore.model.attempts import ClientAttempt
-from kvstore.replication.writes import Writer
+from kvstore.replication.minting import Minter
+from kvstore.replication.stamping import Writer
 from kvstore.service import keys
 from kvstore.storage.hints import Hints
 from tests.simulation.world import Origin
@@ -91,12 +93,12 @@ def cover_no_spare_dot(patch):
 
 
 def put_the_spare_dot_above_the_first(patch):
-    def later(self, write, minters, node, update=Writer._update):
+    def later(self, write, minters, node, update=Minter._update):
         made = update(self, write, minters, node)
         stamp, actor = made.version.dot
         return made._replace(version=made.version._replace(dot=(stamp and stamp + 10**5, actor)))
 
-    patch.setattr(Writer, "_update", later)
+    patch.setattr(Minter, "_update", later)
 
 
 def trust_the_time_after_a_suspend(patch):
@@ -117,6 +119,10 @@ def vote_beside_an_unconfirmed_member(patch):
         vote(self)
 
     patch.setattr(Continuity, "_vote", with_anyone)
+
+
+def count_an_answer_from_the_past(patch):
+    patch.setattr(Peers, "disown_own_answers", lambda self: None)
 
 
 def vote_from_a_past_directory(patch):

@@ -9,7 +9,7 @@ from kvstore.healing import purge
 from kvstore.listing import by_ring
 from kvstore.model import versions
 from kvstore.model.changes import Change, Look, Seen
-from kvstore.model.encoding import LOCKED
+from kvstore.model.encoding import LOCKED, PROPOSED
 from kvstore.model.problems import Problem
 from kvstore.model.versions import Clock, Record
 from kvstore.storage import records
@@ -51,16 +51,16 @@ def validate_an_expired_value(patch):
 
 
 def read_under_a_lock(patch):
-    _blind_to_locks(patch, LinearizableReader)
+    _blind_to(patch, LinearizableReader, "has_a_pending_write")
 
 
 def watch_under_a_lock(patch):
-    _blind_to_locks(patch, SettledReader)
+    _blind_to(patch, SettledReader, "has_a_pending_write")
 
 
 def list_the_ring_under_a_lock(patch):
     patch.setattr(by_ring, "decode", lambda data, decode=by_ring.decode: decode(data)._replace(lock=None))
-    patch.setattr(by_ring, "LOCKED", 0)
+    patch.setattr(by_ring, "HELD", PROPOSED)
 
 
 def leave_locks_out_of_the_index(patch):
@@ -130,9 +130,9 @@ def take_a_finished_ledger_for_an_aborted_one(patch):
 
 
 def finish_with_a_lock_left(patch):
-    async def regardless(self, holder, keys, *, is_committed, resolve=Settler._resolve):
+    async def regardless(self, holder, keys, resolve=Settler._resolve, **how):
         try:
-            await resolve(self, holder, keys, is_committed=is_committed)
+            await resolve(self, holder, keys, **how)
         except Problem:
             return
 
@@ -159,7 +159,7 @@ def begin_over_a_decided_ledger(patch):
 
 
 def sweep_nothing(patch):
-    patch.setattr(Sweeper, "_is_due", lambda self, position, holder: False)
+    patch.setattr(Sweeper, "_is_due", lambda self, *_: False)
 
 
 def purge_a_lock(patch):
@@ -208,10 +208,10 @@ def _validate_only(patch, is_validated):
     patch.setattr(Run, "_validate", some)
 
 
-def _blind_to_locks(patch, reader):
+def _blind_to(patch, reader, fact):
     def blind(self, tallies, decided=reader.decided):
         with patch.context() as inner:
-            inner.setattr(Record, "has_a_pending_write", False)
+            inner.setattr(Record, fact, False)
             decided(self, tallies)
 
     patch.setattr(reader, "decided", blind)

@@ -10,6 +10,8 @@ from tests.simulation import transaction_load
 from tests.simulation.atomic_load import PREFIX
 from tests.simulation.atomic_races import ON_ANY_RING
 from tests.simulation.default_races import DefaultRaces
+from tests.simulation.snapshot_races import SNAPSHOT_RACES, SnapshotRaces
+from tests.simulation.table_races import TABLE_RACES, TableRaces
 from tests.simulation.transaction_races import STEP_RACES, TRANSACTION_RACES, TransactionRaces
 from tests.simulation.watch_races import WatchRaces
 from tests.simulation.world import STRICT
@@ -29,8 +31,9 @@ RACES = [
 ]
 
 
-class Races(TransactionRaces, WatchRaces):
-    def __init__(self, world, load, atomic_load, transactions, watcher, faults, clocks):
+class Races(TransactionRaces, WatchRaces, TableRaces, SnapshotRaces):
+    def __init__(self, world, load, atomic_load, transactions, tables, snapshots, watcher, faults, clocks):
+        self._tables, self._snapshots = tables, snapshots
         self._atomic, self._transactions, self._watcher, self._clocks = (
             atomic_load,
             transactions,
@@ -47,7 +50,7 @@ class Races(TransactionRaces, WatchRaces):
             key = f"race/{len(self._load.keys)}"
             given = transaction_load.PREFIX + key if kind in TRANSACTION_RACES else key
             owners = self._world.owners(PREFIX + key if hasattr(DefaultRaces, kind) else given)
-            needed = 1 if kind in (*ON_ANY_RING, *STEP_RACES) else 3
+            needed = 1 if kind in (*ON_ANY_RING, *STEP_RACES, *TABLE_RACES, *SNAPSHOT_RACES) else 3
             if len(owners) >= needed and all(owner.ready for owner in owners):
                 self._load.keys.append(key)
                 self._rng.shuffle(owners)

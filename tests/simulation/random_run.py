@@ -5,8 +5,10 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from random import Random
+from unittest.mock import patch
 
 from cluster.errors import ClusterError
+from cluster.placement import allocation
 from kvstore.model.problems import Problem
 from kvstore.replication.quorum import Quorum
 from tests.simulation.atomic_load import AtomicLoad
@@ -17,6 +19,10 @@ from tests.simulation.faults import DAMAGE, OUTAGES, RING_CHANGES, Faults
 from tests.simulation.invariants import Invariants, lacks_a_write_quorum
 from tests.simulation.load import STILL_KEYS, Load
 from tests.simulation.races import RACES, Races
+from tests.simulation.snapshot_load import SnapshotLoad
+from tests.simulation.snapshot_races import SNAPSHOT_RACES
+from tests.simulation.table_load import TableLoad, has_true_totals
+from tests.simulation.table_races import TABLE_RACES
 from tests.simulation.transaction_load import TransactionLoad
 from tests.simulation.transaction_races import STEP_RACES, TRANSACTION_RACES
 from tests.simulation.watch_races import WATCH_RACES
@@ -37,11 +43,16 @@ COUNTED_PATHS = {
     "a salvage": "damage_found",
     "a directory from the past": "rollbacks_found",
     "a dropped ghost": "ghosts_dropped",
+    "an atomic operation that was handed over": "atomic_handovers",
     "a committed transaction": "transactions_committed",
     "a refused transaction": "transactions_refused",
     "a replayed transaction": "transactions_replayed",
     "a transaction that was tried again": "transaction_retries",
     "a lock that another node settled": "locks_settled",
+    "a replayed write of an item": "item_writes_replayed",
+    "an item added to a newer index": "items_indexed",
+    "a stale row that a query removed": "stale_rows_removed",
+    "a dropped table or index that was freed": "dropped_records",
 }
 
 
@@ -59,11 +70,15 @@ class RandomRun:
     def __init__(self, seed, only=None, **settings):
         """`only` names the faults to draw on. It and any setting that is not given come from the seed."""
         self._only = only
-        self._is_watched = settings.pop("watched", not only)
+        # With `only_tables`, the only clients are those of tables and snapshots, which halves the time.
+        self._only_tables = settings.pop("only_tables", False)
+        self._is_watched = settings.pop("watched", not (only or self._only_tables))
         draw = Random(f"settings {seed}").choice
-        self._has_transactions = settings.pop("transacting", not only)
+        self._has_transactions = settings.pop("transacting", not (only or self._only_tables))
+        self._has_tables = settings.pop("tables", self._only_tables or (not only and seed % 2 == 0))
+        self._has_snapshots = not only and (self._only_tables or seed % 3 == 0)
         self._size = settings.pop("size", None) or draw([1, 2, 3, 3, 3, 3, 4, 4, 5, 6])
-        self._held = not only and draw([True, *[False] * 9])
+        self._held = settings.pop("held", not (only or self._only_tables) and draw([True, *[False] * 9]))
         drawn = {
             "replicas": draw([1, 2, 3, 3, 3, 3, 4, 5]),
             "request_timeout_s": draw([0.3, 0.8, 0.8, 2]),
@@ -82,16 +97,28 @@ class RandomRun:
         self._faults = Faults(world, self._invariants, self._clocks, self._is_whole)
         self._atomic = AtomicLoad(world, self._invariants.paths)
         self._transactions = TransactionLoad(world, self._atomic, self._clocks, self._invariants.paths)
+        self._tables = TableLoad(world, self._invariants.paths)
+        self._snapshots = SnapshotLoad(world, self._invariants.paths)
         self._watcher = Watcher(world, self._load, self._atomic, self._invariants.paths)
         self._races = Races(
-            world, self._load, self._atomic, self._transactions, self._watcher, self._faults, self._clocks
+            world,
+            self._load,
+            self._atomic,
+            self._transactions,
+            self._tables,
+            self._snapshots,
+            self._watcher,
+            self._faults,
+            self._clocks,
         )
         self.history = self._load.history
         self._last_copies = {}  # By node: the still keys that it held when whole quorums were removed.
         self._invariants.on_epoch = self._on_epoch
 
     def run(self):
-        violations = self.world.run(self._scenario())
+        # No guarantee needs an even ring, and the search for one would take a fifth of the time.
+        with patch.multiple(allocation, STEPS_MIN=5, STEPS_PER_TOKEN=1):
+            violations = self.world.run(self._scenario())
         paths = self._invariants.paths
         for node in self.world.nodes:
             paths.update({path: getattr(node.stats, counter) for path, counter in COUNTED_PATHS.items()})
@@ -99,7 +126,7 @@ class RandomRun:
         return Outcome(
             self._invariants.violations + violations,
             self.faults,
-            self.history.writes_acknowledged,
+            self.history.writes_acknowledged + self._tables.writes_acknowledged,
             self._invariants.newest.epoch,
             self.world.scheduler.steps,
             paths,
@@ -112,10 +139,14 @@ class RandomRun:
         )
         for machine in founders:  # So the level rises once each has restarted.
             machine.settings = replace(machine.settings, hold_level=False)
-        for key in STILL_KEYS:
+        for key in () if self._only_tables else STILL_KEYS:
             await load.write(world.machines[0], self.history.put(key), Quorum())
-        clients = [asyncio.ensure_future(load.client()) for _ in range(CLIENTS)]
-        clients.append(asyncio.ensure_future(self._atomic.client()))
+        plain = [] if self._only_tables else [*[load.client] * CLIENTS, self._atomic.client]
+        clients = [asyncio.ensure_future(client()) for client in plain]
+        if self._has_tables:
+            clients += map(asyncio.ensure_future, (self._tables.client(), self._tables.change_definitions()))
+        if self._has_snapshots:
+            clients.append(asyncio.ensure_future(self._snapshots.client()))
         if self._has_transactions:
             clients.append(asyncio.ensure_future(self._transactions.client()))
         if self._is_watched:
@@ -132,9 +163,16 @@ class RandomRun:
                 self._races.start(kind)
             else:
                 self._faults.inflict(kind, machine)
-        load.ending = self._atomic.ending = self._watcher.ending = True
+        load.ending = self._atomic.ending = self._watcher.ending = self._tables.ending = True
+        self._snapshots.ending = True
         await asyncio.gather(self._faults.end(), *clients)
-        await asyncio.gather(load.finish(), self._atomic.finish(), self._transactions.finish())
+        await asyncio.gather(
+            load.finish(),
+            self._atomic.finish(),
+            self._transactions.finish(),
+            self._tables.finish(),
+            self._snapshots.finish(),
+        )
         if self._invariants.violations:
             return []
         return await self._heal() or await self._check_history()
@@ -148,6 +186,12 @@ class RandomRun:
             kinds += rng.choices(DAMAGE, k=2)
         if rng.random() < 0.75:
             kinds += rng.choices(RING_CHANGES, k=3)
+        if self._has_tables and rng.random() < 0.6:
+            kinds += rng.choices(TABLE_RACES, k=2)
+        if self._has_snapshots and rng.random() < 0.4:
+            kinds += rng.choices(SNAPSHOT_RACES)
+        if self._only_tables:
+            return kinds
         if rng.random() < 0.2:
             kinds += rng.choices(RACES) * 2
         if rng.random() < 0.3:
@@ -240,9 +284,17 @@ class RandomRun:
             return ailing
         if miscounted := [f"miscounted: the hash tree of {m}" for m in members if not m.has_a_true_tree()]:
             return miscounted
+        if miscounted := [f"miscounted: the tables of {m}" for m in members if not has_true_totals(m)]:
+            return miscounted
         owners = {
             key: world.owners(key)
-            for key in [*self._load.keys, *self._atomic.keys, *self._atomic.unchecked_keys, "large"]
+            for key in [
+                *self._load.keys,
+                *self._atomic.keys,
+                *self._atomic.unchecked_keys,
+                "large",
+                *self._tables.stored_keys,
+            ]
         }
         strays = [
             f"stray: {key} on {m}"
@@ -259,7 +311,7 @@ class RandomRun:
         world, history = self.world, self.history
         finals = {
             key: await self._load.read(self.rng.choice(world.members()), history.get(key, final=True), STRICT)
-            for key in self._load.keys
+            for key in ([] if self._only_tables else self._load.keys)
         }
         if self._faults.writes_lost:
             held = {key for m in world.members() for key in self._last_copies.get(m.id, ())}
@@ -271,7 +323,10 @@ class RandomRun:
         history.clock_error_s = self._atomic.history.clock_error_s = self._clocks.error_s
         if self._clocks.majority_was_wrong:
             history.ordered_by_clocks.clear()
-        repeats = self._transactions.violations(self._watcher)
+        repeats = self._transactions.violations(self._watcher) + await self._tables.violations(
+            self._clocks.error_s
+        )
+        repeats += await self._snapshots.violations(self._clocks.error_s)
         return history.violations() + repeats + self._atomic.history.violations() + gaps
 
     async def _check_the_watcher(self):

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 from kvstore.model.grants import EVERYTHING
 from kvstore.model.problems import NotReady, Problem, maybe_applied
@@ -44,6 +45,7 @@ def through(machine, around):
             name: copy.copy(getattr(real, name)) for name in ("router", "reader", "validating", "settler")
         }
         parts["router"].start, parts["settler"]._router = held(real.router.start), parts["router"]
+        parts["settler"]._resolving = SimpleNamespace(submit=held(real.settler._resolving.submit))
         parts["reader"].submit = held(real.reader.submit, "read")
         parts["validating"].submit = held(real.validating.submit, "validate")
         transactions = copy.copy(node.service._transactions)

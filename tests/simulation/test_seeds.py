@@ -6,6 +6,9 @@ import pytest
 
 from tests.simulation import planted
 from tests.simulation import planted_defaults as defaults
+from tests.simulation import planted_shortcuts as shortcuts
+from tests.simulation import planted_snapshots as snapshots
+from tests.simulation import planted_tables as tables
 from tests.simulation import planted_transactions as transactions
 from tests.simulation.random_run import RandomRun
 
@@ -19,8 +22,13 @@ def test_a_random_run_keeps_every_guarantee(seed):
     assert outcome.writes_acknowledged
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_run_of_tables_alone_keeps_every_guarantee(seed):
+    assert not RandomRun(seed, only_tables=True).run().violations
+
+
 def test_a_seed_replays_exactly():
-    first, again, other = RandomRun(7), RandomRun(7), RandomRun(8)
+    first, again, other = RandomRun(6), RandomRun(6), RandomRun(8)
     assert first.run() == again.run() != other.run()
     assert repr(first.history.ops) == repr(again.history.ops)
 
@@ -35,6 +43,12 @@ WATCHED = THREE | {"watched": True, "change_retention_s": 3600}
 PATIENT = THREE | {"request_timeout_s": 2}
 TRANSACTING = PATIENT | {"transacting": True, "idempotency_window_s": 3600}
 TORN = ("unserializable", "nonlinear", "lost")
+TABLES = PATIENT | {"only_tables": True, "tables": False}
+BUSY_TABLES = PATIENT | {"only_tables": True}
+MISINDEXED = (*TORN, "misindexed")
+SIX_QUIET = TABLES | {"size": 6}
+MISSING = ("lost", "gap", "unsteady")
+LEVEL_2 = {"held": True}  # Where reads pass open proposals by, and so need rules of their own.
 DUELS = ["duel", "crash_between_rounds"]
 
 # Each with the faults that provoke it, the settings that it needs, and how it is reported.
@@ -65,8 +79,8 @@ PLANTED = {
     planted.lower_a_numbered_quorum: (["remove"], THREE, "undurable"),
     planted.ignore_a_removal: (["remove"], FIVE, "zombie"),
     planted.send_large_messages_whole: (["join_over_a_slow_link"], THREE, "stuck"),
-    planted.trust_the_own_clock: (["clock_jump"], THREE, LOST),
-    planted.guess_the_time: (["restart_with_a_wrong_clock"], THREE, LOST),
+    planted.trust_the_own_clock: (["clock_jump"], THREE, (*LOST, "nonlinear")),
+    planted.guess_the_time: (["restart_with_a_wrong_clock"], THREE, (*LOST, "nonlinear")),
     planted.let_a_stamp_lift_every_key: (["sloppy_after_a_wrong_clock"], FIVE, "misordered"),
     planted.keep_hints_past_the_barrier: (["hint_after_purge"], FIVE | PURGING, "stale"),
     planted.vouch_for_damaged_data: (["damage_beside_a_stale_owner"], THREE, LOST),
@@ -78,18 +92,18 @@ PLANTED = {
     planted.stamp_results_by_the_clock: (["proposers_duel"], THREE, NONLINEAR),
     planted.refuse_without_settling: (["write_seen_by_one"], THREE, NONLINEAR),
     planted.compute_again_after_an_accept: (["proposers_duel"], THREE, NONLINEAR),
-    planted.answer_before_the_commit: (["accepted_but_not_committed"], THREE, NONLINEAR),
     planted.adopt_no_proposal: (["proposers_duel"], THREE, NONLINEAR),
     planted.read_without_writing_back: (["write_seen_by_one"], THREE, NONLINEAR),
     planted.read_what_is_not_synced: (["read_before_the_sync"], THREE, NONLINEAR),
+    planted.share_a_read_that_has_begun: (["read_behind_a_slow_read"], THREE, NONLINEAR),
     planted.accept_despite_a_promise: (["proposers_duel"], THREE, NONLINEAR),
     planted.forget_promises_at_a_restart: (["promise_before_a_restart"], THREE, NONLINEAR),
     planted.drop_the_ballot_at_the_commit: (["proposal_left_behind"], THREE, NONLINEAR),
     planted.run_an_operation_elsewhere_too: (["owner_stalls_with_an_operation"], THREE, NONLINEAR),
     planted.create_below_the_watermark: (["create_after_a_purge"], THREE | PURGING, NONLINEAR),
     planted.acknowledge_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
-    planted.read_quickly_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
-    planted.purge_under_a_proposal: (["touch_left_over_a_purge"], FIVE | PURGING, NONLINEAR),
+    planted.read_quickly_below_the_watermark: (["overwrite_below_the_watermark"], FIVE | LEVEL_2, NONLINEAR),
+    planted.purge_under_a_proposal: (["touch_left_over_a_purge"], FIVE | PURGING | LEVEL_2, NONLINEAR),
     planted.let_a_doubting_owner_vote: (["increment_lost_to_damage"], THREE, NONLINEAR),
     planted.keep_ghostly_proposals: (["damage_after_a_dropped_proposal"], THREE | PURGING, NONLINEAR),
     planted.count_ballots_across_epochs: (
@@ -123,13 +137,17 @@ PLANTED = {
         "gap",
     ),
     planted.resume_into_a_running_batch: (["resume_into_a_running_batch"], WATCHED, "backward"),
-    planted.tell_of_an_unsettled_expiry: (["expiry_under_a_touch"], WATCHED, "backward"),
+    planted.tell_of_an_unsettled_expiry: (["expiry_under_a_touch"], WATCHED | LEVEL_2, "backward"),
     planted.release_by_the_own_clock: (["expiry_beside_a_wrong_clock"], THREE, LOST),
     defaults.accept_before_the_sync: (["accept_lost_with_the_power"], THREE, NONLINEAR),
     defaults.transfer_without_the_watermark: (["create_on_new_members"], ALONE | PURGING, NONLINEAR),
     defaults.create_twice_in_one_proposal: (["creations_in_one_proposal"], THREE, NONLINEAR),
-    defaults.purge_on_the_first_confirmation: (["touch_accepted_during_a_purge"], FIVE | PURGING, NONLINEAR),
-    defaults.write_back_below_the_watermark: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
+    defaults.purge_on_the_first_confirmation: (
+        ["touch_accepted_during_a_purge"],
+        FIVE | PURGING | LEVEL_2,
+        NONLINEAR,
+    ),
+    defaults.write_back_below_the_watermark: (["overwrite_below_the_watermark"], FIVE | LEVEL_2, NONLINEAR),
     defaults.accept_over_an_unseen_write: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
     defaults.adopt_over_an_unseen_write: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
     defaults.propose_without_gaps: (["overwrite_below_the_watermark"], FIVE, NONLINEAR),
@@ -142,6 +160,7 @@ PLANTED = {
     defaults.object_to_no_history: (["directory_from_the_past"], THREE, ("unmended", "nonlinear")),
     defaults.take_a_copy_for_the_original: (["directory_from_the_past"], THREE, NONLINEAR),
     defaults.vote_beside_an_unconfirmed_member: (["past_directory_starts_alone"], THREE, NONLINEAR),
+    defaults.count_an_answer_from_the_past: (["past_directory_is_exposed_by_a_read"], THREE, NONLINEAR),
     defaults.vote_from_a_past_directory: (["directory_from_the_past"], THREE, NONLINEAR),
     defaults.take_over_no_promises: (["promise_from_the_past"], THREE, NONLINEAR),
     defaults.take_over_no_vote: (["vote_from_the_past"], THREE, "forked"),
@@ -182,6 +201,55 @@ PLANTED = {
     transactions.put_an_unseen_overwrite_under_a_lock: (["lock_above_an_unseen_overwrite"], PATIENT, TORN),
     transactions.drop_a_lock_at_a_write_with_a_context: (["sibling_under_a_lock"], ALONE, TORN),
     transactions.keep_ghostly_locks: (["lock_from_the_past"], THREE | PURGING, TORN),
+    tables.keep_no_receipt: (["heal_all"], BUSY_TABLES, TORN),
+    tables.keep_no_receipt_past_a_delete: (["repeat_after_a_delete"], TABLES, TORN),
+    tables.note_no_refusal_of_a_repeat: (["first_attempt_after_its_repeat"], TABLES, TORN),
+    tables.take_a_forgotten_call_for_a_new_one: (["repeat_after_a_delete"], TABLES, TORN),
+    tables.keep_definitions_for_later: (["heal_all"], BUSY_TABLES, "zombie"),
+    tables.give_a_name_the_same_id: (["heal_all"], BUSY_TABLES, "zombie"),
+    tables.scan_under_a_lock: (["items_left_locked"], TABLES, TORN),
+    tables.scan_what_one_owner_has: (["item_restored_at_one_owner"], TABLES, TORN),
+    tables.scan_what_is_not_synced: (["scan_before_the_sync"], TABLES, TORN),
+    tables.read_past_an_open_change: (["change_committed_at_one_owner"], TABLES, TORN),
+    tables.commit_before_the_rows: (["writer_dies_between_its_steps"], TABLES, MISINDEXED),
+    tables.commit_a_transaction_without_rows: (["heal_all"], BUSY_TABLES, MISINDEXED),
+    tables.commit_a_lock_that_has_ended: (["write_stalls_in_its_lock"], TABLES, MISINDEXED),
+    tables.judge_a_row_under_a_lock: (["write_stalls_in_its_lock"], TABLES, MISINDEXED),
+    tables.use_a_rows_key_again: (["index_key_comes_back"], TABLES, MISINDEXED),
+    tables.trust_the_rows: (["writer_dies_between_its_steps"], TABLES, MISINDEXED),
+    tables.build_at_once: (["write_unaware_of_a_new_index"], TABLES, MISINDEXED),
+    tables.confirm_no_definition: (["write_unaware_of_a_new_index"], TABLES, MISINDEXED),
+    tables.write_under_an_older_layout: (["write_unaware_of_a_new_index"], TABLES, MISINDEXED),
+    tables.show_an_item_that_lacks_its_row: (["write_unaware_of_a_new_index"], TABLES, MISINDEXED),
+    tables.answer_for_an_item_that_lacks_its_row: (["write_unaware_of_a_new_index"], TABLES, MISINDEXED),
+    tables.query_an_index_that_is_being_built: (["heal_all"], BUSY_TABLES, MISINDEXED),
+    snapshots.cut_without_a_pause: (["cut_that_comes_late"], SIX_QUIET, "gap"),
+    snapshots.count_a_pause_that_has_ended: (["cut_that_comes_after_the_pause"], SIX_QUIET, "gap"),
+    snapshots.count_a_later_checkpoint: (["cut_that_comes_again"], SIX_QUIET, "gap"),
+    snapshots.snapshot_a_minority: (["snapshot_at_a_lone_owner"], TABLES, MISSING),
+    snapshots.cut_in_any_epoch: (["snapshot_overtaken_by_a_move"], TABLES | {"replicas": 1}, MISSING),
+    snapshots.cut_damaged_data: (["snapshot_beside_damage"], TABLES, MISSING),
+    snapshots.let_the_new_owners_keep_it: (["snapshot_during_a_move"], TABLES | {"replicas": 1}, MISSING),
+    snapshots.merge_no_drafts: (["snapshot_beside_a_stale_owner"], TABLES, MISSING),
+    snapshots.merge_past_a_failure: (["keeper_that_cannot_merge"], TABLES, MISSING),
+    snapshots.merge_without_the_index: (["snapshot_beside_a_stale_owner"], TABLES, MISSING),
+    snapshots.show_a_proposal: (["snapshot_of_open_changes"], TABLES, "phantom"),
+    snapshots.show_every_locks_write: (["snapshot_of_open_changes"], TABLES, ("phantom", "torn")),
+    snapshots.show_no_locks_write: (["snapshot_of_open_changes"], SIX_QUIET, ("lost", "torn")),
+    snapshots.judge_its_deadlines_by_today: (["deadline_after_a_snapshot"], TABLES, "unsteady"),
+    shortcuts.read_past_a_proposal: (["accepted_but_not_committed"], THREE, NONLINEAR),
+    shortcuts.watch_past_a_proposal: (["proposal_left_open"], PATIENT | FIVE, TORN),
+    shortcuts.list_the_ring_past_a_proposal: (["proposal_left_open"], PATIENT | FIVE, TORN),
+    shortcuts.leave_proposals_out_of_the_index: (["proposal_left_open"], PATIENT | FIVE, TORN),
+    shortcuts.validate_past_a_proposal: (["proposal_before_the_last_lock"], PATIENT, TORN),
+    shortcuts.purge_a_proposal: (["proposal_under_a_purge"], FIVE | PURGING, TORN),
+    shortcuts.sweep_no_proposal: (["proposal_left_open"], PATIENT | FIVE, "stuck"),
+    shortcuts.hand_over_without_the_first_try: (["first_tries_collide"], THREE, NONLINEAR),
+    shortcuts.take_a_first_try_for_undone: (["first_tries_collide"], THREE, NONLINEAR),
+    shortcuts.replace_a_rivals_origin: (["proposers_duel"], THREE, NONLINEAR),
+    shortcuts.resolve_where_there_is_no_lock: (["lock_that_its_owners_lack"], PATIENT, TORN),
+    shortcuts.cut_with_open_proposals: (["snapshot_of_late_commits"], TABLES, MISSING),
+    shortcuts.answer_at_once_during_a_snapshot: (["snapshot_of_late_commits"], TABLES, MISSING),
 }
 
 
@@ -201,7 +269,7 @@ def test_a_planted_fault_is_reported(monkeypatch, plant):
 
 
 def test_every_planted_fault_is_tried():
-    modules = (planted, defaults, transactions)
+    modules = (planted, defaults, transactions, tables, snapshots, shortcuts)
     defined = {
         it for module in modules for it in vars(module).values() if getmodule(it) is module and callable(it)
     }

@@ -29,6 +29,9 @@ STEP_RACES = [
     "keys_that_take_turns",
     "write_skew",
     "commit_left_unresolved",
+    "proposal_left_open",
+    "proposal_before_the_last_lock",
+    "lock_that_its_owners_lack",
     "holder_that_stalls",
     "lock_that_comes_late",
     "commit_without_an_answer",
@@ -40,6 +43,7 @@ STEP_RACES = [
 ]
 PURGE_RACES = [
     "lock_under_a_purge",
+    "proposal_under_a_purge",
     "lock_after_half_a_purge",
     "lock_from_the_past",
     "lock_above_an_unseen_overwrite",
@@ -97,17 +101,57 @@ class TransactionRaces(DefaultRaces):
     async def commit_left_unresolved(self, a, machine, *_):
         """It is acknowledged, and its lock on `a` stays. Then one kind of request comes for that, or none."""
         if await self._transact(machine, _losing("ResolveLock", a), ("put", a), ("put", a + "b")):
-            match self._rng.choice(["get", "increment", "sorted", "ring", "watch", "none"]):
-                case "get" | "increment" as kind:
-                    await self._call(kind, a)
-                case "sorted":
-                    await self._find(
-                        a, lambda node: _listed(node, Listing(a, values=True, is_sorted=True), a)
-                    )
-                case "ring":
-                    await self._find(a, lambda node: _listed(node, Listing(values=True), a))
-                case "watch":
-                    await self._find(a, lambda node: _watched(node, a))
+            await self._come_for(a)
+
+    async def proposal_left_open(self, a, machine, *_):
+        """As `commit_left_unresolved`, for an atomic write whose commit is lost."""
+        await self._create_without_a_commit(a, machine)
+        await self._come_for(a)
+
+    async def _create_without_a_commit(self, a, machine):
+        """A proposer that is no owner leaves no trace of its commit."""
+        proposer = next((m for m in self._world.members() if m not in self._world.owners(a)), machine)
+        self._faults.disturb()
+        self._network.mute(proposer, b"commit_keys")
+        await self._at(proposer, "put", a, condition=ABSENT)
+        await asyncio.sleep(0.1)
+        self._faults.inflict("restart", proposer)
+        self._network.muted.discard((proposer.address, b"commit_keys"))
+
+    async def proposal_before_the_last_lock(self, a, machine, *_):
+        """As `overwrite_before_the_last_lock`, with an increment whose commit is lost."""
+        b, seen = a + "b", Counter()
+
+        async def around(step, key, send):
+            if (step, key) == ("TakeLock", b) and _is_first(seen, step):
+                self._lose(lambda source, to, method: method == "commit_keys")
+                await self._call("increment", a)
+                await self._call("get", b)
+            return await send()
+
+        await self._transact(machine, around, ("get", a), ("put", b))
+        self._faults.intercept(None)
+
+    async def lock_that_its_owners_lack(self, a, machine, *_):
+        """The locks are still only proposals when their transaction has committed."""
+        self._faults.intercept(
+            lambda _, __, frame: LOST_S * (b"commit_keys" in frame and a.encode() in frame)
+        )
+        await self._transact(machine, None, ("put", a), ("put", a + "b"))
+        await asyncio.sleep(0.1)
+        self._faults.intercept(None)
+        await self._read_from_each_pair(a, *self._world.owners(a)[::-1] or [machine])
+
+    async def _come_for(self, a):
+        match self._rng.choice(["get", "increment", "sorted", "ring", "watch", "none"]):
+            case "get" | "increment" as kind:
+                await self._call(kind, a)
+            case "sorted":
+                await self._find(a, lambda node: _listed(node, Listing(a, values=True, is_sorted=True), a))
+            case "ring":
+                await self._find(a, lambda node: _listed(node, Listing(values=True), a))
+            case "watch":
+                await self._find(a, lambda node: _watched(node, a))
 
     async def holder_that_stalls(self, a, machine, *_):
         """Before its ledger is begun or before its commit, a reader loses patience with it."""
@@ -224,6 +268,16 @@ class TransactionRaces(DefaultRaces):
         """A lock on an absent key is all that is stored of a commit, for longer than a purge takes."""
         if await self._transact(machine, self._leaving_locks([], a), ("put", a), ("put", a + "b")):
             await self._until(lambda: not machine.record(a), 7)
+        self._faults.intercept(None)
+
+    async def proposal_under_a_purge(self, a, machine, *_):
+        """A proposal over a tombstone is all that is stored of a creation, for longer than a purge takes."""
+        await self._call("delete", a)
+        await self._create_without_a_commit(a, machine)
+        self._faults.intercept(
+            lambda _, __, frame: LOST_S * (a.encode() in frame and b"prepare_keys" in frame)
+        )
+        await self._until(lambda: not machine.record(a), 9)
         self._faults.intercept(None)
 
     async def lock_after_half_a_purge(self, a, first, second, third):

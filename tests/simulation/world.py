@@ -29,6 +29,15 @@ STRICT = LINEARIZABLE  # What a client gets by default.
 EVERY_OWNER = Quorum(ALL, strict=True)
 
 
+def text_of(key):
+    """The keys of items are not UTF-8."""
+    return key.decode(errors="surrogateescape")
+
+
+def raw(key):
+    return key.encode(errors="surrogateescape")
+
+
 class Answer:
     def __init__(self, outcome, context, operation, topology):
         self.context, self.strict, self.topology = context, outcome.strict, topology
@@ -94,7 +103,7 @@ class Machine:
         self.loop = self.disk.loop = Loop(world.scheduler)
         self.port = Port(world.network, self.address, self.loop)
         rng = Random(world.rng.getrandbits(64))
-        env = Environment(self._wall_clock, self.loop.time, rng, self.port, _offload)
+        env = Environment(self._wall_clock, self.loop.time, rng, self.port, _offload, self._resolve)
         asyncio._set_running_loop(self.loop)
         try:
             self.node = Node(self.settings, self.disk, self.origin, env)
@@ -113,6 +122,7 @@ class Machine:
         self._world.dead_loops.append(self.loop)
         del self._world.network.ports[self.address]
         self.disk.lose_power()
+        self.disk.checkpoints.drafts.clear()
         self.node = None
         for call in list(self._calls):
             _resolve(call, NotReady("the connection was reset"))
@@ -184,25 +194,26 @@ class Machine:
         return self.call(lambda node: getattr(node.admin, command)(*args, **options))
 
     def record(self, key):
-        return self.disk.data.get(RECORDS + position_of(key.encode()))
+        return self.disk.data.get(RECORDS + position_of(raw(key)))
 
     def values(self, key):
         return sorted(version.value for version in decode(self.record(key)).versions)
 
     def has_synced(self, key):
-        return self.record(key) in self.disk.ever_synced[position_of(key.encode())]
+        return self.record(key) in self.disk.ever_synced[position_of(raw(key))]
 
     def stored_keys(self):
-        return [key[9:].decode() for key in self.disk.data.irange(RECORDS, end_of(RECORDS), (True, False))]
+        return [text_of(key[9:]) for key in self.disk.data.irange(RECORDS, end_of(RECORDS), (True, False))]
 
     def unsettled_keys(self):
-        """Those with a lock, and the ledgers that would never expire."""
+        """Those with a lock or an open proposal, and the ledgers that would never expire."""
         records = {key: decode(self.record(key)) for key in self.stored_keys()}
         return [
             key
             for key, it in records.items()
             if it.holder
-            or (is_ledger(key.encode()) and any(not version.expires_ms for version in it.versions))
+            or it.has_an_open_proposal
+            or (is_ledger(raw(key)) and any(not version.expires_ms for version in it.versions))
         ]
 
     def has_a_true_tree(self):
@@ -212,6 +223,9 @@ class Machine:
 
     def hint_count(self):
         return sum(1 for _ in self.disk.data.irange(HINTS, end_of(HINTS), (True, False)))
+
+    async def _resolve(self, addresses):
+        return {address: [self._world.endpoints(self, address)] for address in addresses}
 
     def _wall_clock(self):
         return WALL_START_S + self._world.now + self.clock_offset_s
@@ -228,6 +242,7 @@ class World:
         self.nodes = []  # Also those that have stopped.
         self.dead_loops = []
         self.on_start = lambda machine: None
+        self.endpoints = lambda machine, address: [address]  # What a name stands for, as one machine sees it.
         self._settings = {"vnodes": 4, **settings}
 
     now = property(lambda self: self.scheduler.now)
@@ -265,9 +280,11 @@ class World:
         return [machine for machine in self.machines if machine.ready]
 
     def owners(self, key):
-        """In clockwise order, by the newest topology."""
+        """In clockwise order, by the newest topology. There are none while all members are down."""
+        if not self.members():
+            return []
         topology = max((machine.topology for machine in self.members()), key=lambda topology: topology.epoch)
-        owners = topology.ring.owners(cell_at(position_of(key.encode())))
+        owners = topology.ring.owners(cell_at(position_of(raw(key))))
         names = [topology.name_of(node) for node in owners if node in topology.nodes]
         return [next(m for m in reversed(self.machines) if m.name == name) for name in names]
 

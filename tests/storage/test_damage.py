@@ -182,6 +182,7 @@ TAILS = {
     "both": lambda log: log[:300] + bytes(3 * 4096),
     "noise": lambda log: Random(1).randbytes(4096),
     "a copy of the log": lambda log: log,
+    "a record of a recycled log": lambda log: b"\5" * 4096,
 }
 
 

@@ -2,9 +2,11 @@
 
 import tarfile
 from base64 import b64decode
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
+from tests.support.dynamodb import N, S, Wire
 from tests.support.processes import Cluster, wait_until
 
 # The first of three nodes, killed with a table, a log, a saved page of its tree and a hint on disk.
@@ -16,6 +18,11 @@ CONTEXT_OF_PLAIN = "AQAABmN7NMaVMAMI92TpA9yFaSKDdPQpABw"
 CLUSTER_V2 = DIRECTORY_V1.with_name("cluster-v2.tar.xz")
 CONTEXT_OF_SIBLINGS = "AQIAAAAAAAAAAAAAAAAAAAAAAAZjyTPJSv1Zz--DAy73jgAGY8kzyWPiYd8qYhBk161WWXg8Gacg9A"
 WATCH_CURSOR = "BOguiWCUg89q68xoiS_YPs0L5s96GV0dCKSbsc0L5s9GQQdSeAlO880L5pPPAAABosLeJyIBAAGQ7sIyCA"
+
+
+# All three nodes, killed while clients ran transactions, so each has locks, ledgers and open proposals.
+CLUSTER_V3 = DIRECTORY_V1.with_name("cluster-v3.tar.xz")
+SNAPSHOT_CURSOR = "BfdVTmB1JOr_bW9uZGF5.AmtlcHQvMg"
 
 
 def unpack(fixture, directory):
@@ -74,3 +81,29 @@ def test_a_cluster_of_format_2(tmp_path):
             int(http.put("/v1/kv/created", headers={"If-None-Match": "*"}).headers["KV-Fence"])
             > 4398046511105
         )
+
+
+def test_a_cluster_of_format_3(tmp_path):
+    unpack(CLUSTER_V3, tmp_path)
+    with Cluster(tmp_path) as cluster, closing(Wire(cluster[0].url)) as wire:
+        http = cluster[0].http
+        wait_until(lambda: not any(node.metric("kvstore_unsettled_records") for node in cluster))
+        bank = http.get("/v1/keys?prefix=bank/&values=true").json()["items"]
+        balances = [int(b64decode(it["value"])) for it in bank]
+        assert len(balances) == 24 and sum(balances) == 0
+        assert http.post("/v1/increment/paid", headers={"Idempotency-Key": "order-17"}).text == "1"
+        assert (http.get("/v1/kv/kept/0").text, http.get("/v1/kv/kept/0?snapshot=monday").text) == (
+            "after",
+            "before",
+        )
+        rest = http.get(
+            "/v1/keys", params={"prefix": "kept/", "snapshot": "monday", "cursor": SNAPSHOT_CURSOR}
+        )
+        assert rest.json()["keys"] == ["kept/2", "kept/3", "kept/4"]
+        odd = wire.Query(
+            TableName="notes",
+            IndexName="by_tag",
+            KeyConditionExpression="tag = :tag",
+            ExpressionAttributeValues={":tag": S("odd")},
+        )
+        assert sorted(it["n"]["N"] for it in odd["Items"]) == [N(10**30 + n)["N"] for n in range(1, 20, 2)]

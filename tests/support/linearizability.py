@@ -123,6 +123,10 @@ def wrong_tags(calls):
             written |= {call.etag} if writes else set()
 
 
+class TooLong(AssertionError):
+    """The search has given up, as it does when very many calls are open."""
+
+
 def has_an_order(calls, initial, after):
     """Wing and Gong's search. A place that was reached with fewer open writes used up is not tried again.
 
@@ -160,7 +164,7 @@ def has_an_order(calls, initial, after):
         for index, call in enumerate(unanswered):
             if call.start <= by and since <= call.latest and not used >> index & 1:
                 stacks[fewest + 1] += [(placed, used | 1 << index, it) for it in after(state, call, by)]
-    raise AssertionError("the history is too long to check")
+    raise TooLong
 
 
 def _changes_nothing(state, call, by, after):

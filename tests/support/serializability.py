@@ -14,6 +14,7 @@ from math import inf
 from tests.support.linearizability import (
     AtomicHistory,
     State,
+    TooLong,
     has_an_order,
     is_allowed,
     states_after,
@@ -58,10 +59,16 @@ class TransactionHistory(AtomicHistory):
             for key in keys:
                 found += wrong_tags([call for step in its for call in step.calls if call.key == key])
             after = partial(_states_after, keys=keys, error_s=self.error_s)
-            if not has_an_order(list(map(_Fixed, its)), (State(),) * len(keys), after):
-                kind = "nonlinear" if all(len(step.calls) == 1 for step in its) else "unserializable"
-                lines = "".join(f"\n  {' + '.join(map(str, step.calls))}" for step in its)
-                found.append(f"{kind}: {', '.join(keys)} have no order for{lines}")
+            kind = "nonlinear" if all(len(step.calls) == 1 for step in its) else "unserializable"
+            try:
+                if has_an_order(list(map(_Fixed, its)), (State(),) * len(keys), after):
+                    continue
+                finding = f"{kind}: {', '.join(keys)} have no order"
+            except TooLong:
+                finding = f"unchecked: the search gave up on {', '.join(keys)}"
+            found.append(
+                f"{finding} for" + "".join(f"\n  {' + '.join(map(str, step.calls))}" for step in its)
+            )
         return found
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from kvstore.atomic.waiting import RECHECK_SHARE
 from kvstore.model.changes import Check, Condition, Increment, Look, Remove, Replace
 from kvstore.model.encoding import decode
 from kvstore.model.key_spaces import is_ledger
@@ -86,6 +87,27 @@ async def test_on_two_hot_keys_nobody_fails_and_nobody_starves(world):
     await asyncio.gather(reader(), *map(client, range(12)))
     assert len(commits) == 13 and min(commits.values()) >= max(commits.values()) / 3
     assert await values(machines[0], "b") == [1 + sum(commits[number] for number in range(12))]
+
+
+@scenario(seeds=5)
+async def test_a_write_goes_on_at_once_if_the_lock_ends_while_it_is_being_proposed(world):
+    await world.found(3)
+    owner, waiting = world.owners("a")[0], []
+
+    async def write():
+        started = world.now
+        await owner.apply("a", Increment(10))
+        return world.now - started
+
+    async def around(step, key, send):
+        if (step, key) == ("ResolveLock", "a"):
+            waiting.append(asyncio.ensure_future(write()))
+            await asyncio.sleep(0.0001)  # Its prepare has then seen the lock.
+        return await send()
+
+    await run(owner, TRANSFER, around)
+    assert await waiting[0] < RECHECK_SHARE * owner.settings.request_timeout_s / 2
+    assert await values(owner, "a") == [9]
 
 
 @scenario()

@@ -2,12 +2,15 @@
 
 import re
 import shutil
+from contextlib import closing
 from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.api import batch, put_op
+from tests.support.dynamodb import N, S, Wire, definition, index
+from tests.support.hosts import hosts_of
 from tests.support.nginx import nginx
 from tests.support.processes import Cluster, wait_until
 
@@ -73,6 +76,30 @@ def test_the_totals_count_commits(dashboard, four_nodes):
     expect(page.locator("#totals")).to_contain_text("Commits2Conflicts0Oldest transaction")
 
 
+def test_a_table_shows_with_its_index_and_its_items_as_text(dashboard, four_nodes):
+    with closing(Wire(four_nodes[0].url)) as wire:
+        wire.CreateTable(**definition("notes", ("pk", "sk"), GlobalSecondaryIndexes=[index("by_tag", "tag")]))
+        for number in range(21):
+            item = {"pk": S(MARKUP), "sk": S(f"{number:02}"), "exact": N(10**30 + 1)}
+            wire.PutItem(TableName="notes", Item=item)
+    page = dashboard(four_nodes[0])
+    expect(row_of(page, "notes")).to_contain_text(re.compile("pk, sk21.*by_tag"))
+    page.get_by_role("button", name="notes").click()
+    expect(page.locator("#items li")).to_have_count(20)
+    page.get_by_role("button", name="More items").click()
+    expect(page.locator("#items li")).to_contain_text([str(10**30 + 1)])
+    expect(page.locator("#items")).to_contain_text("<img src=x")
+    expect(page.get_by_role("button", name="More items")).to_be_disabled()
+
+
+def test_a_snapshot_shows_until_it_is_deleted(dashboard, four_nodes):
+    four_nodes[0].admin("snapshot", name="monday").raise_for_status()
+    page = dashboard(four_nodes[0])
+    expect(row_of(page, "monday")).to_contain_text(re.compile("KiByes"))
+    four_nodes[0].admin("drop-snapshot", name="monday").raise_for_status()
+    expect(page.locator("#snapshots-card")).to_be_hidden()
+
+
 def test_every_node_is_in_the_table_and_on_the_ring(dashboard, four_nodes):
     page = dashboard(four_nodes[0])
     expect(page.locator("#verdict")).to_have_text("healthy")
@@ -82,6 +109,14 @@ def test_every_node_is_in_the_table_and_on_the_ring(dashboard, four_nodes):
         expect(row_of(page, member["name"])).to_contain_text(f"{member['share']:.1%}")
     row_of(page, "n2").hover()
     expect(page.locator("#bands [data-node]:not(.faded)")).to_have_text(["n2, zone b"])
+
+
+def test_members_are_grouped_by_their_host(dashboard, tmp_path):
+    with hosts_of(tmp_path, 2, 2) as (first, _):
+        rows = dashboard(first).locator("#nodes tr > :first-child")
+        expect(rows).to_have_text(
+            ["Host h1: 2 of 2 members up", "h1-1", "h1-2", "Host h2: 2 of 2 members up", "h2-1", "h2-2"]
+        )
 
 
 def test_a_key_is_located_with_the_walk_to_its_owners(dashboard, four_nodes):

@@ -34,10 +34,25 @@ def _print_status(now: Status) -> None:
         f"cluster {now.cluster_id}, epoch {now.epoch}, level {now.level}, copies {copies}, {state} "
         f"(asked {now.node})"
     )
+    has_hosts = any(member.host for member in now.members)
+    columns = [
+        "NAME",
+        "ZONE",
+        "ADDRESS",
+        "STATE",
+        "HEALTH",
+        "WEIGHT",
+        "SHARE",
+        "KEYS",
+        "SIZE",
+        "HINTS",
+        "VERSION",
+    ]
     print_table(
-        ["NAME", "ZONE", "ADDRESS", "STATE", "HEALTH", "WEIGHT", "SHARE", "KEYS", "SIZE", "HINTS", "VERSION"],
+        ["HOST"] * has_hosts + columns,
         [
             [
+                *[member.host or "-"] * has_hosts,
                 *(member.name, member.zone, member.address, member.state, member.health),
                 f"{member.weight:g}",
                 f"{member.share:.1%}",

@@ -28,10 +28,12 @@ from kvstore.client import Client, Unavailable
 from kvstore.model.limits import WEIGHT_MAX, WEIGHT_MIN
 from kvstore.model.status import Status
 
-Name = Annotated[str, typer.Argument(help="A member, as `status` names it.")]
+Name = Annotated[str, typer.Argument(help="A member or a whole host, as `status` names it.")]
 Force = Annotated[
     bool,
-    typer.Option("--force", help="Allow fewer copies or zones, lost writes, or removal without a majority."),
+    typer.Option(
+        "--force", help="Allow fewer copies, hosts or zones, lost writes, or removal without a majority."
+    ),
 ]
 
 
@@ -52,8 +54,7 @@ def leave(connection: Connection, flags: _ChangeFlags, name: Name, force: Force 
     """Drain a live node: hand its data to the others, then take it out of the ring."""
 
     def undone(status: Status) -> bool:
-        member = status.member(name)
-        return member is not None and member.state == "normal"
+        return any(member.state == "normal" for member in status.called(name))
 
     _change(connection, "leave", {"name": name, "force": force}, f"drain {name}", undone, flags)
 
@@ -63,7 +64,7 @@ def leave(connection: Connection, flags: _ChangeFlags, name: Name, force: Force 
 def remove(
     connection: Connection,
     flags: _ChangeFlags,
-    names: Annotated[list[str], typer.Argument(help="Members that are gone for good.")],
+    names: Annotated[list[str], typer.Argument(help="Members or hosts that are gone for good.")],
     force: Force = False,
 ) -> None:
     """Drop dead nodes, and restore their copies from the others. This cannot be undone."""
@@ -84,8 +85,7 @@ def reweight(
     """Change a node's share of the keys."""
 
     def undone(status: Status) -> bool:
-        member = status.member(name)
-        return member is None or member.weight != weight
+        return {member.weight for member in status.called(name)} != {weight}
 
     title = f"reweight {name} to {weight:g}"
     _change(connection, "reweight", {"name": name, "weight": weight}, title, undone, flags)
@@ -118,7 +118,7 @@ def plan(
         list[str] | None, typer.Option(help="A node to add; may be repeated.", metavar="NAME:ZONE[:WEIGHT]")
     ] = None,
     remove: Annotated[
-        list[str] | None, typer.Option(help="A member to drain; may be repeated.", metavar="NAME")
+        list[str] | None, typer.Option(help="A member or host to drain; may be repeated.", metavar="NAME")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -190,6 +190,7 @@ def _follow(
     undone: Callable[[Status], bool],
     timeout_s: float,
 ) -> None:
+    leavers = [member.name for member in before.called(subject)]
     with ProgressBar(title) as progress:
         for status in statuses(connection, before, timeout_s):
             if status.epoch < epoch:
@@ -198,7 +199,7 @@ def _follow(
             if undone(status):
                 fail(printable(f"the change was aborted: {status.last_abort or 'another replaced it'}"))
             # A node is let go only when it has handed everything over, and it hears no more after that.
-            asked_node_left = status.node == subject and not status.member(status.node)
+            asked_node_left = status.node in leavers and not status.called(subject)
             if status.settled or asked_node_left:
                 return
             show_move(progress, status)

@@ -1,4 +1,4 @@
-"""The export format: JSON Lines with a header, a line for each key, and a closing count and checksum.
+"""The export format: JSON Lines with a header, a line for each key or item, and a count and checksum.
 
 Every release must read every earlier version; `tests/data` keeps a sample of each.
 """
@@ -17,8 +17,10 @@ from kvstore.model.outlines import Outline
 from kvstore.model.problems import BadRequest, TooLarge
 
 FORMAT = "kvstore-export"
-FORMAT_VERSION = 2  # Version 1 has no checksum.
+FORMAT_VERSION = 3  # Version 1 has no checksum.
+VERSION_WITHOUT_TABLES = 2
 HEADER_BYTES_MAX = 64 << 10
+EXPORT_HEADER_BYTES_MAX = 4 << 20  # It names the tables.
 LINE_BYTES_MAX = 700 << 20  # The most siblings of the largest values that a node can be set to take.
 PIECE_BYTES = VALUE_BYTES_MAX * 3 // 2  # More than any value takes in base64.
 QUOTES_MAX = IMPORTED_SIBLINGS_MAX * 3 * LABEL_LENGTH_MAX  # Room for types and encodings of only quotes.
@@ -31,7 +33,7 @@ _OUTLINE = Outline(siblings=IMPORTED_SIBLINGS_MAX)
 
 
 class BadLine(Exception):
-    """A line of an export or a table cannot be imported."""
+    """A line of a file cannot be imported."""
 
     def __init__(self, number: int, cause: str) -> None:
         super().__init__(f"line {number}: {cause}")
@@ -41,12 +43,25 @@ class Unreadable(BadLine):
     """The file is cut off or damaged from this line on, so later keys may be missing."""
 
 
+class TableLine(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A table's definition, or one of the items that follow it."""
+
+    table: str
+    definition: msgspec.Raw = _ABSENT
+    ttl_attribute: str | None = None
+    item: msgspec.Raw = _ABSENT
+
+    def __post_init__(self) -> None:
+        if bool(self.definition) == bool(self.item):
+            raise ValueError("the line of a table needs either a definition or an item")
+
+
 class Line(NamedTuple):
-    """A key that was read from a file, with its line number and its rough size in a request."""
+    """What was read from a line of a file, with its number and its rough size in a request."""
 
     number: int
     size: int
-    record: Record
+    record: Record | TableLine
 
 
 class Header(msgspec.Struct):
@@ -57,6 +72,7 @@ class Header(msgspec.Struct):
     prefixes: list[str] | None = None
     cluster_id: str | None = None
     epoch: int = 0
+    tables: list[str] = []
 
 
 class _End(msgspec.Struct, forbid_unknown_fields=True):
@@ -70,32 +86,33 @@ class _AnyLine(msgspec.Struct):
     """Any line after the header. Only the last one has a count."""
 
     count: msgspec.Raw = _ABSENT
+    table: msgspec.Raw = _ABSENT
 
 
-def write(file: IO[bytes], records: Iterable[Record], notes: dict[str, object]) -> int:
-    """Writes a whole export, and returns the number of its keys."""
+def write(file: IO[bytes], records: Iterable[Record | TableLine], notes: dict[str, object]) -> None:
+    """Writes a whole export. One without tables has the earlier version, which more releases can read."""
     checksum, count = hashlib.sha256(), 0
 
     def write_line(content: object) -> None:
         checksum.update(line := msgspec.json.encode(content) + b"\n")
         file.write(line)
 
-    write_line({"format": FORMAT, "version": FORMAT_VERSION, **notes, "started_at": datetime.now(UTC)})
+    version = FORMAT_VERSION if notes.get("tables") else VERSION_WITHOUT_TABLES
+    write_line({"format": FORMAT, "version": version, **notes, "started_at": datetime.now(UTC)})
     for record in records:
         write_line(record)
         count += 1
     write_line(_End(count, checksum.hexdigest()))
-    return count
 
 
 def header_of(file: IO[bytes]) -> Header:
     """Reads an export's header from the first line of `file`."""
-    return _header_in(file.readline(HEADER_BYTES_MAX))
+    return _header_in(file.readline(EXPORT_HEADER_BYTES_MAX))
 
 
 def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
     """Yields each key or bad line, then any fault of the whole file. A bad header is raised."""
-    header = file.readline(HEADER_BYTES_MAX)
+    header = file.readline(EXPORT_HEADER_BYTES_MAX)
     version = _header_in(header).version
     checksum = hashlib.sha256(_with_unix_ending(header.removeprefix(codecs.BOM_UTF8)))
     lines = enumerate(_bounded_lines(file), 2)
@@ -108,9 +125,12 @@ def read(file: IO[bytes]) -> Iterator[Line | BadLine]:
         if line.isspace():
             continue
         try:
-            if _parsed(number, line, _AnyLine).count:
+            if (fields := _parsed(number, line, _AnyLine)).count:
                 break
-            yield Line(number, len(line), checked(number, _parsed(number, line, Record)))
+            if fields.table and version > VERSION_WITHOUT_TABLES:
+                yield Line(number, len(line), _parsed(number, line, TableLine))
+            else:
+                yield Line(number, len(line), checked(number, _parsed(number, line, Record)))
         except BadLine as bad:
             yield bad
         count += 1
@@ -189,8 +209,8 @@ def _header_in(line: bytes) -> Header:
     if not header or header.format != FORMAT:
         raise BadLine(
             1,
-            f'an export starts with a line such as {{"format":"{FORMAT}","version":1}}; for a table, pass '
-            f"--format csv",
+            f'an export starts with a line such as {{"format":"{FORMAT}","version":1}}; for a '
+            "spreadsheet, pass --format csv, and for DynamoDB's export --table NAME",
         )
     if not 1 <= header.version <= FORMAT_VERSION:
         raise BadLine(1, f"this release cannot read version {header.version} of the format; use a newer one")

@@ -1,41 +1,27 @@
 """`import`."""
 
-import shutil
 import sqlite3
-import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack
 from enum import StrEnum
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO, Annotated
 
 import msgspec
 import typer
-from xopen import xopen
 
-from kvstore.cli.backup import csv_file, export_file
-from kvstore.cli.backup.export_command import PIPE, RetryFor
-from kvstore.cli.backup.export_file import BadLine, Header, Line, Unreadable
+from kvstore.cli.backup import dynamodb_file
+from kvstore.cli.backup.export_command import PIPE, RetryFor, check_one_scope, tables_of
+from kvstore.cli.backup.export_file import BadLine, Header, Line, TableLine
+from kvstore.cli.backup.input_file import NO_ROOM, InputFile, Selection, rereadable
 from kvstore.cli.connection import Connection, connected
 from kvstore.cli.output import AsJson, ProgressBar, printable, report, say
 from kvstore.cli.parsing import Exit, fail
-from kvstore.client import Client, Error, Rejected
-from kvstore.client.batches import BYTES_MAX, OPERATIONS_MAX
-from kvstore.client.models import Source
+from kvstore.client import Client, Error, Record, Rejected
+from kvstore.client.models import ImportCounts, Source
 
-TABLE_SUFFIXES = {".csv", ".tsv"}
-# Files that are mistaken for a table or an export, by their first bytes.
-OTHER_FORMATS = {
-    b"PK\x03\x04": "a workbook or a zip archive; save the sheet as CSV UTF-8, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV UTF-8",
-    b"PAR1": "a Parquet file; convert it to CSV",
-    b"SQLite format 3\0": "an SQLite database; save the table as CSV",
-}
-NO_ROOM = "set TMPDIR to a writable folder with room"
+CSV_SUFFIXES = {".csv", ".tsv"}
 
 
 class Format(StrEnum):
@@ -51,6 +37,10 @@ def import_(
     file: Annotated[str, typer.Argument(help="An export, compressed or not, or - for standard input.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace keys that exist.")] = False,
     prefix: Annotated[str, typer.Option(help="Only keys that start with this.")] = "",
+    table: Annotated[
+        str | None,
+        typer.Option(help="Only this table. It also takes a file or the folder of DynamoDB's export."),
+    ] = None,
     form: Annotated[Format | None, typer.Option("--format", help="Default: csv for a file named so.")] = None,
     encoding: Annotated[str, typer.Option(help="That of a CSV file.")] = "utf-8",
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Name bad lines and go on.")] = False,
@@ -60,157 +50,150 @@ def import_(
     retry_for: RetryFor = "60s",  # type: ignore[assignment]  # Defaults pass through their parser too.
     as_json: AsJson = False,
 ) -> None:
-    """Load an export or a table, leaving keys that exist as they are. It is safe to run again."""
+    """Load an export or a CSV file, leaving keys that exist as they are. It is safe to run again."""
+    check_one_scope(prefix, table)
     try:
         "".encode(encoding)
     except LookupError:
         fail(f"{encoding!r} is not an encoding such as utf-8, cp1252 or utf-16", Exit.USAGE)
-    name = "standard input" if file == PIPE else file
-    is_csv = form is Format.CSV if form else not TABLE_SUFFIXES.isdisjoint(Path(file.lower()).suffixes)
-    counts = Counter(imported=0, skipped=0, expired=0)
+    is_csv = form is Format.CSV if form else not CSV_SUFFIXES.isdisjoint(Path(file.lower()).suffixes)
+    if is_csv and table is not None:
+        fail("a CSV file holds plain keys; --table takes an export, or DynamoDB's JSON lines", Exit.USAGE)
+    run = _Import(
+        "standard input" if file == PIPE else file,
+        Selection(encoding if is_csv else None, prefix, table, skip_bad),
+    )
     try:
         with ExitStack() as stack:
-            stored, was_pipe = _rereadable(stack, file)
-            _refuse_other_formats(stored, name)
-            source = _InputFile(stored, name, encoding if is_csv else None, prefix, skip_bad)
-            if source.header and (covered := source.header.prefixes) and covered != [""]:
-                say(f"{name} has only keys that start with {' or '.join(map(repr, covered))}", err=True)
+            run.open(stack, file)
             if dry_run:
-                _report_check(source, source.count(), as_json)
-                source.check_all_was_read()
-                return
-            connection.member_status()
+                run.report_check(as_json)
+            else:
+                run.load(connection, overwrite=overwrite, retry_for_s=retry_for)
+                run.report_load(as_json)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        fail(printable(f"cannot read {run.name}: {error.strerror}"), Exit.USAGE)
+    except sqlite3.Error as error:
+        fail(f"cannot list the keys of {run.name} in a temporary file: {error}; {NO_ROOM}")
+    except BadLine as error:
+        fail(printable(f"{run.name}, {error} ({run.counts['imported']:,} {run.noun} were imported)"))
+    for source in run.sources:
+        source.check_all_was_read()
+
+
+class _Import:
+    """One run of the command, over one file or over those of a folder."""
+
+    def __init__(self, name: str, selection: Selection) -> None:
+        self.name = name  # Of the file that is being read.
+        self.sources: list[InputFile] = []
+        self.counts = Counter(imported=0, skipped=0, expired=0)
+        self._selection = selection
+        self._is_streamed = False
+
+    @property
+    def noun(self) -> str:
+        has_tables = any(source.header and source.header.tables for source in self.sources)
+        return "item(s)" if self._selection.table else "key(s) and item(s)" if has_tables else "key(s)"
+
+    def open(self, stack: ExitStack, file: str) -> None:
+        table = self._selection.table
+        if table is not None and Path(file).is_dir():
+            paths = dynamodb_file.files_in(Path(file)) or fail(
+                printable(f"{file} has no .json.gz or .json file"), Exit.USAGE
+            )
+            self.sources = [
+                InputFile(partial(_open_bytes, path), str(path), self._selection) for path in paths
+            ]
+            return
+        opener, was_pipe = rereadable(stack, file)
+        self.sources = [source := InputFile(opener, self.name, self._selection)]
+        source.refuse_other_formats()
+        if header := source.header:
             # A damaged file must change nothing, so it is checked first. Version 1 from a pipe is the
             # documented exception: it is imported up to its first fault.
-            is_streamed = was_pipe and source.header and source.header.version == 1
-            total = 0 if skip_bad or is_streamed else source.count()
-            with connection.client(retry_for_s=retry_for) as client, ProgressBar("importing") as progress:
-                if source.header:
-                    _raise_fences(client, source.header)
-                for batch in _batches(source.lines()):
-                    counts.update(_store(client, batch, overwrite, source))
-                    progress.show(counts.total() / total if total else None, f"{counts.total():,} keys")
-    except OSError as error:
-        fail(printable(f"cannot read {name}: {error.strerror}"), Exit.USAGE)
-    except sqlite3.Error as error:
-        fail(f"cannot list the keys of {name} in a temporary file: {error}; {NO_ROOM}")
-    except BadLine as error:
-        fail(printable(f"{name}, {error} ({counts['imported']:,} key(s) were imported)"))
-    text = "imported {imported:,} key(s); skipped {skipped:,} that exist and {expired:,} that have expired"
-    report(dict(counts) | source.left_out, text.format_map(counts) + source.left_out_text, as_json)
-    source.check_all_was_read()
+            self._is_streamed = was_pipe and header.version == 1
+            if header.prefixes and header.prefixes != [""]:
+                say(
+                    f"{self.name} has only keys that start with {' or '.join(map(repr, header.prefixes))}",
+                    err=True,
+                )
+            if table is not None and table not in header.tables:
+                fail(
+                    printable(
+                        f"{self.name} has no table {table}; it has {', '.join(header.tables) or 'none'}"
+                    )
+                )
 
+    def report_check(self, as_json: bool) -> None:
+        total, (left_out, text) = self._count(), self._left_out()
+        is_whole = all(source.header and not source.bad for source in self.sources)
+        verdict = "the export is whole, with" if is_whole else "the file has"
+        report({"keys": total} | left_out, f"{verdict} {total:,} {self.noun}{text}", as_json)
 
-@dataclass
-class _InputFile:
-    """The file to import. It is read once to check it and once to load it, and counts what is left out."""
+    def load(self, connection: Connection, *, overwrite: bool, retry_for_s: float) -> None:
+        connection.member_status()
+        with connection.client(retry_for_s=retry_for_s) as client:
+            self._learn_the_tables(client)
+            total = 0 if self._selection.skips_bad or self._is_streamed else self._count()
+            with ProgressBar("importing") as progress:
+                for source in self.sources:
+                    self.name = source.name
+                    if source.header and self._selection.table is None:
+                        _raise_fences(client, source.header)
+                    for batch in source.batches():
+                        self.counts.update(_store(client, batch, overwrite, source))
+                        done = self.counts.total()
+                        progress.show(
+                            done / total if total else None, f"{done:,} {self.noun.replace('(s)', 's')}"
+                        )
 
-    stored: IO[bytes]
-    name: str
-    csv_encoding: str | None
-    prefix: str
-    skips_bad: bool
-    bad: int = 0
-    others: int = 0
-    is_checked: bool = False
-    is_cut_short: bool = False
-
-    @property
-    def left_out(self) -> dict[str, int]:
-        return ({"bad": self.bad} if self.skips_bad else {}) | (
-            {"other_keys": self.others} if self.prefix else {}
+    def report_load(self, as_json: bool) -> None:
+        (left_out, more), counts = self._left_out(), self.counts
+        text = (
+            f"imported {counts['imported']:,} {self.noun}; skipped {counts['skipped']:,} that exist and "
+            f"{counts['expired']:,} that have expired"
         )
+        report(dict(counts) | left_out, text + more, as_json)
 
-    @property
-    def left_out_text(self) -> str:
-        others = f"; left out {self.others:,} with another prefix" if self.prefix else ""
-        return others + (f"; passed over {self.bad:,} bad line(s)" if self.skips_bad else "")
+    def _learn_the_tables(self, client: Client) -> None:
+        table, header = self._selection.table, self.sources[0].header
+        if table is not None or (header and header.tables):
+            self._selection.definitions.update({it.name: it.definition for it in tables_of(client)})
+        if table is not None and not header and table not in self._selection.definitions:
+            fail(
+                printable(
+                    f"there is no table {table} that this token may read; create it first, with CreateTable"
+                )
+            )
 
-    @cached_property
-    def header(self) -> Header | None:
-        with suppress(Exception), self._opened() as file:  # Reading the lines reports any fault.
-            return None if self.csv_encoding else export_file.header_of(file)
-        return None
-
-    def check_all_was_read(self) -> None:
-        if self.is_cut_short:
-            fail(printable(f"{self.name} could not be read to its end, so keys may be missing"))
-
-    def count(self) -> int:
+    def _count(self) -> int:
         count = 0
         with ProgressBar("checking") as progress:
-            for batch in _batches(self.lines()):
-                count += len(batch)
-                progress.show(None, f"{count:,} keys")
-        self.is_checked = True
+            for source in self.sources:
+                self.name = source.name
+                for batch in source.batches():
+                    count += sum(
+                        not (isinstance(it.record, TableLine) and it.record.definition) for it in batch
+                    )
+                    progress.show(None, f"{count:,} {self.noun.replace('(s)', 's')}")
+                source.is_checked = True
         return count
 
-    def lines(self) -> Iterator[Line]:
-        self.others = 0
-        with closing(sqlite3.connect("")) as seen:  # On disk, since the keys may not fit in memory.
-            seen.execute("CREATE TABLE keys (key TEXT PRIMARY KEY) WITHOUT ROWID")
-            for line in self._read():
-                if isinstance(line, BadLine):
-                    self.refuse(line)
-                elif not line.record.key.startswith(self.prefix):
-                    self.others += 1
-                elif (
-                    self.is_checked
-                    or seen.execute("INSERT OR IGNORE INTO keys VALUES (?)", (line.record.key,)).rowcount
-                ):
-                    yield line
-                else:
-                    self.refuse(BadLine(line.number, f"the key appears twice: {line.record.key[:80]!r}"))
-
-    def refuse(self, bad: BadLine) -> None:
-        if not self.skips_bad:
-            raise bad
-        self.bad += 1
-        self.is_cut_short |= isinstance(bad, Unreadable)
-        say(f"{self.name}, {bad}", err=True)
-
-    def _opened(self) -> IO[bytes]:
-        """Decompresses by content and not by name, since an old export named `.gz` is plain text."""
-        self.stored.seek(0)
-        return xopen(open(self.stored.fileno(), "rb", closefd=False), "rb", threads=0)
-
-    def _read(self) -> Iterator[Line | BadLine]:
-        number = 0
-        try:
-            with self._opened() as file:
-                for line in (
-                    csv_file.read(file, self.csv_encoding) if self.csv_encoding else export_file.read(file)
-                ):
-                    number = line.number if isinstance(line, Line) else number
-                    yield line
-        except BadLine:
-            raise
-        except MemoryError:
-            raise BadLine(number + 1, "there is not enough memory to read the line near here") from None
-        except Exception as error:  # Each compression library has errors of its own.
-            yield Unreadable(number + 1, f"the file is damaged or cut off near here: {error}")
+    def _left_out(self) -> tuple[dict[str, int], str]:
+        bad, others = sum(it.bad for it in self.sources), sum(it.others for it in self.sources)
+        counts, text = {}, ""
+        if self._selection.prefix:
+            counts["other_keys"], text = others, f"; left out {others:,} with another prefix"
+        if self._selection.skips_bad:
+            counts, text = {"bad": bad} | counts, f"{text}; passed over {bad:,} bad line(s)"
+        return counts, text
 
 
-def _rereadable(stack: ExitStack, file: str) -> tuple[IO[bytes], bool]:
-    """Returns the input as a seekable file, and whether it was a pipe that had to be copied for that."""
-    source = sys.stdin.buffer if file == PIPE else stack.enter_context(open(file, "rb", buffering=0))  # noqa: SIM115 (the stack closes it)
-    if file != PIPE and source.seekable():
-        return source, False
-    try:
-        copy = stack.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115
-        with open(copy.fileno(), "wb", closefd=False) as buffered:  # A raw write may take only a part.
-            shutil.copyfileobj(source, buffered)
-    except OSError as error:
-        fail(printable(f"cannot copy the input to a temporary file: {error.strerror}; {NO_ROOM}"))
-    return copy, True
-
-
-def _refuse_other_formats(stored: IO[bytes], name: str) -> None:
-    stored.seek(0)
-    start = stored.read(max(map(len, OTHER_FORMATS)))
-    for magic, what in OTHER_FORMATS.items():
-        if start.startswith(magic):
-            fail(printable(f"{name} is {what}"))
+def _open_bytes(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _raise_fences(client: Client, header: Header) -> None:
@@ -225,39 +208,26 @@ def _raise_fences(client: Client, header: Header) -> None:
         )
 
 
-def _report_check(source: _InputFile, total: int, as_json: bool) -> None:
-    verdict = "the file has" if source.bad or source.csv_encoding else "the export is whole, with"
-    report({"keys": total} | source.left_out, f"{verdict} {total:,} key(s){source.left_out_text}", as_json)
-
-
-def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    """Groups lines into batches that a node accepts. A fault is raised after the lines before it."""
-    batch: list[Line] = []
-    size = 0
-    fault = None
-    try:
-        for line in lines:
-            if batch and (len(batch) == OPERATIONS_MAX or size + line.size > BYTES_MAX):
-                yield batch
-                batch, size = [], 0
-            batch.append(line)
-            size += line.size
-    except BadLine as error:
-        fault = error
-    if batch:
-        yield batch
-    if fault:
-        raise fault
-
-
-def _store(client: Client, batch: list[Line], overwrite: bool, source: _InputFile) -> dict[str, int]:
+def _store(client: Client, batch: list[Line], overwrite: bool, source: InputFile) -> dict[str, int]:
+    if isinstance(first := batch[0].record, TableLine) and first.definition:
+        client.import_items(first.table, [], definition=first.definition, ttl_attribute=first.ttl_attribute)
+        batch = batch[1:]
     while batch:
         try:
-            return msgspec.structs.asdict(
-                client.import_page([line.record for line in batch], overwrite=overwrite)
-            )
+            return msgspec.structs.asdict(_send(client, [line.record for line in batch], overwrite, source))
         except Error as error:
             if "index" not in error.facts and error.code != "too_large":
                 raise
             source.refuse(BadLine(batch.pop(error.facts.get("index", 0)).number, str(error)))
     return {}
+
+
+def _send(
+    client: Client, records: list[Record | TableLine], overwrite: bool, source: InputFile
+) -> ImportCounts:
+    if lines := [record for record in records if isinstance(record, TableLine)]:
+        items = [line.item for line in lines]
+        return client.import_items(lines[0].table, items, overwrite=overwrite, exported=bool(source.header))
+    return client.import_page(
+        [record for record in records if isinstance(record, Record)], overwrite=overwrite
+    )

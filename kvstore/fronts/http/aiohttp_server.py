@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from typing import cast
 
@@ -58,26 +59,30 @@ class AiohttpServer(web.Server):
         return "Origin" not in request.headers and not (is_forwarded and is_open)
 
     async def _answer(self, request: web.BaseRequest, handler: "AiohttpHandler") -> web.StreamResponse:
-        prepared, handler.prepared = handler.prepared, None
-        async with self._router.serving(request, prepared) as answer:
-            del prepared
-            handler.has_begun_answer = True
-            is_large = len(answer.body) > SMALL_ANSWER_BYTES
-            response = (
-                web.StreamResponse(status=answer.status, headers=answer.headers)
-                if is_large or answer.stream
-                else _whole(answer)
-            )
-            # What is left of a body would have to be read before the next request.
-            if self._router.service.load.is_stopping or not request.content.is_eof():
-                response.force_close()
-            if answer.stream:
-                response.force_close()
-                with suppress(ConnectionError):
-                    await response.prepare(request)
-                    await answer.stream(response.write)
-            elif is_large:
-                await _send_in_slices(request, response, answer.body)
+        return await self._router.serve(
+            request, handler.take_prepared(), partial(self._send, request, handler)
+        )
+
+    async def _send(
+        self, request: web.BaseRequest, handler: "AiohttpHandler", answer: Answer
+    ) -> web.StreamResponse:
+        handler.has_begun_answer = True
+        is_large = len(answer.body) > SMALL_ANSWER_BYTES
+        response = (
+            web.StreamResponse(status=answer.status, headers=answer.headers)
+            if is_large or answer.stream
+            else _whole(answer)
+        )
+        # What is left of a body would have to be read before the next request.
+        if self._router.service.load.is_stopping or not request.content.is_eof():
+            response.force_close()
+        if answer.stream:
+            response.force_close()
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                await answer.stream(response.write)
+        elif is_large:
+            await _send_in_slices(request, response, answer.body)
         return response
 
 
@@ -106,6 +111,10 @@ class AiohttpHandler(web.RequestHandler):
         super().connection_lost(exc)
         if self.cancel_on_hang_up:
             self.cancel_on_hang_up.cancel()
+
+    def take_prepared(self) -> Answer | None:
+        prepared, self.prepared = self.prepared, None
+        return prepared
 
     def begin(self, request: web.BaseRequest) -> None:
         self.is_idle = self.has_begun_answer = False

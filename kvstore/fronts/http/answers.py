@@ -1,7 +1,10 @@
 """An answer, whichever of the two ways it is sent."""
 
 from collections.abc import Awaitable, Callable
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
+from time import time
 from typing import Generic, TypeVar, cast
 
 import msgspec
@@ -59,3 +62,14 @@ def replayed(first: Answer) -> Answer:
     """Marks an answer as the one that an earlier request with the same Idempotency-Key got."""
     first.headers["KV-Replayed"] = "true"
     return first
+
+
+def head_of(answer: Answer) -> bytes:
+    lines = "\r\n".join(map(": ".join, answer.headers.items()))
+    length = "" if answer.status in (204, 304) else f"Content-Length: {len(answer.body)}\r\n"
+    return f"{_opening(answer.status, int(time()))}{length}{lines}\r\n\r\n".encode()
+
+
+@lru_cache(maxsize=16)
+def _opening(status: int, second: int) -> str:
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nDate: {formatdate(second, usegmt=True)}\r\n"

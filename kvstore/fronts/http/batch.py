@@ -62,7 +62,7 @@ class BatchRoute:
     async def post(self, exchange: Exchange) -> Encoded[Results]:
         request_of = _Translator(exchange.query(PARAMETERS), exchange.headers.attempt)
         ops = (await exchange.parsed_body(Batch, BATCH_BYTES_MAX, "the batch", _OUTLINE)).ops
-        outcomes = await self._service.batch(exchange.grant, list(map(request_of, ops)), exchange.share)
+        outcomes = await self._service.batch(exchange.grant, len(ops), map(request_of, ops), exchange.share)
         results = [self._result(exchange, op, outcome) for op, outcome in zip(ops, outcomes, strict=True)]
         return answer({"results": results}, as_msgpack=exchange.speaks_msgpack)
 

@@ -14,9 +14,9 @@ from kvstore.service.imports import Counts, Import
 
 PAGE_DEFAULT = 1000
 _RANGE_PARAMETERS = ("prefix", "start", "end", "limit", "cursor")
-LIST_PARAMETERS = (*_RANGE_PARAMETERS, "order", "values")
+LIST_PARAMETERS = (*_RANGE_PARAMETERS, "order", "values", "snapshot", "consistent")
 DELETE_PARAMETERS = (*_RANGE_PARAMETERS, "all", "w")
-EXPORT_PARAMETERS = ("prefix", "limit", "cursor")
+EXPORT_PARAMETERS = ("prefix", "limit", "cursor", "snapshot", "consistent")
 _IMPORT_OUTLINE = Outline(records=limits.BATCH_OPERATIONS_MAX, siblings=limits.IMPORTED_SIBLINGS_MAX)
 
 
@@ -46,7 +46,10 @@ async def delete_keys(exchange: Exchange) -> Encoded[Deleted]:
 
 async def export_page(exchange: Exchange) -> Encoded[ExportPage]:
     service, query = exchange.service, exchange.query(EXPORT_PARAMETERS)
-    listing = Listing(query.get("prefix", ""), values=True)
+    is_consistent = is_true(query, "consistent") if "consistent" in query else None
+    listing = Listing(
+        query.get("prefix", ""), values=True, snapshot=query.get("snapshot"), is_consistent=is_consistent
+    )
     items, cursor = await service.page(exchange.grant, listing, *_cursor_and_limit(query))
     records = [Exported(key=key.decode(), siblings=list(map(described, its.versions))) for key, its in items]
     return answer({"records": records, "cursor": cursor, "source": service.export_source()})
@@ -72,4 +75,5 @@ def _listing(query: dict[str, str]) -> Listing:
     prefix, start, end = (query.get(name, "") for name in ("prefix", "start", "end"))
     values = is_true(query, "values")
     is_sorted = bool(start or end or values or "order" in query)
-    return Listing(prefix, start, end, query.get("order") == "desc", values, is_sorted)
+    as_of = query.get("snapshot"), is_true(query, "consistent")
+    return Listing(prefix, start, end, query.get("order") == "desc", values, is_sorted, *as_of)

@@ -1,26 +1,26 @@
-"""A client's connection. It serves plain, small requests for one key itself, and lends itself to aiohttp
-for every other request, since aiohttp's machinery would be more than half the cost of a GET.
+"""A client's connection. It serves plain, small requests itself, on the fast path, and lends itself to
+aiohttp for all others, since aiohttp's machinery would be more than half the cost of a GET.
 
-A request that is refused before it starts goes to aiohttp too, which refuses it again. So the two ways
-cannot differ in what they refuse.
+A read or write of one key needs not even a task. If it is refused before it starts, it goes to aiohttp,
+which refuses it again. Other requests go to the same router as aiohttp's. So both ways answer alike.
 """
 
 import asyncio
+import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from email.utils import formatdate
-from functools import lru_cache
-from http import HTTPStatus
-from time import monotonic, time
+from time import monotonic
 from typing import cast
 
+from cluster.tasks import Tasks
 from kvstore.fronts.http import exchange, guards, kv
 from kvstore.fronts.http.access import grant_of
 from kvstore.fronts.http.aiohttp_server import SLICE_BYTES, AiohttpHandler, AiohttpServer
-from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
+from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, head_of, problem_answer
+from kvstore.fronts.http.exchange import WholeRequest
 from kvstore.fronts.http.headers import Headers
-from kvstore.fronts.http.request_head import FAST_LINE, Head, may_become_a_head, parse_head
+from kvstore.fronts.http.request_head import KEY_LINE, ROUTED_LINE, Head, may_become_a_head, parse_head
 from kvstore.fronts.http.router import Router
 from kvstore.fronts.listener import Connection
 from kvstore.model.grants import Role
@@ -44,15 +44,18 @@ class HttpConnection(Connection):
     _running: tuple[Request, Headers]
 
     def __init__(
-        self, router: Router, aiohttp: AiohttpServer, on_closed: Callable[[Connection], None]
+        self, router: Router, aiohttp: AiohttpServer, tasks: Tasks, on_closed: Callable[[Connection], None]
     ) -> None:
-        self._router, self._aiohttp, self._on_closed = router, aiohttp, on_closed
+        self._router, self._aiohttp, self._tasks, self._on_closed = router, aiohttp, tasks, on_closed
         self._service, self._load = router.service, router.service.load
+        self._loop = asyncio.get_running_loop()
         self._unread = b""
         self._known_lines, self._known_head = b"", Head(None)  # Most requests repeat the last one's headers.
         self._handler: AiohttpHandler | None = None
         self._lent_bytes = 0  # How many more belong to the request that aiohttp has.
         self._request = b""  # The bytes of the one that runs on the fast path.
+        self._remote: str | None = None
+        self._drained: asyncio.Future[None] | None = None  # For a large answer that waits for the client.
         self._method = ""
         self._is_open = self._reading_paused = False
         self._is_half_closed = False  # The client will send no more, and may still want its answers.
@@ -82,6 +85,7 @@ class HttpConnection(Connection):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, self._is_open = cast(asyncio.Transport, transport), True
+        self._remote = (transport.get_extra_info("peername") or [None])[0]
         # Or the kernel would take megabytes for a client that does not read, and TLS half of one.
         self._transport.set_write_buffer_limits(SLICE_BYTES // 2)
         with suppress(OSError):  # The client may be gone already.
@@ -91,6 +95,7 @@ class HttpConnection(Connection):
     def connection_lost(self, exc: Exception | None) -> None:
         self._is_open, self._unread = False, b""
         self._on_closed(self)
+        self._wake_the_sender()
         if handler := self._handler:
             self._handler = None
             handler.connection_lost(exc)
@@ -114,6 +119,7 @@ class HttpConnection(Connection):
         self._stalled_at = 0.0
         if self._handler:
             self._handler.resume_writing()
+        self._wake_the_sender()
         self._serve()
 
     def data_received(self, data: bytes) -> None:
@@ -133,18 +139,18 @@ class HttpConnection(Connection):
                 if not may_become_a_head(unread):
                     self._lend(TO_THE_END)
                 break
-            line = FAST_LINE.match(unread)
+            line = KEY_LINE.match(unread) or ROUTED_LINE.match(unread)
             if line is None:
                 body_bytes, headers = parse_head(unread[:head_end]).body_bytes, None
             else:
                 if (lines := unread[line.end() : head_end]) != self._known_lines:
                     self._known_lines, self._known_head = lines, parse_head(unread[:head_end])
-                body_bytes, headers = self._known_head
+                body_bytes, headers, _ = self._known_head
             end = TO_THE_END if body_bytes is None else head_end + body_bytes
             if line and headers and not self._load.is_stopping:
                 if len(unread) < end and patient:
                     break
-                if len(unread) >= end and self._start(line.groups(b""), headers, unread[head_end:end]):
+                if len(unread) >= end and self._start(line, headers, unread[head_end:end]):
                     self._request, self._unread = unread[:end] if self.is_busy else b"", unread[end:]
                     continue
             self._lend(end)
@@ -153,8 +159,46 @@ class HttpConnection(Connection):
         if self._is_half_closed and self._is_open and not (self.is_busy or self._stalled_at):
             self._transport.close()
 
-    def _start(self, line: tuple[bytes, ...], headers: Headers, body: bytes) -> bool:
+    def _start(self, line: re.Match[bytes], headers: Headers, body: bytes) -> bool:
         """Whether the request has been taken: started, or refused for overload."""
+        if line.re is KEY_LINE and (headers.request_id is None or line[1] == b"GET"):
+            return self._start_for_a_key(line.groups(b""), headers, body)
+        method, target, _ = line[0].decode().split(" ")
+        lines = self._known_head.lines
+        self.is_busy, self.active_at = True, monotonic()
+        self._tasks.spawn(
+            self._route(WholeRequest(method, target, lines, self._remote, self._transport, headers, body))
+        )
+        return True
+
+    async def _route(self, request: WholeRequest) -> None:
+        try:
+            self._end(await self._router.serve(request, None, self._send_if_large))
+        except BaseException:
+            self.abort()
+            raise
+
+    async def _send_if_large(self, answer: Answer) -> bytes:
+        """Returns what is left to send. A large answer goes at the client's pace, and counts until then."""
+        if len(answer.body) <= SMALL_ANSWER_BYTES:
+            return head_of(answer) + answer.body
+        self._write(head_of(answer))
+        try:
+            async with asyncio.timeout(exchange.CLIENT_PATIENCE_S):
+                for start in range(0, len(answer.body), SLICE_BYTES):
+                    self._write(answer.body[start : start + SLICE_BYTES])
+                    if self._stalled_at and self._is_open:
+                        self._drained = self._loop.create_future()
+                        await self._drained
+        except TimeoutError:
+            self.abort()
+        return b""
+
+    def _wake_the_sender(self) -> None:
+        if self._drained and not self._drained.done():
+            self._drained.set_result(None)
+
+    def _start_for_a_key(self, line: tuple[bytes, ...], headers: Headers, body: bytes) -> bool:
         method, tail, query = _METHODS[line[0]], line[1].decode(), line[2].decode()
         self._method, self.active_at = method, monotonic()
         is_get = method == "GET"
@@ -167,10 +211,9 @@ class HttpConnection(Connection):
                 if is_get
                 else kv.write_request(tail, query, headers, body if method == "PUT" else None)
             )
-            if not self._service.try_start(grant, request, self._on_outcome):
-                return False
+            self._service.start(grant, request, self._on_outcome)
         except Overloaded:
-            self._send(_OVERLOADED)
+            self._write(self._counted(_OVERLOADED))
             return True
         except Exception:
             return False  # aiohttp meets it again, and answers and counts it.
@@ -184,27 +227,30 @@ class HttpConnection(Connection):
         del self._running
         answer = self._router.keys.answer(request, headers, outcome)
         if len(answer.body) <= SMALL_ANSWER_BYTES or self._method != "GET":
-            self._end(answer)
+            self._end(self._counted(answer))
         elif self._is_open:
             self._unread, size, self._request = self._request + self._unread, len(self._request), b""
             self._lend(size, answer)
 
-    def _end(self, answer: Answer) -> None:
-        self.is_busy, self._request = False, b""
-        self._send(answer)
+    def _counted(self, answer: Answer) -> bytes:
+        self._router.counts.count(kv.ROUTE, self._method, answer.status, monotonic() - self.active_at)
+        return head_of(answer) + answer.body
+
+    def _end(self, unsent: bytes) -> None:
+        """A tick's answers are all made before any is written, since a write cools the CPU's caches."""
+        self._load.requests += 1  # Or a node that is stopping could close the connection first.
+        self._loop.call_soon(self._write_and_go_on, unsent)
+
+    def _write_and_go_on(self, unsent: bytes) -> None:
+        self._load.requests -= 1
+        self.is_busy, self._request, self.active_at = False, b"", monotonic()
+        self._write(unsent)
         if self._unread or self._is_half_closed:
             self._serve()
 
-    def _send(self, answer: Answer) -> None:
-        started, self.active_at = self.active_at, monotonic()
-        status = answer.status
-        self._router.counts.count(kv.ROUTE, self._method, status, self.active_at - started)
+    def _write(self, data: bytes) -> None:
         if self._is_open and not self._transport.is_closing():
-            lines = "\r\n".join(map(": ".join, answer.headers.items()))
-            length = "" if status in (204, 304) else f"Content-Length: {len(answer.body)}\r\n"
-            self._transport.write(
-                f"{_opening(status, int(time()))}{length}{lines}\r\n\r\n".encode() + answer.body
-            )
+            self._transport.write(data)
 
     def _lend(self, size: int, answer: Answer | None = None) -> None:
         """Give aiohttp the next `size` bytes. With `answer`, it only sends that, at the client's pace."""
@@ -237,8 +283,3 @@ class HttpConnection(Connection):
         if self._reading_paused and self._is_open:
             self._reading_paused = False
             self._transport.resume_reading()
-
-
-@lru_cache(maxsize=16)
-def _opening(status: int, second: int) -> str:
-    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nDate: {formatdate(second, usegmt=True)}\r\n"

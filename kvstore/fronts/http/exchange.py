@@ -1,7 +1,7 @@
-"""One request that aiohttp serves: its body, and its part of the node's memory."""
+"""One request that a route's handler serves: its body, and its part of the node's memory."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
@@ -25,6 +25,7 @@ CLIENT_PATIENCE_S = 30.0
 FIRST_INSPECTION_BYTES = 256 << 10
 
 T = TypeVar("T")
+Inspect = Callable[[bytes], None]
 
 
 class HangUps(Protocol):
@@ -34,11 +35,26 @@ class HangUps(Protocol):
     is_half_closed: bool
 
 
+class WholeRequest(msgspec.Struct, gc=False):
+    """A small request that the fast path has read to its end. The first fields are named as aiohttp's are."""
+
+    method: str
+    raw_path: str
+    raw_headers: Sequence[tuple[bytes, bytes]]
+    remote: str | None
+    transport: asyncio.Transport
+    parsed_headers: Headers
+    body: bytes
+
+
+Incoming = web.BaseRequest | WholeRequest
+
+
 @dataclass(slots=True)
 class Exchange:
     """What a route's handler is given."""
 
-    request: web.BaseRequest
+    request: Incoming
     tail: str  # The raw path after the route's own part.
     raw_query: str
     headers: Headers
@@ -47,12 +63,18 @@ class Exchange:
     share: Share
     body_s: float = 0  # How long the client took to send it.
     is_waiting: bool = False
+    counted_as: tuple[str, str] | None = None  # A route and a method for the metrics, in place of its own.
     updates: AsyncGenerator[object, None] | None = None  # Those of a watch, to be closed with the request.
+
+    @property
+    def _hang_ups(self) -> HangUps:
+        assert isinstance(self.request, web.BaseRequest), "the fast path serves no request that waits"
+        return cast(HangUps, self.request.protocol)
 
     def wait_for_changes(self) -> None:
         """From here on, the request ends when its client hangs up, and its time is no latency."""
         self.is_waiting = True
-        connection = cast(HangUps, self.request.protocol)
+        connection = self._hang_ups
         connection.cancel_on_hang_up = asyncio.current_task()
         if self.request.transport is None or connection.is_half_closed:
             raise asyncio.CancelledError
@@ -63,30 +85,21 @@ class Exchange:
     async def end(self) -> None:
         self.share.release(has_hung_up=self.request.transport is None or self.request.transport.is_closing())
         if self.is_waiting:
-            cast(HangUps, self.request.protocol).cancel_on_hang_up = None
+            self._hang_ups.cancel_on_hang_up = None
         if self.updates:
             await self.updates.aclose()
 
-    async def body(self, limit: int, what: str, inspect: Callable[[bytes], None] | None = None) -> bytes:
+    async def body(self, limit: int, what: str, inspect: Inspect | None = None) -> bytes:
         """Whatever refuses a body by its stated length does so before any of it is read.
 
         `inspect` sees the start of a large body now and then while it arrives, and may refuse it.
         """
-        content, stated = self.request.content, self.request.content_length or 0
-        _check_size(stated, limit, what)
-        self.service.check_room_for(stated, self.share.held_bytes)
-        try:
-            if content.is_eof():  # A small body arrives with its headers, and needs no timer.
-                body = content.read_nowait()
-            else:
-                started = monotonic()
-                async with asyncio.timeout(CLIENT_PATIENCE_S):
-                    body = await self._read_body(limit, what, inspect)
-                self.body_s = monotonic() - started
-        except TimeoutError:
-            raise SlowRequest(f"the body did not arrive within {CLIENT_PATIENCE_S:.0f} s") from None
-        except (OSError, HttpProcessingError, web.RequestPayloadError) as error:
-            raise BadRequest("the body was cut off or badly framed") from error
+        request = self.request
+        body = (
+            request.body
+            if isinstance(request, WholeRequest)
+            else await self._receive(request, limit, what, inspect)
+        )
         _check_size(len(body), limit, what)
         if not self.share.held_bytes:
             self.share.hold(len(body))
@@ -109,8 +122,27 @@ class Exchange:
         except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
             raise BadRequest(f"{what} is not valid: {str(error)[:300]}") from error
 
-    async def _read_body(self, limit: int, what: str, inspect: Callable[[bytes], None] | None) -> bytes:
-        request = self.request
+    async def _receive(
+        self, request: web.BaseRequest, limit: int, what: str, inspect: Inspect | None
+    ) -> bytes:
+        stated, started = request.content_length or 0, monotonic()
+        _check_size(stated, limit, what)
+        self.service.check_room_for(stated, self.share.held_bytes)
+        try:
+            if request.content.is_eof():  # A small body arrives with its headers, and needs no timer.
+                return request.content.read_nowait()
+            async with asyncio.timeout(CLIENT_PATIENCE_S):
+                body = await self._read_body(request, limit, what, inspect)
+        except TimeoutError:
+            raise SlowRequest(f"the body did not arrive within {CLIENT_PATIENCE_S:.0f} s") from None
+        except (OSError, HttpProcessingError, web.RequestPayloadError) as error:
+            raise BadRequest("the body was cut off or badly framed") from error
+        self.body_s = monotonic() - started
+        return body
+
+    async def _read_body(
+        self, request: web.BaseRequest, limit: int, what: str, inspect: Inspect | None
+    ) -> bytes:
         expects = request.headers.get("Expect", "").lower() == "100-continue"
         if expects and request.version == HttpVersion11 and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -32,6 +32,7 @@ class Headers(msgspec.Struct, gc=False):
     last_event_id: str
     attempt: attempts.ClientAttempt | None
     request_id: str | None
+    by_name: dict[str, str]  # All of them, in lower case.
 
 
 def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -66,4 +67,5 @@ def headers_of(lines: Iterable[tuple[bytes, bytes]]) -> Headers:
         last_event_id=found.get("last-event-id", ""),
         attempt=attempts.parse(found["kv-attempt"]) if "kv-attempt" in found else None,
         request_id=found.get("idempotency-key"),
+        by_name=found,
     )

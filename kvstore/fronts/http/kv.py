@@ -15,7 +15,7 @@ from kvstore.model.changes import Condition, Effect
 from kvstore.model.grants import Role
 from kvstore.model.problems import BadRequest, PreconditionFailed, Problem
 from kvstore.service import Reading, Service, Written
-from kvstore.service.admission import SMALL_BYTES_MAX
+from kvstore.service.load import SMALL_BYTES_MAX
 from kvstore.service.requests import (
     DEFAULT,
     Apply,
@@ -31,7 +31,7 @@ from kvstore.service.requests import (
 
 ROUTE = "/v1/kv/"
 _GET_PARAMETERS = ("r", "w", "quorum")
-WAITING_GET_PARAMETERS = (*_GET_PARAMETERS, "wait")
+WAITING_GET_PARAMETERS = (*_GET_PARAMETERS, "wait", "snapshot")
 DELETE_PARAMETERS = (*_GET_PARAMETERS, "context", "idempotency")
 PUT_PARAMETERS = (*DELETE_PARAMETERS, "ttl")
 TOUCH_PARAMETERS = (*_GET_PARAMETERS, "ttl", "idempotency")
@@ -91,9 +91,11 @@ class KeyRoutes:
         self._service, self._stats = service, service.stats
 
     async def get(self, exchange: Exchange) -> Answer:
-        return await self._run(
-            exchange, read_request(exchange.tail, exchange.raw_query, WAITING_GET_PARAMETERS)
-        )
+        request = read_request(exchange.tail, exchange.raw_query, WAITING_GET_PARAMETERS)
+        if (name := exchange.query(WAITING_GET_PARAMETERS).get("snapshot")) is None:
+            return await self._run(exchange, request)
+        reading = await self._service.snapshots.get(exchange.grant, name, request.key)
+        return self.answer(request, exchange.headers, reading)
 
     async def get_local(self, exchange: Exchange) -> Answer:
         exchange.query()

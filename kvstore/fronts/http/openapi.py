@@ -17,7 +17,13 @@ from kvstore.fronts.http.shapes import Context, Int64, ProblemDetails, QuorumMod
 from kvstore.fronts.http.watch import HEARTBEAT_S, WAIT_S_MAX
 from kvstore.fronts.statuses import PROBLEMS_BY_STATUS
 from kvstore.model.grants import Role
-from kvstore.model.limits import BATCH_OPERATIONS_MAX, PAGE_KEYS_MAX, REQUEST_ID_LENGTH_MAX
+from kvstore.model.limits import (
+    BATCH_OPERATIONS_MAX,
+    PAGE_KEYS_MAX,
+    REQUEST_ID_LENGTH_MAX,
+    SNAPSHOT_NAME,
+    TABLE_NAME,
+)
 from kvstore.service.cluster import Command
 from kvstore.service.fields import Key, stated
 
@@ -28,6 +34,8 @@ _ATTEMPT = "^until=[1-9][0-9]{0,17}(, after=[0-9]{1,18})?(, call=[a-z0-9]{1,64},
 _TERMS: dict[str, tuple[object, str]] = {
     "key": (Annotated[Key, stated(examples=["greeting"])], "The rest of the path, percent-decoded once."),
     "file": (str, "The name of the file."),
+    "table": (Annotated[str, stated(pattern=f"^{TABLE_NAME}$")], "The name of the table."),
+    "X-Amz-Target": (str, "`DynamoDB_20120810.` and the name of the operation."),
     "r": (QuorumSize, "How many nodes must answer a read. Default: majority."),
     "w": (QuorumSize, "How many nodes must sync a write. Default: majority."),
     "quorum": (
@@ -56,6 +64,9 @@ _TERMS: dict[str, tuple[object, str]] = {
     ),
     "deletePrefix limit": (Annotated[int, stated(minimum=1, maximum=BATCH_OPERATIONS_MAX)], "The most keys."),
     "cursor": (str, "From the previous page."),
+    "snapshot": (Annotated[str, stated(pattern=f"^~?{SNAPSHOT_NAME}$")], "Read as of this snapshot."),
+    "endReading snapshot": (Annotated[str, stated(pattern=f"^~{SNAPSHOT_NAME}$")], "Its name."),
+    "consistent": (bool, "Read all pages from a snapshot of their own. That is an export's default."),
     "order": (Literal["asc", "desc"], "Default: asc."),
     "values": (bool, "Add `items`."),
     "all": (bool, "Needed with an empty prefix."),
@@ -90,14 +101,14 @@ _TERMS: dict[str, tuple[object, str]] = {
     "ETag": (str, "Names one value. It changes with every write but a touch."),
     "Retry-After": (int, "Seconds."),
 }
-_REQUIRED = ("key", "file", "touch ttl")
+_REQUIRED = ("key", "table", "file", "X-Amz-Target", "touch ttl", "endReading snapshot")
 _PROBLEM_HEADERS = {404: ("KV-Context",), 409: ("KV-Context",), 412: ("ETag",), 503: ("Retry-After",)}
 _PROBLEM_NOTES = {
     401: "The token is missing or unknown.",
     403: "The role is too weak, the key is outside the token's prefix, or another site sent the request.",
     408: f"The body took over {CLIENT_PATIENCE_S:.0f} s.",
     409: "The body holds any siblings. A refused change makes no sense, or needs `force`.",
-    410: "Start again with `initial=true`.",
+    410: "Start again from the first page, or a watch with `initial=true`.",
     412: "Nothing was changed.",
     422: "The `Idempotency-Key` has been used for another request.",
     501: "The cluster's level is too low, or a header is not offered.",
@@ -140,16 +151,17 @@ def _with_paths(endpoints: list[Endpoint]) -> Iterator[tuple[str, Endpoint]]:
                     it._replace(name=name, summary=str(kind.__doc__).rstrip("."), body=kind),
                 )
         elif it.route.endswith("/") and it.route != "/":
-            yield it.route + ("{key}" if it.route.startswith("/v1/") else "{file}"), it
+            tail = "table" if it.route == "/v1/tables/" else "key" if it.route.startswith("/v1/") else "file"
+            yield f"{it.route}{{{tail}}}", it
         else:
             yield it.route, it
 
 
 def _operation(tag: str, path: str, method: str, it: Endpoint) -> Json:
     headers = [*(name.title().replace("Kv-", "KV-") for name in sorted(it.guards)), *it.headers]
-    if it.method != "GET" and it.role is not Role.ADMIN:  # It may write keys.
+    if it.method != "GET" and tag == "keys":
         headers.append("KV-Attempt")
-    places = {"path": [name for name in ("key", "file") if f"{{{name}}}" in path], "query": it.query}
+    places = {"path": [name for name in ("key", "table", "file") if f"{{{name}}}" in path], "query": it.query}
     operation: Json = {"operationId": it.name, "tags": [tag], "summary": it.summary}
     if method == "HEAD":
         operation["operationId"] = "head" if it.name == "get" else f"{it.name}Head"
@@ -186,6 +198,10 @@ def _responses(it: Endpoint, *, has_body: bool) -> dict[int, Json]:
     for status in sorted({*problems, *(409, 422) * takes_an_id}):
         bare: Json = {"description": HTTPStatus(status).phrase}
         responses[status] = {"$ref": f"#/components/responses/{status}"} if has_body else bare
+    if it.name == "dynamodb":  # Its errors have DynamoDB's form, unless the router refuses the request.
+        content = _content(media, None) | _content((PROBLEM_JSON,), ProblemDetails)
+        for status in (400, 413, 500, 503):
+            responses[status] = {"description": HTTPStatus(status).phrase, "content": content}
     return responses
 
 

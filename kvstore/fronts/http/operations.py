@@ -12,7 +12,7 @@ from kvstore.fronts.http.tags import condition_of, etag, is_current, tags_of
 from kvstore.model.attempts import ClientAttempt
 from kvstore.model.changes import Condition, Effect
 from kvstore.model.problems import BadRequest, Problem
-from kvstore.service import Service, Written
+from kvstore.service import Reading, Service, Written
 from kvstore.service.fields import Key, Label
 from kvstore.service.requests import Consistency, Get, Outcome, Request
 
@@ -81,6 +81,8 @@ def result_of(service: Service, op: Op, outcome: Outcome) -> Result:
         return failed(outcome)
     context = service.context(op.key.encode(), outcome)
     quorum = quorum_met(outcome, service.stats)
+    if isinstance(outcome, Reading) and not op.if_none_match:
+        return item_of(outcome, context, quorum, service.stats)
     result: Result = {"status": 204, "context": context, "quorum": quorum}
     if isinstance(outcome, Written):
         return result | {"etag": etag(outcome.tag)} if op.op == "put" else result

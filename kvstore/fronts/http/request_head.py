@@ -1,19 +1,24 @@
 """Reads the head of a request, far enough to say which way it is served and where it ends."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import httptools
 
 from kvstore.fronts.http.headers import Headers, headers_of
 from kvstore.model.problems import Problem
-from kvstore.service.admission import SMALL_BYTES_MAX
+from kvstore.service.load import SMALL_BYTES_MAX
 
 HEAD_BYTES_MAX = 8000
 HEADERS_MAX = 32
 
 # Only what leaves no room for two readings. All else is aiohttp's to accept or refuse.
-FAST_LINE = re.compile(rb"(GET|PUT|DELETE) /v1/kv/([!\"$->@-~]+)(?:\?([!\"$-~]*))? HTTP/1\.1\r\n")
+_PATH, _QUERY, _END = rb"[!\"$->@-~]+", rb"[!\"$-~]*", rb" HTTP/1\.1\r\n"
+KEY_LINE = re.compile(rb"(GET|PUT|DELETE) /v1/kv/(%b)(?:\?(%b))?%b" % (_PATH, _QUERY, _END))
+# The other common routes. None of them waits for changes, or streams its answer.
+_POSTS = rb"POST /(?:|v1/batch|v1/transaction|v1/(?:increment|touch)/%b)" % _PATH
+ROUTED_LINE = re.compile(rb"(?:%b|GET /(?:v1/keys|healthz|readyz))(?:\?%b)?%b" % (_POSTS, _QUERY, _END))
 _PLAIN_LINES = re.compile(rb"(?:[A-Za-z0-9-]+:[ -~]*\r\n)+\r\n")
 _NOT_FAST = {b"expect", b"origin", b"proxy-connection"}
 
@@ -21,6 +26,7 @@ _NOT_FAST = {b"expect", b"origin", b"proxy-connection"}
 class Head(NamedTuple):
     body_bytes: int | None  # None if only aiohttp can tell where the request ends.
     headers: Headers | None = None  # None unless the fast path may serve it.
+    lines: Sequence[tuple[bytes, bytes]] = ()
 
 
 class _Collector:
@@ -67,6 +73,6 @@ def parse_head(head: bytes) -> Head:
     ):
         return Head(body_bytes)
     try:
-        return Head(body_bytes, headers_of(collector.lines))
+        return Head(body_bytes, headers_of(collector.lines), collector.lines)
     except Problem:
         return Head(body_bytes)

@@ -5,22 +5,20 @@ It routes on the raw path, because a general router would normalise or decode ke
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from http import HTTPStatus
+from collections.abc import Awaitable, Callable
 from itertools import chain
 from time import monotonic
-
-from aiohttp import web
+from typing import TypeVar
 
 from kvstore.fronts.access import Access
 from kvstore.fronts.counts import RequestCounts
+from kvstore.fronts.dynamodb.route import DynamoDbRoute
 from kvstore.fronts.http import kv
 from kvstore.fronts.http.access import grant_of, presented
 from kvstore.fronts.http.answers import SMALL_ANSWER_BYTES, Answer, problem_answer
 from kvstore.fronts.http.batch import BatchRoute
 from kvstore.fronts.http.endpoints import Endpoint, Handler
-from kvstore.fronts.http.exchange import Exchange
+from kvstore.fronts.http.exchange import Exchange, Incoming, WholeRequest
 from kvstore.fronts.http.guards import check_guards
 from kvstore.fronts.http.headers import headers_of
 from kvstore.fronts.http.routes import table_of
@@ -31,8 +29,11 @@ from kvstore.model.problems import Forbidden, Problem, Unauthorized
 from kvstore.service import Service
 from kvstore.service.load import Share
 
+FAILED = 500
 HUNG_UP = 499  # Counted for a client that left before its answer, as nginx does.
 _SCHEME_AND_HOST = re.compile(r"^https?://[^/?#]*", re.IGNORECASE)  # As a proxy may send them.
+
+Sent = TypeVar("Sent")
 
 
 class Router:
@@ -41,26 +42,31 @@ class Router:
     def __init__(self, service: Service, access: Access, counts: RequestCounts, metrics: Handler) -> None:
         self.service, self.access, self.counts = service, access, counts
         self.keys = kv.KeyRoutes(service)
-        table = table_of(self.keys, WatchRoutes(service, access), BatchRoute(service, access), metrics)
+        watches, batches = WatchRoutes(service, access), BatchRoute(service, access)
+        table = table_of(self.keys, watches, batches, DynamoDbRoute(access).post, metrics)
         self._routes: dict[str, dict[str, Endpoint]] = {}
         for endpoint in chain(*table.values()):
             self._routes.setdefault(endpoint.route, {}).update(dict.fromkeys(endpoint.methods, endpoint))
         self._open_ended = [route for route in self._routes if route.endswith("/") and route != "/"]
 
-    @asynccontextmanager
-    async def serving(self, request: web.BaseRequest, prepared: Answer | None) -> AsyncIterator[Answer]:
-        """Gives the answer. The request counts as running, and the answer as held, until the block ends."""
-        started, status = monotonic(), HTTPStatus.INTERNAL_SERVER_ERROR.value
+    async def serve(
+        self, request: Incoming, prepared: Answer | None, send: Callable[[Answer], Awaitable[Sent]]
+    ) -> Sent:
+        """The request counts as running, and its answer as held, until `send` has ended."""
+        started, status = monotonic(), FAILED
         path, _, raw_query = _SCHEME_AND_HOST.sub("", request.raw_path).partition("?")
-        route = next((route for route in self._open_ended if path.startswith(route)), path)
-        route = route if route in self._routes else ""
+        route = path if path in self._routes else next(filter(path.startswith, self._open_ended), "")
         endpoint = self._routes[route].get(request.method) if route else None
         exchange = headers = None
         answered = 0.0
         self.service.load.requests += 1
         try:
             try:
-                headers = headers_of(request.raw_headers)
+                headers = (
+                    request.parsed_headers
+                    if isinstance(request, WholeRequest)
+                    else headers_of(request.raw_headers)
+                )
                 grant = grant_of(self.access, headers, endpoint.role if endpoint else Role.NONE)
                 if endpoint:
                     check_guards(headers.guards, endpoint.guards)
@@ -81,16 +87,17 @@ class Router:
                     )
             del prepared
             status, answered = result.status, monotonic()
-            yield result
+            return await send(result)
         except asyncio.CancelledError:
-            status = HUNG_UP if status == HTTPStatus.INTERNAL_SERVER_ERROR else status
+            status = HUNG_UP if status == FAILED else status
             raise
         finally:
             self.service.load.requests -= 1
             took_s = None if exchange and exchange.is_waiting else monotonic() - started
             client_s = (answered and monotonic() - answered) + (exchange.body_s if exchange else 0)
             # A client must not be able to invent labels.
-            self.counts.count(route, request.method if endpoint else "other", status, took_s, client_s)
+            labels = (exchange and exchange.counted_as) or (route, request.method if endpoint else "other")
+            self.counts.count(*labels, status, took_s, client_s)
             if exchange:
                 await exchange.end()
 
@@ -103,9 +110,10 @@ class Router:
 
 def _tail_and_query(tail: str, raw_query: str, route: str) -> tuple[str, str]:
     """A key may come as the parameter `key`, where no proxy or browser takes it for a path to tidy."""
+    if tail or not raw_query or not route.endswith("/"):
+        return tail, raw_query
     parts = raw_query.split("&")
-    key = next((part for part in parts if part.startswith("key=")), None)
-    if tail or key is None or not route.endswith("/"):
+    if (key := next((part for part in parts if part.startswith("key=")), None)) is None:
         return tail, raw_query
     parts.remove(key)
     return key.removeprefix("key=").replace("+", "%20"), "&".join(parts)

@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from kvstore.fronts.http import admin, batch, bulk, kv, transaction, views, watch
+from kvstore.fronts.http import admin, batch, bulk, kv, snapshots, tables, transaction, views, watch
 from kvstore.fronts.http.answers import JSON, MSGPACK, Answer
 from kvstore.fronts.http.endpoints import EVENT_STREAM, Endpoint, Handler, Success
 from kvstore.fronts.http.exchange import Exchange
@@ -11,6 +11,7 @@ from kvstore.fronts.http.openapi import description
 from kvstore.model.grants import Role
 from kvstore.service.cluster import Command
 from kvstore.service.imports import Import
+from kvstore.service.snapshots import Restore
 
 _OWN_COPY = Success(
     "The value, with the `Content-Type` and `Content-Encoding` that it was stored with.",
@@ -21,6 +22,7 @@ _VALUE = _OWN_COPY._replace(headers=(*_OWN_COPY.headers, "KV-Quorum"))
 _SUM = _VALUE._replace(text="The sum, in decimal text.")
 _WRITTEN = Success("Synced to disk on `w` nodes.", (), ("KV-Context", "KV-Quorum", "ETag", "KV-Fence"), 204)
 _METRICS, _FILE = Success(media=("text/plain",)), Success(media=("*/*",))
+_DYNAMODB = Success("As in Amazon's API reference, and so are the errors.", ("application/x-amz-json-1.0",))
 _EVENTS = Success(
     "The events `put`, `delete` and `ready`. After `retry:` the stream ends; resume it on any node.",
     (EVENT_STREAM,),
@@ -28,7 +30,11 @@ _EVENTS = Success(
 
 
 def table_of(
-    keys: kv.KeyRoutes, watches: watch.WatchRoutes, batches: batch.BatchRoute, metrics: Handler
+    keys: kv.KeyRoutes,
+    watches: watch.WatchRoutes,
+    batches: batch.BatchRoute,
+    dynamodb: Handler,
+    metrics: Handler,
 ) -> dict[str, list[Endpoint]]:
     async def openapi(exchange: Exchange) -> Answer:
         return Answer(200, {"Content-Type": JSON}, document())
@@ -58,19 +64,58 @@ def table_of(
             post("/v1/transaction", transaction.post, read, "transaction", "Run operations atomically")
             .takes(transaction.PARAMETERS, REQUEST_ID, body=transaction.TransactionBody)
             .gives(Success(media=(JSON, MSGPACK))),
-            get("/v1/keys", bulk.list_keys, read, "list", "List keys in byte order", bulk.LIST_PARAMETERS),
+            get("/v1/keys", bulk.list_keys, read, "list", "List keys in byte order")
+            .takes(bulk.LIST_PARAMETERS)
+            .gives(Success(), 404, 410),
             delete("/v1/keys", bulk.delete_keys, write, "deletePrefix", "Delete one page of keys").takes(
                 bulk.DELETE_PARAMETERS
             ),
             get("/v1/watch", watches.get, read, "watch", "Follow the changes of keys")
             .takes(watch.PARAMETERS, frozenset(), "Last-Event-ID")
             .gives(_EVENTS, 410),
-            get("/v1/export", bulk.export_page, read, "export", "List keys with all their values").takes(
-                bulk.EXPORT_PARAMETERS
-            ),
+            get("/v1/export", bulk.export_page, read, "export", "List keys with all their values")
+            .takes(bulk.EXPORT_PARAMETERS)
+            .gives(Success(), 404, 410),
             post("/v1/import", bulk.import_page, write, "import", "Store exported records")
             .takes(body=Import)
             .gives(Success(), 409),
+        ],
+        "tables": [
+            post("/", dynamodb, anyone, "dynamodb", "Run the DynamoDB operation that X-Amz-Target names")
+            .takes((), frozenset(), "X-Amz-Target")
+            .gives(_DYNAMODB),
+            get("/v1/tables", tables.list_tables, read, "listTables", "List tables with their sizes")
+            .takes(tables.LIST_PARAMETERS)
+            .gives(Success(), 404),
+            get("/v1/tables/", tables.list_items, read, "listItems", "List a table's items")
+            .takes(tables.PAGE_PARAMETERS)
+            .gives(Success(), 404),
+            post("/v1/tables/", tables.import_items, write, "importItems", "Store items in a table")
+            .takes(body=tables.ItemImport)
+            .gives(Success(), 404, 409),
+        ],
+        "snapshots": [
+            get("/v1/snapshots", snapshots.list_snapshots, read, "listSnapshots", "List the snapshots"),
+            post("/v1/snapshots", snapshots.begin_temporary, read, "beginReading", "Take a temporary one"),
+            delete("/v1/snapshots", snapshots.end_temporary, read, "endReading", "End a temporary one")
+            .takes(snapshots.END_PARAMETERS)
+            .gives(Success(), 404),
+            post("/v1/admin/snapshot", snapshots.take, Role.ADMIN, "snapshot", "Take a snapshot")
+            .takes(body=snapshots.TakeSnapshot)
+            .gives(Success(), 409),
+            post("/v1/admin/drop-snapshot", snapshots.drop, Role.ADMIN, "dropSnapshot", "Delete a snapshot")
+            .takes(body=snapshots.DropSnapshot)
+            .gives(Success(), 404),
+            post(
+                "/v1/admin/schedule-snapshots",
+                snapshots.set_schedule,
+                Role.ADMIN,
+                "schedule",
+                "Set the schedule",
+            ).takes(body=snapshots.SetSchedule),
+            post("/v1/admin/restore", snapshots.restore, Role.ADMIN, "restore", "Take one step of a restore")
+            .takes((), frozenset(), "KV-Attempt", body=Restore)
+            .gives(Success(), 404, 409, 410),
         ],
         "cluster": [
             get(

@@ -20,6 +20,7 @@ Context = Annotated[
     str,
     stated("Opaque. A write with it replaces only what its answer showed.", maxLength=contexts.LENGTH_MAX),
 ]
+RoleName = Annotated[str, stated(enum=[role.name.lower() for role in Role if role])]
 Cursor = Annotated[str | None, stated("Send it back until it is null. A page before the last may be empty.")]
 
 
@@ -126,14 +127,22 @@ class ExportPage(TypedDict):
 class Granted(TypedDict):
     """A role, with the prefix that it covers."""
 
-    role: Annotated[str, stated(enum=[role.name.lower() for role in Role if role])]
+    role: RoleName
     prefix: str
 
 
+class GrantedTable(TypedDict):
+    """A role on one table."""
+
+    role: RoleName
+    table: str
+
+
 class Token(TypedDict):
-    """What a client may do."""
+    """What a client may do. A role with an empty prefix covers every table too."""
 
     grants: list[Granted]
+    tables: NotRequired[list[GrantedTable]]
 
 
 class Probe(TypedDict):

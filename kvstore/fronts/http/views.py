@@ -6,7 +6,7 @@ from importlib.resources import files
 from kvstore.fronts.http.answers import NO_STORE, Answer, Encoded, T, answer
 from kvstore.fronts.http.exchange import Exchange
 from kvstore.fronts.http.params import key_in_path
-from kvstore.fronts.http.shapes import Granted, Probe, Token
+from kvstore.fronts.http.shapes import Granted, GrantedTable, Probe, Token
 from kvstore.fronts.statuses import NoRoute
 from kvstore.model.problems import NotReady
 from kvstore.model.status import Status
@@ -26,7 +26,8 @@ async def token(exchange: Exchange) -> Encoded[Token]:
     grants = [
         Granted(role=role.name.lower(), prefix=prefix.decode()) for role, prefix in exchange.grant.parts
     ]
-    return answer({"grants": grants})
+    tables = [GrantedTable(role=role.name.lower(), table=table) for role, table in exchange.grant.tables]
+    return answer({"grants": grants, "tables": tables} if tables else {"grants": grants})
 
 
 async def ring(exchange: Exchange) -> Encoded[RingView]:
@@ -64,7 +65,7 @@ async def ui(exchange: Exchange) -> Answer:
         "Content-Security-Policy": _PAGE_POLICY,
     }
     content = file.read_bytes()
-    if not exchange.request.path.endswith("/") and not exchange.tail:
+    if not exchange.request.raw_path.partition("?")[0].endswith("/") and not exchange.tail:
         content = content.replace(b'="./', b'="ui/')  # All links are relative, so it can be mounted anywhere.
     return Answer(200, NO_STORE | headers, content)
 

@@ -20,7 +20,7 @@ from kvstore.fronts.http.shared_reads import SharedReads
 from kvstore.fronts.http.tags import etag
 from kvstore.fronts.statuses import status_of
 from kvstore.model.grants import Role
-from kvstore.model.problems import CursorExpired, NotReady, Problem
+from kvstore.model.problems import BadRequest, CursorExpired, NotReady, Problem
 from kvstore.service import Event, Service, Update
 
 PARAMETERS = ("prefix", "initial", "cursor", "heartbeat")
@@ -70,6 +70,8 @@ class WatchRoutes:
         query = exchange.query(WAITING_GET_PARAMETERS)
         if "wait" not in query:
             return await get(exchange)
+        if "snapshot" in query:
+            raise BadRequest("a snapshot never changes, so a read of one takes no wait")
         wait_s = seconds_in(query, "wait", 0, WAIT_S_MAX)
         deadline, unchanged = monotonic() + wait_s, 304 if exchange.headers.if_none_match else 404
         watch = partial(

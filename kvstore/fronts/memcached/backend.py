@@ -25,6 +25,7 @@ from kvstore.model.problems import DiskFull, Overloaded, Problem, Siblings, time
 from kvstore.model.versions import Version
 from kvstore.service import Allowance, Listing, Reading, Service, Written, requests
 from kvstore.service.delayed_delete import DelayedDelete
+from kvstore.service.lanes import Lane
 from kvstore.service.requests import STRICT, Apply, Get, Put, Request
 
 RELATIVE_S_MAX = 30 * 24 * 3600  # A larger expiry time is a date.
@@ -55,7 +56,7 @@ class Backend:
         grant: Grant,
         on_done: Callable[[requests.Outcome], None],
         allowance: Allowance | None,
-    ) -> bool:
+    ) -> Lane | None:
         """As `Service.try_start`, for a command on a key."""
         try:
             return self.service.try_start(grant, self._request(command), on_done, allowance)

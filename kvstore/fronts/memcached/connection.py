@@ -11,7 +11,7 @@ from kvstore.fronts.memcached.backend import Backend
 from kvstore.fronts.memcached.commands import Command, Parser, Unread
 from kvstore.fronts.memcached.pipeline import Pipeline
 from kvstore.model.problems import Overloaded, TooLarge, Unauthorized
-from kvstore.service.admission import SMALL_BYTES_MAX
+from kvstore.service.load import SMALL_BYTES_MAX
 
 UNREAD_BYTES_MAX = 128 << 10  # Of commands that must wait, before the node stops reading.
 WRITE_BYTES = 64 << 10
@@ -52,7 +52,7 @@ class MemcachedConnection(Connection):
         self._transport, self._is_open = cast(asyncio.Transport, transport), True
         self._transport.set_write_buffer_limits(WRITE_BYTES)
         client = (transport.get_extra_info("peername") or ["?"])[0]
-        self._pipeline = Pipeline(self._backend, client, self._serve)
+        self._pipeline = Pipeline(self._backend, client, self._unread, self._serve)
         self._statistics.connections += 1
         self._statistics.total_connections += 1
 
@@ -104,7 +104,7 @@ class MemcachedConnection(Connection):
             if not (budget := budget - started):  # Commands that end at once must not keep the loop.
                 asyncio.get_running_loop().call_soon(self._serve)
                 break
-        self.is_busy = bool(pipeline.jobs)
+        self.is_busy = bool(pipeline.jobs) or pipeline.is_waiting
         if self._is_ending or self._backend.load.is_stopping:
             self._close_if_done()
         if (
@@ -120,6 +120,9 @@ class MemcachedConnection(Connection):
         parser, offer, started = self._parser, self._pipeline.offer, 0
         while started < most and parser and not (self._has_quit or self._stalled_at):
             command = self._waiting or next(parser)
+            if command and not self._is_open and command.op == "get":  # Nobody waits for it.
+                command.op = "say"
+                command.key = b""
             self._waiting = None if command is None or offer(command) else command
             if command is not None:
                 self._reserved_bytes = 0
@@ -149,7 +152,7 @@ class MemcachedConnection(Connection):
 
     def _close_if_done(self) -> None:
         is_ending = self._is_ending or not self._unread.data
-        if is_ending and not (self._pipeline.jobs or self._stalled_at):
+        if is_ending and not (self.is_busy or self._stalled_at):
             self._has_quit = True
             self._unread.data.clear()
             self._waiting, self._reserved_bytes = None, 0

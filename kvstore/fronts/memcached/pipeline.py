@@ -9,11 +9,12 @@ from time import monotonic
 from msgspec import Struct
 
 from kvstore.fronts.memcached.backend import Backend
-from kvstore.fronts.memcached.commands import Command, Outcome, Result
+from kvstore.fronts.memcached.commands import Command, Outcome, Result, Unread
 from kvstore.model.grants import Grant, Role
-from kvstore.model.problems import Forbidden, Overloaded, Problem, TooLarge, Unauthorized
+from kvstore.model.problems import Forbidden, Problem, TooLarge, Unauthorized, overloaded
 from kvstore.service import Allowance, requests
-from kvstore.service.admission import SMALL_BYTES_MAX
+from kvstore.service.lanes import BYTES_PER_OPERATION, LONG_PATIENCE_S, Lane
+from kvstore.service.load import SMALL_BYTES_MAX
 
 COMMANDS_MAX = 256
 TOUCHES_MAX = 32  # Their values come into memory before any limit can see them.
@@ -32,7 +33,10 @@ class _Job(Struct, gc=False):
 class Pipeline:
     """The commands of one connection that have been taken and not yet answered."""
 
-    def __init__(self, backend: Backend, client: object, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, backend: Backend, client: object, unread: Unread, on_progress: Callable[[], None]
+    ) -> None:
+        self._unread = unread
         self._backend, self._client, self._on_progress = backend, client, on_progress
         self._loop = asyncio.get_running_loop()
         self.jobs: deque[_Job] = deque()
@@ -43,6 +47,8 @@ class Pipeline:
         self._held_error = b""
         self.grant: Grant | None = None
         self.held_bytes = 0  # Of large values, in either direction.
+        self.is_waiting = False  # For its turn, with a command that it has not taken.
+        self._has_waited_in_vain = False
 
     def check_grant(self) -> None:
         """Tokens can be withdrawn at any time."""
@@ -51,8 +57,10 @@ class Pipeline:
         self.grant = access.anonymous if access.anonymous.role >= Role.WRITE else grant
 
     def offer(self, command: Command) -> bool:
-        """Whether it has been taken. If not, it must wait for earlier ones."""
+        """Whether it has been taken. If not, it must wait for earlier ones, or for the connection's turn."""
         jobs, op = self.jobs, command.op
+        if self.is_waiting:
+            return False
         if jobs:
             if command.key in self._keys or op in ("flush", "stats") or jobs[0].command.op == "flush":
                 return False
@@ -85,7 +93,7 @@ class Pipeline:
         job = self.jobs[0]
         if job.is_put_off:
             job.is_put_off = False
-            self._run_small(job, None)
+            self._queue_up(job)
         if job.outcome is None:
             return None
         self.jobs.popleft()
@@ -109,19 +117,32 @@ class Pipeline:
         return error
 
     def _run_small(self, job: _Job, allowance: Allowance | None) -> bool:
-        """Without an allowance it is the first, and is refused where others would wait."""
+        """Whether it has been started or refused. Without an allowance it is the first."""
         try:
-            if self._backend.try_start(job.command, self._grant(), partial(self._on_done, job), allowance):
-                self._backend.load.requests += 1
-            elif allowance:
+            lane = self._backend.try_start(job.command, self._grant(), partial(self._on_done, job), allowance)
+            if lane:
+                self._wait_in(lane, job.command)
                 return False
-            else:
-                self._queue_up(job)
+            self._backend.load.requests += 1
         except Problem as problem:
-            if allowance and isinstance(problem, Overloaded):
-                return False
             self._end(job, problem.with_traceback(None))
         return True
+
+    def _wait_in(self, lane: Lane, command: Command) -> None:
+        """These clients do not back off after an error, so they are kept waiting for longer than others."""
+        if self._has_waited_in_vain:
+            self._has_waited_in_vain = False
+            raise overloaded()
+        size = min(SMALL_BYTES_MAX, len(command.value) + len(self._unread.data))  # More counts as held.
+        lane.wait(1 + size // BYTES_PER_OPERATION, self._on_turn, LONG_PATIENCE_S)
+        self.is_waiting = True
+        self._backend.load.requests += 1
+
+    def _on_turn(self, is_in_time: bool) -> None:
+        self.is_waiting, self._has_waited_in_vain = False, not is_in_time
+        self._backend.load.requests -= 1
+        self._on_progress()
+        self._has_waited_in_vain = False
 
     def _on_done(self, job: _Job, ended: requests.Outcome) -> None:
         backend = self._backend

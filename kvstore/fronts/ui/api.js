@@ -21,6 +21,18 @@ export const getStatus = () => ask("v1/status");
 export const getRing = () => ask("v1/ring");
 export const locate = (key) => ask(`v1/locate/?key=${encodeURIComponent(key)}`);
 export const listKeys = (query) => ask(`v1/keys?${new URLSearchParams(query)}`);
+export const listSnapshots = () => ask("v1/snapshots");
+export const listItems = (table, query) => ask(`v1/tables/${table}?${new URLSearchParams(query)}`);
+
+export async function listTables() {
+  const tables = [];
+  for (let cursor = ""; cursor !== null; ) {
+    const page = await ask(`v1/tables?${new URLSearchParams({ cursor })}`);
+    tables.push(...page.tables);
+    cursor = page.cursor;
+  }
+  return tables;
+}
 
 // One operation, as a batch. There a key is text in JSON, which no browser or proxy rewrites.
 export async function run(op) {
@@ -59,7 +71,7 @@ async function send(path, options) {
 // The pattern cannot match inside a string, where every quote is escaped.
 function parse(text) {
   return JSON.parse(text.replace(/"token":\s*(\d+)/g, '"token":"$1"'), (name, value) =>
-    name === "token" ? BigInt(value) : value,
+    name === "token" && typeof value === "string" ? BigInt(value) : value,
   );
 }
 

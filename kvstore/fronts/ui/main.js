@@ -5,10 +5,13 @@ import { showAddress } from "./browser.js";
 import { byId, html, show } from "./dom.js";
 import { coloursOf } from "./format.js";
 import { drawNeedle, drawRing, markRing } from "./ring.js";
+import { refreshSnapshots } from "./snapshots.js";
 import { showStatus, showVerdict } from "./status.js";
+import { refreshTables } from "./tables.js";
 import { showWalk } from "./walk.js";
 
 const POLL_MS = 1000;
+const TABLES_POLL_MS = 2000;
 const main = document.querySelector("main");
 
 let members = [];
@@ -23,6 +26,11 @@ async function poll() {
   // Each status asks every member for a report, so a tab that nobody sees asks for none.
   if (!document.hidden && byId("sign-in").hidden) await refresh().catch(showFailure);
   setTimeout(poll, POLL_MS);
+}
+
+async function pollTables() {
+  if (!document.hidden && !main.hidden) await Promise.all([refreshTables(), refreshSnapshots()]);
+  setTimeout(pollTables, main.hidden ? POLL_MS / 4 : TABLES_POLL_MS);
 }
 
 async function refresh() {
@@ -104,3 +112,4 @@ document.addEventListener("pointerover", ({ target }) => {
 });
 
 poll();
+pollTables();

@@ -98,8 +98,17 @@ function showNodes(members, colours) {
     const ping = html("td", { class: "number", title: peers.join("\n") }, time(ping_ms));
     return [ping, number(time(sync_ms)), number(time(loop_lag_ms))].map((cell) => (health === "down" ? unknown() : cell));
   };
-  const sorted = members.toSorted((a, b) => naturally(a.zone, b.zone) || naturally(a.name, b.name));
-  const rows = sorted.map((member) =>
+  const sorted = members.toSorted(
+    (a, b) => naturally(a.zone, b.zone) || naturally(a.host ?? "", b.host ?? "") || naturally(a.name, b.name),
+  );
+  const hostRow = (host) => {
+    const its = members.filter((member) => member.host === host);
+    const up = its.filter((member) => member.health === "up").length;
+    const text = `Host ${host}: ${up} of ${plural(its.length, "member")} up`;
+    return html("tr", { class: "host" }, html("td", { colspan: 14, class: "muted" }, text));
+  };
+  const rows = sorted.flatMap((member, index) => [
+    member.host && member.host !== sorted[index - 1]?.host && hostRow(member.host),
     html(
       "tr",
       { "data-node": member.name, "--colour": colours.get(member.name) },
@@ -123,7 +132,7 @@ function showNodes(members, colours) {
       ].map((cell) => (member.current ? cell : unknown())),
       ...latencies(member),
     ),
-  );
+  ]);
   show(byId("nodes"), rows);
 }
 

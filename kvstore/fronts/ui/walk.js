@@ -8,13 +8,18 @@ export function showWalk({ key, token, owners }, ring, members, colours) {
   const health = new Map(members.map((member) => [member.name, member.health]));
   const zones = new Map(ring.nodes.map((node) => [node.name, node.zone]));
   const names = owners.map((owner) => owner.name);
+  const hosts = new Map(ring.nodes.map((node) => [node.name, node.host]));
+  const whyPassed = (name) =>
+    hosts.get(name) && names.some((owner) => hosts.get(owner) === hosts.get(name))
+      ? `host ${hosts.get(name)} has its share`
+      : `zone ${zones.get(name)} has its share`;
   const steps = nodesMet(ring, token, names).map((name) => {
     const copy = names.indexOf(name) + 1;
     return html(
       "li",
       { class: copy ? "owner" : "passed", "data-node": name, "--colour": colours.get(name) },
       html("b", {}, name),
-      html("small", {}, copy ? `copy ${copy}, zone ${zones.get(name)}` : `zone ${zones.get(name)} has its share`),
+      html("small", {}, copy ? `copy ${copy}, zone ${zones.get(name)}` : whyPassed(name)),
       health.get(name) === "down" && html("span", { class: "pill down" }, "down"),
     );
   });

@@ -1,0 +1,1 @@
+"""Values, definitions, and their forms as keys and records. No I/O."""
