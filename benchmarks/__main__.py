@@ -20,26 +20,38 @@ from benchmarks.scenarios import (
     peers,
     planning,
     scale,
+    siblings,
+    snapshots,
+    tables,
     transactions,
+    versus,
     watchers,
 )
 
 app = typer.Typer(
-    help="Benchmarks on loopback. The default is `memcached`, `peers` and `transactions`.",
+    help="Benchmarks on loopback. The default is `versus` and `memcached`.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for command in (
+    versus.versus,
     peers.peers,
     chart,
     atomic.atomic,
     transactions.transactions,
     transactions.ledgers,
+    tables.queries,
+    tables.indexed_writes,
+    tables.index_build,
+    tables.partition_move,
+    snapshots.snapshots,
+    snapshots.restores,
     listing.listing,
     watchers.watchers,
     memcached.memcached,
     mixes.mixes,
     overload.overload,
+    siblings.siblings,
     clients.clients,
     scale.prepare,
     scale.scale,
@@ -54,12 +66,10 @@ for command in (
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the servers would outlive this process.
 arguments, run = sys.argv[1:], partial(app, prog_name="python -m benchmarks")
 try:
-    if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
-        if status := run(["peers", *arguments], standalone_mode=False):  # As after Ctrl-C.
+    if not arguments:
+        if status := run(["versus"], standalone_mode=False):  # As after Ctrl-C.
             sys.exit(status)
-        if not {"--system", "--workload", "--clients"} & set(arguments):  # These narrow the run.
-            transactions.transactions()
-            memcached.memcached()
+        memcached.memcached()
     else:
         run(arguments)
 except typer.TyperException as error:

@@ -22,10 +22,11 @@ from kvstore.storage.directory import claimed
 from kvstore.storage.records import Records
 from kvstore.storage.rocks import RocksDisk
 from kvstore.storage.store import Store
+from kvstore.tables.holdings import Holdings
 
 VALUE_BYTES = 256
 BATCH = 1000
-STALL_S_MAX = 1800
+STALL_S_MAX = 120
 QUIET_S = 3
 
 
@@ -36,13 +37,17 @@ def key_name(index):
 
 def dataset(cache, keys):
     """A data directory that holds keys 0 to `keys` - 1 and belongs to no node."""
-    path = Path(cache) / str(keys)
+    return written(Path(cache) / str(keys), _entries(keys))
+
+
+def written(path, entries):
+    """Unless the directory exists, make it from pairs of a position and a record."""
     if not path.exists():
-        print(f"Writing {keys:,} keys to {path}", flush=True)
+        print(f"Writing {path}", flush=True)
         draft = path.with_suffix(".draft")
         shutil.rmtree(draft, ignore_errors=True)
         with claimed(draft) as directory:
-            asyncio.run(_fill(directory, keys))
+            asyncio.run(_fill(directory, entries))
             draft.rename(path)
     return path
 
@@ -78,17 +83,17 @@ def _table_files(directory):
                 yield file
 
 
-async def _fill(directory, keys):
+async def _fill(directory, entries):
     disk = RocksDisk(directory)
     try:
         store = Store(disk, Stats())
         damage = Damage(store, Stats(), time.monotonic)
         records = Records(store, damage, lambda: time.time_ns() // 1_000_000, lambda: True)
         records.index.build_some()  # It is whole from the start, as in a new cluster.
-        entries = _entries(keys)
+        Holdings(store, records)  # It keeps the totals of tables.
         while batch := list(islice(entries, BATCH)):
             await _merge(records, batch)
-        await synced(store)
+            await synced(store)  # A store takes only so many keys that are not synced.
         store.reclaim()
         await _wait_compacted(disk)
     finally:

@@ -25,10 +25,11 @@ _runs = count(1)
 class Workload:
     reads: float  # The fraction of operations that only read.
     keys: int = 1000  # How many exist.
+    groups: int = 1  # How many partitions a table has.
     new_keys: bool = False
     read_first: bool = False
     if_absent: bool = False
-    counts: bool = False  # Whether every request adds to one counter.
+    counts: bool = False  # Whether every request adds to one of the keys.
     together: int = 0  # How many keys each request writes in one transaction.
     has_id: bool = False  # Whether such a request has an Idempotency-Key.
     zipfian: bool = False
@@ -37,6 +38,7 @@ class Workload:
     batch: int = 1
     pause_ms: float = 0  # The mean wait of a connection between an answer and its next request.
     waits: bool = False  # Whether a connection that is refused waits out Retry-After.
+    template: str = ""  # A DynamoDB operation and its body, in place of all other requests.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -75,10 +77,20 @@ class System:
         with self.loaded(workload, seconds) as run:
             return run.finish()
 
+    def at_half_load(self, workload, seconds):
+        """The figures at full load, and the workload with the pauses that halve its rate."""
+        full = self.measure(workload, seconds)
+        # A connection makes one request for each pause and answer, so the pause sets the rate.
+        cycle_ms = 1000 * workload.connections / (full["rate"] / 2)
+        trial = self.measure(workload.but(pause_ms=cycle_ms), 1)
+        answer_ms = 1000 * workload.connections / trial["rate"] - cycle_ms
+        return full, workload.but(pause_ms=max(cycle_ms / 2, cycle_ms - answer_ms))
+
     @contextmanager
     def loaded(self, workload, seconds):
-        settings = {name: float(value) for name, value in asdict(workload).items()}
-        dialect = "batch" if workload.batch > 1 else self.dialect
+        settings = {name: float(value) for name, value in asdict(workload).items() if name != "template"}
+        dialect = "dynamodb" if workload.template else "batch" if workload.batch > 1 else self.dialect
+        (self.directory / "template").write_text(workload.template)
         settings |= {"dialect": dialect, "directory": self.directory, "run": next(_runs)}
         command = [
             *("wrk", "-t", self.threads(workload), "-c", workload.connections, "-d", seconds),
@@ -117,7 +129,7 @@ class Run:
             used_s=read_cpu_s(self._pids) - self._cpu_before_s,
             p50_us=raw["p50_us"],
             p99_us=raw["p99_us"],
-        )
+        ) | {"max_ms": raw["max_us"] / 1000}
 
 
 def figures(*, succeeded, errors, seconds, used_s, p50_us, p99_us):

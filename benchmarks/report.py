@@ -46,6 +46,12 @@ class Results:
         base = self.median(other, name)
         return self.median(case, name) / base if base else math.nan
 
+    def paired(self, case, other, name):
+        """The median of the rounds' own ratios, which the machine's changing speed disturbs least."""
+        pairs = zip(self.values(case, name), self.values(other, name), strict=True)
+        ratios = [ours / base if base else math.nan for ours, base in pairs]
+        return f"{number(statistics.median(ratios))} ({number(min(ratios))} to {number(max(ratios))})"
+
     def errors(self, case):
         return sum(self.values(case, "errors"))
 

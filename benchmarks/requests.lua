@@ -106,12 +106,29 @@ local function etcd_transaction(keys)
   ))
 end
 
+-- An operation's name and its body, with places that are filled in anew each time; see systems/tables.py.
+local operation, template
+
+local function table_request(key)
+  made = made + 1
+  local number = string.format("%04d%02d%09d", s.run, id, made)
+  local group = string.format("g%d", math.random(0, s.groups - 1))
+  return wrk.format("POST", "/", {
+    ["X-Amz-Target"] = "DynamoDB_20120810." .. operation,
+    ["amz-sdk-invocation-id"] = number,
+    ["amz-sdk-request"] = "attempt=1",
+  }, (template:gsub("@(%l+)", function(name)
+    return name == "value" and base64_value() or ({ key = key, group = group, number = number })[name]
+  end)))
+end
+
 local dialects = {
+  dynamodb = { get = table_request },
   kvstore = {
     get = function(key) return wrk.format("GET", "/v1/kv/" .. key) end,
     put = function(key) return wrk.format("PUT", "/v1/kv/" .. key, {}, raw_value()) end,
     create = function(key) return wrk.format("PUT", "/v1/kv/" .. key, { ["If-None-Match"] = "*" }, raw_value()) end,
-    count = function() return wrk.format("POST", "/v1/increment/hot") end,
+    count = function() return wrk.format("POST", "/v1/increment/n" .. existing_key()) end,
     transact = our_transaction,
   },
   batch = {
@@ -143,11 +160,14 @@ function init(arguments)
     s[name] = tonumber(value) or value
   end
   math.randomseed(s.run * 100 + id)
-  local encoded = s.dialect == "etcd" or s.dialect == "batch" or s.together > 0
+  local encoded = s.dialect == "etcd" or s.dialect == "batch" or s.dialect == "dynamodb" or s.together > 0
   pool = assert(io.open(s.directory .. (encoded and "/values.base64" or "/values"), "rb")):read("*a")
   if s.zipfian == 1 then
     zipfian = { [0] = 0 }
     for rank = 1, s.keys do zipfian[rank] = zipfian[rank - 1] + rank ^ -0.99 end
+  end
+  if s.dialect == "dynamodb" then
+    operation, template = assert(io.open(s.directory .. "/template")):read("*l", "*a")
   end
   if s.dialect == "signed" then
     local heads = assert(io.open(s.directory .. "/signed." .. id, "rb")):read("*a")
@@ -157,7 +177,8 @@ function init(arguments)
   local refused = 0
   if s.dialect == "batch" or s.waits == 1 then
     function response(status, _, body)
-      if status == 503 and s.waits == 1 then refused = refused + 1 end
+      local is_refusal = status == 503 or (status == 400 and body:find("Throttling", 1, true))
+      if is_refusal and s.waits == 1 then refused = refused + 1 end
       if status ~= 200 or s.dialect ~= "batch" then return end
       -- A plain search, because a pattern would take a fifth of the machine.
       local succeeded, at = -1, 0
@@ -217,8 +238,8 @@ function done(summary, latency)
     reused = reused or thread:get("reused") == 1
   end
   io.write(string.format(
-    '{"answered":%d,"refused":%d,"lost":%d,"failed_operations":%d,"reused":%s,"us":%d,"p50_us":%d,"p99_us":%d}\n',
+    '{"answered":%d,"refused":%d,"lost":%d,"failed_operations":%d,"reused":%s,"us":%d,"p50_us":%d,"p99_us":%d,"max_us":%d}\n',
     summary.requests, errors.status, errors.connect + errors.read + errors.write + errors.timeout,
-    failed, tostring(reused), summary.duration, latency:percentile(50), latency:percentile(99)
+    failed, tostring(reused), summary.duration, latency:percentile(50), latency:percentile(99), latency.max
   ))
 end

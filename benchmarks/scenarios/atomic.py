@@ -8,7 +8,10 @@ from benchmarks.options import Connections, Etcd, Rounds, Seconds
 from benchmarks.report import LOAD_COLUMNS, Results, summary, table
 from benchmarks.systems.lineup import Contender, available, start
 
-JOBS = {"compare-and-set on distinct keys": PUT.but(if_absent=True), "one hot counter": PUT.but(counts=True)}
+JOBS = {
+    "compare-and-set on distinct keys": PUT.but(if_absent=True),
+    "one hot counter": PUT.but(counts=True, keys=1),
+}
 
 
 def atomic(seconds: Seconds = 2, rounds: Rounds = 5, connections: Connections = 96, etcd: Etcd = None):

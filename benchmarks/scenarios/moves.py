@@ -22,7 +22,6 @@ BULK_METHODS = ("root", "sums", "fetch", "absorb")
 MOVE_S_MAX = 900
 SAMPLE_S = 0.2
 KILL_AT = 0.6
-LATENCY_THROTTLE = 8 << 20
 
 
 class Part(StrEnum):
@@ -59,7 +58,7 @@ def moves(
         loads = ("Full load", "Half load", "Half load during a move")
         table(["Clients", *LOAD_COLUMNS], ([case, *results.load_cells(case)] for case in loads))
         print(f"\nThe move took {results.spread(loads[2], 'seconds')} s.")
-        rows.append(("MiB a second, of a throttle of 8", results.median(loads[2], "mib_per_s")))
+        rows.append(("MiB a second", results.median(loads[2], "mib_per_s")))
         rows.append(("p99 with a move over p99 without", results.ratio(loads[2], loads[1], "p99_ms")))
     if Part.SPEED in part:
         names = ("records", "mib", "seconds", "rate", "rss_mib")
@@ -84,14 +83,8 @@ def moves(
 def _latency(results, cache, keys, seconds):
     workload = Workload(reads=0.5, keys=keys)
     with nodes_holding(keys, cache) as system:
-        full = system.measure(workload, seconds)
+        full, workload = system.at_half_load(workload, seconds)
         results.add("Full load", full)
-        # A connection makes one request for each pause and answer, so the pause sets the rate.
-        cycle_ms = 1000 * workload.connections / (full["rate"] / 2)
-        trial = system.measure(workload.but(pause_ms=cycle_ms), 1)
-        answer_ms = 1000 * workload.connections / trial["rate"] - cycle_ms
-        workload = workload.but(pause_ms=max(cycle_ms / 2, cycle_ms - answer_ms))
-        _throttle(system, LATENCY_THROTTLE)
         joiner = _join(system)
         started = time.monotonic()
         with system.loaded(workload, MOVE_S_MAX) as run:

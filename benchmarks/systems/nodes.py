@@ -1,6 +1,8 @@
 """kvstore, with its default settings."""
 
 import base64
+import os
+import subprocess
 from contextlib import contextmanager
 from random import Random
 
@@ -50,14 +52,38 @@ def nodes(size=3, flags=(), **options):
 
 
 @contextmanager
+def capped_nodes(image, **options):
+    """Each in a container, where the kernel kills it if it needs more than 1 GiB."""
+    with scratch() as root:
+        cluster, containers = Cluster(root, **options), []
+        for node in cluster:
+            containers.append(f"kvstore-bench-{os.getpid()}-{node.name}")
+            node.command = ["docker", "run", "--name", containers[-1], "--memory=1g", "--memory-swap=1g"]
+            node.command += ["--network=host", f"--user={os.getuid()}", f"--volume={root}:{root}", image]
+        try:
+            with cluster:
+                system = Nodes(cluster)
+                pids = subprocess.check_output(["docker", "inspect", "--format={{.State.Pid}}", *containers])
+                system.pids = list(map(int, pids.split()))
+                yield system
+        finally:
+            subprocess.run(["docker", "rm", "--force", *containers], capture_output=True)
+
+
+@contextmanager
 def nodes_holding(keys, cache):
     """Three nodes that each hold every key of a data set."""
-    source = datasets.dataset(cache, keys)
-    with scratch(cache) as root:  # Hard links cannot cross file systems.
+    with cloned(source := datasets.dataset(cache, keys)) as cluster:
+        if (held := {node.metric("kvstore_keys") for node in cluster.nodes}) != {keys}:
+            raise BenchmarkError(f"the nodes hold {held} keys, not {keys}; delete {source}")
+        yield Nodes(cluster)
+
+
+@contextmanager
+def cloned(source):
+    with scratch(source.parent) as root:  # Hard links cannot cross file systems.
         cluster = Cluster(root, 3)
         for node in cluster.nodes:
             datasets.clone(source, node.directory)
         with cluster:
-            if (held := {node.metric("kvstore_keys") for node in cluster.nodes}) != {keys}:
-                raise BenchmarkError(f"the nodes hold {held} keys, not {keys}; delete {source}")
-            yield Nodes(cluster)
+            yield cluster
