@@ -6,6 +6,7 @@ is not ready. Each owner still guards its own disk.
 
 import asyncio
 from collections.abc import Callable
+from math import inf
 from types import NoneType
 
 from cluster.membership.view import Membership
@@ -16,6 +17,7 @@ from cluster.rpc.peers import Peers
 CHECK_INTERVAL_S = 0.2
 REPEAT_S = 1.0
 BELIEVED_S = 3.5  # So a lost message, or a restart, cannot leave a member full for ever.
+TRAVEL_S = 1.0  # Allowed for the news to arrive.
 
 
 class DiskNews(Message):
@@ -36,10 +38,11 @@ class Disks:
         is_failing: Callable[[], bool],
     ) -> None:
         self._membership, self._peers = membership, peers
-        self._is_full, self._is_failing = is_full, is_failing
+        self._is_full_now, self._is_failing = is_full, is_failing
         self._now = asyncio.get_running_loop().time
         self._troubled: dict[NodeId, tuple[DiskNews, float]] = {}  # Others' news, and when it came.
         self._told, self._told_at = (False, False), 0.0
+        self.thought_full_until = -inf  # Until then, coordinators may leave this node out and keep no hints.
         peers.serve(DISK_NEWS, self._hear)
 
     def full(self) -> list[NodeId]:
@@ -62,6 +65,11 @@ class Disks:
             for node in self._membership.topology.nodes:
                 if node != me:
                     self._peers.call(node, DISK_NEWS, DiskNews(me, *state), lambda *_: None)
+
+    def _is_full(self) -> bool:
+        if is_full := self._is_full_now():
+            self.thought_full_until = self._now() + TRAVEL_S + BELIEVED_S
+        return is_full
 
     def _hear(self, news: DiskNews) -> None:
         if (news.is_full or news.is_failing) and news.node in self._membership.topology.nodes:

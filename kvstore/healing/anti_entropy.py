@@ -46,7 +46,7 @@ class AntiEntropy:
         # Those not yet compared with since this node may have missed writes. A routine round adds none.
         self._unchecked = set(mesh.membership.topology.voters)
         self._next_round = 0.0
-        self._was_full = False
+        self._last_run = 0.0
         self._shared: tuple[Topology | None, dict[NodeId, list[Span]]] = (None, {})
         mesh.peers.serve(REPAIR_NOW, lambda _: self.request_round())
         mesh.gossip.watch_returns(self._on_return)
@@ -72,8 +72,8 @@ class AntiEntropy:
         membership = self._mesh.membership
         if not membership.belongs:
             return
-        was_full, self._was_full = self._was_full, self._is_full()
-        if was_full and not self._was_full:
+        last_run, self._last_run = self._last_run, self._mesh.loop.time()
+        if last_run < self._mesh.disks.thought_full_until and not self._is_full():
             self.catch_up()
         if self._mesh.loop.time() >= self._next_round:
             self.request_round()

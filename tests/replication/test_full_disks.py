@@ -65,6 +65,36 @@ async def test_a_full_node_gets_the_deletes_that_it_missed_and_later_the_values(
     await world.until(lambda: all(full.values(f"new-{key}") for key in KEYS), 10)
 
 
+@pytest.mark.parametrize("tenths", range(10))
+@scenario(repair_interval_s=600)
+async def test_a_node_that_was_full_for_a_moment_catches_up(world, tenths):
+    via, _, full = await world.found(3)
+    await asyncio.sleep(5 + tenths / 10)
+    full.disk.room_left = Room.EXHAUSTED
+    await world.until(via.node.mesh.disks.full, step_s=0.01)
+    await via.put("key", b"value")
+    await asyncio.sleep(0.05)
+    assert not full.record("key") and not via.hint_count()
+    full.disk.room_left = Room.ENOUGH
+    await world.until(lambda: full.values("key"), 5)
+
+
+@scenario(repair_interval_s=600)
+async def test_a_node_catches_up_on_what_it_is_not_sent_while_others_still_think_it_full(world):
+    via, _, full = await world.found(3)
+    await asyncio.sleep(5)
+    await fill(full)
+    world.network.mute(full, b"disk_news")
+    full.disk.room_left = Room.ENOUGH
+    keys = []
+    while via.node.mesh.disks.full():
+        keys.append(f"k{len(keys)}")
+        await via.put(keys[-1], b"value")
+        await asyncio.sleep(0.1)
+    assert len(keys) > 15 and not via.hint_count()
+    await world.until(lambda: all(map(full.values, keys)), 5)
+
+
 @scenario()
 async def test_a_large_change_log_gives_way_on_a_full_disk(world):
     [only] = await world.found(1)
