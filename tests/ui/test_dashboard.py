@@ -271,6 +271,23 @@ def test_the_key_browser_shows_edits_and_follows_keys_as_text(dashboard, four_no
     assert dialogs == ["confirm"] and not page.locator("main img").count()
 
 
+def test_the_editor_follows_a_change_that_comes_while_the_key_is_being_opened(dashboard, four_nodes):
+    http, page, held_up = four_nodes[1].http, dashboard(four_nodes[0]), []
+    http.put("/v1/kv/opening/first", content="old")
+    page.get_by_label("Browse by prefix").fill("opening/")
+    page.get_by_role("button", name="List").click()
+    expect(page.locator("#keys-live")).to_have_text("live")
+    page.route("**/v1/locate**", lambda route: route.continue_() if held_up else held_up.append(route))
+    with page.expect_response("**/v1/batch**"):
+        page.locator("#keys").get_by_role("button", name="first").click()
+    http.put("/v1/kv/opening/first", content="new")
+    http.put("/v1/kv/opening/second")
+    expect(page.locator("#keys")).to_contain_text("second")
+    page.wait_for_timeout(1000)  # For the page to act on both events.
+    held_up[0].continue_()
+    expect(page.get_by_label("Value")).to_have_value("new")
+
+
 def test_keys_are_listed_by_folder_and_by_page(dashboard, four_nodes):
     plain = [f"tree/k{number:02}" for number in range(60)]
     deep = [f"tree/big/{number}" for number in range(200)]

@@ -10,16 +10,19 @@ const READABLE = [200, 404, 409];
 
 const editor = byId("value");
 let wanted; // The key that was last asked for.
+let opening; // The last read that was begun to fill the editor.
 let held; // What the editor was filled from.
 let filledWith;
 
 export async function openKey(key, message) {
   wanted = key;
-  const [found, located] = await Promise.all([
+  const read = Promise.all([
     api.run({ op: "get", key, quorum: "strict" }).catch((error) => ({ detail: api.reasonFor(error) })),
     api.locate(key).catch(() => ({ owners: [] })),
   ]);
-  if (key !== wanted) return;
+  opening = read;
+  const [found, located] = await read;
+  if (read !== opening || key !== wanted) return;
   byId("opened").hidden = !READABLE.includes(found.status);
   tell(byId("opened").hidden ? found.detail : message, byId("opened").hidden ? "bad" : "up");
   if (!byId("opened").hidden) draw({ ...found, key }, located.owners);
@@ -32,6 +35,7 @@ export function closeKey() {
 }
 
 export async function reloadKey(hasChanged) {
+  await opening; // It may have read the key before this change.
   const shown = held;
   if (!shown || shown.key !== wanted || !hasChanged(wanted)) return;
   const found = await api.run({ op: "get", key: wanted, quorum: "strict" }).catch(() => shown);
