@@ -30,12 +30,15 @@ def run_locked(command: list[str], held: Callable[[], AbstractContextManager[Lea
             signal.signal(number, lambda number, _frame: received.add(number))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, exit statuses would be lost.
     descendants, (ours, theirs) = Descendants(), socket.socketpair()
+    witness = _witness()  # Before the command can start.
     if not (supervisor := os.fork()):
         ours.close()
+        if witness and witness.stdin:
+            witness.stdin.close()
         return Supervisor(command, theirs, received).run(held)
     theirs.close()
     with ours:
-        status, was_interrupted = _relay(ours, received)
+        status, was_interrupted = _relay(ours, received, witness)
     if status is None:
         status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
         if status < 0:
@@ -48,9 +51,11 @@ def run_locked(command: list[str], held: Callable[[], AbstractContextManager[Lea
     return status
 
 
-def _relay(supervisor: socket.socket, received: set[int]) -> tuple[int | None, bool]:
+def _relay(
+    supervisor: socket.socket, received: set[int], witness: subprocess.Popen[bytes] | None
+) -> tuple[int | None, bool]:
     """Returns the status if the supervisor sends one and stays, and whether Ctrl-C was pressed."""
-    witness, was_interrupted = _witness(), False
+    was_interrupted = False
     while not select.select([supervisor], [], [], CHECK_S)[0]:
         if received:
             time.sleep(SETTLE_S)
