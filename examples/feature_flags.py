@@ -51,7 +51,7 @@ def main(url: str = "http://127.0.0.1:7001") -> None:
         client.delete(f"{PREFIX}search")
         print("removed:", flags.wait_for("search", on=False))
 
-        client.put(f"{PREFIX}sale", "on", ttl=2)
+        client.put(f"{PREFIX}sale", "on", ttl=4)
         print("sale began:", flags.wait_for("sale", on=True))
         print("sale expired:", flags.wait_for("sale", on=False))
 

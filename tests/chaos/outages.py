@@ -62,8 +62,8 @@ def detection_times_s(cluster, victim):
     """By fault, how long it took until every other node showed the victim as down."""
     times_s = {}
     for fault, remedy in ((victim.kill, victim.start), (victim.freeze, victim.thaw)):
-        fault()
         started = time.monotonic()
+        fault()
         _wait_down(victim, [node for node in cluster if node is not victim])
         times_s[fault.__name__] = time.monotonic() - started
         remedy()

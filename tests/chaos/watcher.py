@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import httpx
 
+from kvstore.watch import cursors
 from tests.support.api import watching
 from tests.support.processes import wait_until
 
@@ -20,6 +21,7 @@ class Watcher:
     def __init__(self, urls, history, seed):
         """`urls` gives those of the members."""
         self._urls, self._history, self._rng = urls, history, Random(seed)
+        self._cluster_id = httpx.get(f"{urls()[0]}/v1/status", trust_env=False).json()["cluster_id"]
         self._copy, self._cursor = {}, ""
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -27,7 +29,6 @@ class Watcher:
 
     def __enter__(self):
         self._thread.start()
-        # A watch that begins among the faults may lack a log from the start.
         wait_until(lambda: self._cursor)
         return self
 
@@ -79,9 +80,15 @@ class Watcher:
                     self._history.event(0, key, copy[key])
                     self.events += 1
                 if "id" in block:
+                    if not self._cursor and self._lacks_a_log(block["id"]):
+                        return
                     self._copy, self._cursor = copy, block["id"]
                 if self._cursor and time.monotonic() > leave_at:
                     return
+
+    def _lacks_a_log(self, cursor):
+        """A watch that begins beside a silent member lacks its log, and would expire one fault sooner."""
+        return None in cursors.parse(cursor, self._cluster_id).offsets.values()
 
 
 def _values(item):

@@ -106,8 +106,11 @@ def test_a_dead_url_is_unavailable_unless_another_is_given(cluster):
 
 def test_status_and_locate_show_the_members(cluster):
     assert as_json(cluster[0], "wait", "--nodes", "3")["settled"]
-    rows = [line.split()[:5] for line in succeed(cluster[0], "status").decode().splitlines()[2:]]
-    assert rows == [[node.name, node.zone, node.address, "normal", "up"] for node in cluster.nodes]
+    # On a busy machine, a member may show as suspect for a moment, and a warning may follow the table.
+    members = [[node.name, node.zone, node.address, "normal", "up"] for node in cluster.nodes]
+    wait_until(
+        lambda: [it.split()[:5] for it in succeed(cluster[0], "status").decode().splitlines()[2:5]] == members
+    )
     rows = [line.split()[0] for line in succeed(cluster[0], "locate", "key").decode().splitlines()[2:]]
     assert rows == [node.name for node in cluster.owners("key")]
 

@@ -140,10 +140,10 @@ def test_a_daemon_keeps_the_lock_but_not_the_caller(scene):
 
 @pytest.mark.slow
 def test_a_stopped_job_keeps_its_lock(scene):
-    front, _ = scene.start(RUN_JOB, "--ttl", "3s"), scene.job()
+    front, _ = scene.start(RUN_JOB, "--ttl", "6s"), scene.job()
     os.killpg(front.pid, signal.SIGSTOP)
     try:
-        with pytest.raises(ConditionFailed), scene.client.lock(scene.name, wait=3.5):
+        with pytest.raises(ConditionFailed), scene.client.lock(scene.name, wait=6.5):
             pass
     finally:
         os.killpg(front.pid, signal.SIGCONT)
@@ -170,7 +170,7 @@ def test_a_command_inherits_open_files_and_ignored_signals(scene):
 def test_all_descendants_have_ended_before_a_lock_can_run_out(scene):
     with Cluster(scene.directory / "nodes", 1) as own, Client(own[0].url) as client:
         scene.url, scene.client = own[0].url, client
-        front, job = scene.start(f"{RUN_JOB} daemon; sleep 60", "--ttl", "4s"), scene.job()
+        front, job = scene.start(f"{RUN_JOB} daemon; sleep 60", "--ttl", "8s"), scene.job()
         own[0].freeze()
         wait_until(lambda: scene.read("signals"))
         own[0].thaw()

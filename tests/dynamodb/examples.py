@@ -157,9 +157,8 @@ EXAMPLES = {
             | {"AttributeDefinitions": attribute_definitions({"x": "S"})}
             | {"GlobalSecondaryIndexUpdates": [{"Create": INCLUDING | ON_DEMAND | WARM}]},
             {
-                "description": {
-                    "GlobalSecondaryIndexes": [{}, INCLUDING | ON_DEMAND | WARM | {"IndexStatus": "CREATING"}]
-                }
+                "answer": {"TableDescription": {"GlobalSecondaryIndexes": [{}, {"IndexStatus": "CREATING"}]}},
+                "description": {"GlobalSecondaryIndexes": [{}, INCLUDING | ON_DEMAND | WARM]},
             },
         ),
         (

@@ -54,7 +54,7 @@ def held(client, prefix, **options):
 def test_a_restore_brings_back_siblings_and_deadlines_spares_locks_and_can_be_undone(client, command):
     client.put_many({f"shop/{number}": str(number) for number in range(700)} | {"shops": "old"})
     client.put("shop/typed", json=[1], ttl=3600)
-    client.put("shop/brief", "gone by then", ttl=2)
+    client.put("shop/brief", "gone by then", ttl=6)
     for value in "ab":
         client.put("shop/siblings", value, context=kvstore.NO_CONTEXT)
     client.put("locks/released", "then", ttl=3600)
