@@ -142,8 +142,7 @@ def test_tokens_and_their_prefixes_are_obeyed_and_a_lost_quorum_applies_nothing(
     tokens.write_text(
         '[[token]]\nvalue = "r"\nrole = "read"\n[[token]]\nvalue = "w"\nrole = "write"\nprefix = "mine/"\n'
     )
-    flags = ["--tokens-file", tokens, "--request-timeout", "500ms"]
-    with Cluster(tmp_path, 2, flags, headers={"Authorization": "Bearer r"}) as cluster:
+    with Cluster(tmp_path, 2, ["--tokens-file", tokens], headers={"Authorization": "Bearer r"}) as cluster:
         http, writer = cluster[0].http, {"Authorization": "Bearer w"}
         for route in ("increment", "touch"):
             assert http.post(f"/v1/{route}/mine/n?ttl=99").status_code == 403

@@ -203,15 +203,18 @@ def test_a_put_survives_a_concurrent_delete(http, url):
     assert http.get(url).content == b"new"
 
 
-@pytest.mark.parametrize(("size", "most"), [(1, 64), (LIMIT, 4)])
-def test_siblings_are_limited_in_number_and_size(http, url, size, most):
-    for _ in range(most):
-        http.put(f"{url}?w=all", content=bytes(size), headers=UNSEEN).raise_for_status()
-    assert problem(http.put(url, content=b"x", headers=UNSEEN)) == (409, "too_many_siblings")
-    full = http.get(url)
-    assert len(siblings(full)) == most
-    http.put(url, content=b"one", headers=context_of(full))
-    assert http.get(url).content == b"one"
+def test_siblings_are_limited_in_number_and_size(tmp_path):
+    # On a busy machine, a record of 16 MiB can take most of the usual time-out.
+    with Cluster(tmp_path, flags=["--request-timeout", "10s"]) as cluster:
+        for size, most in ((1, 64), (LIMIT, 4)):
+            http, url = cluster[0].http, f"/v1/kv/of-{size}"
+            for _ in range(most):
+                http.put(f"{url}?w=all", content=bytes(size), headers=UNSEEN).raise_for_status()
+            assert problem(http.put(url, content=b"x", headers=UNSEEN)) == (409, "too_many_siblings")
+            full = http.get(url)
+            assert len(siblings(full)) == most
+            http.put(url, content=b"one", headers=context_of(full))
+            assert http.get(url).content == b"one"
 
 
 def test_expiry_acts_as_a_delete(http, key, url):

@@ -64,8 +64,7 @@ def answered(node, method, status):
 
 
 def wait_at_rest(node):
-    wait_until(lambda: node.metric("kvstore_requests_running") == 1)
-    assert node.metric("kvstore_held_bytes") == 0
+    wait_until(lambda: node.metric("kvstore_requests_running") == 1 and not node.metric("kvstore_held_bytes"))
 
 
 def cluster_speaking(scheme, root, size=1):
@@ -148,9 +147,15 @@ def test_writes_go_on_in_bounded_memory_behind_a_frozen_peer(tmp_path):
         node = cluster[0]
         cluster[2].freeze()
         before = peak_memory_bytes(node)
-        for _ in range(150):
+
+        def is_written():
             response = node.http.put("/v1/kv/k", content=LARGE)
-            assert response.status_code == 204 or "compaction" in response.text
+            # A slow disk may hold a write up, but the frozen peer must fail none.
+            assert response.is_success or "overloaded" in response.text or "disk is behind" in response.text
+            return response.is_success
+
+        for _ in range(150):
+            wait_until(is_written)
         assert peak_memory_bytes(node) - before < 110 * len(LARGE)
         assert node.metric("kvstore_hint_bytes") <= 16 << 20
 
@@ -159,8 +164,8 @@ def test_stalled_clients_are_dropped(tmp_path):
     impatient = launcher("from kvstore.fronts.http import exchange; exchange.CLIENT_PATIENCE_S = 0.5")
     with Cluster(tmp_path, 1, command=impatient) as cluster, ExitStack() as stack:
         node = cluster[0]
-        node.http.put("/v1/kv/large", content=LARGE)
-        node.http.put("/v1/kv/small", content=LARGE[:8_000])
+        wait_until(lambda: node.http.put("/v1/kv/large", content=LARGE).is_success)
+        node.http.put("/v1/kv/small", content=LARGE[:8_000]).raise_for_status()
         at_rest = node.metric("kvstore_connections")
         with connect(node) as upload:
             upload.sendall(request_head("PUT", "/v1/kv/k", "Content-Length: 1"))

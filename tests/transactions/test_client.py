@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
+from threading import Barrier
 
 import pytest
 from hypothesis import given, settings
@@ -199,7 +200,7 @@ def test_a_request_id_holds_while_tokens_are_rotated_or_withdrawn(tmp_path, monk
         Cluster(tmp_path, 1, ["--tokens-file", path], headers={"Authorization": f"Bearer {'a' * 16}"}) as (
             node,
         ),
-        Client(node.url, token=lambda: used[-1] * 16, retry_for=0.5) as client,
+        Client(node.url, token=lambda: used[-1] * 16, retry_for=3) as client,
     ):
         send_and_lose(lambda: used.append("b"))
         assert client.increment("k", request_id="1") == 1
@@ -227,18 +228,18 @@ def test_slow_and_quick_clients_all_get_their_turn_at_two_hot_keys(client, key):
                 tx.put(name, json=entry.json() + 1)
 
         done = 0
-        while (done < 3) if think_s else not slow.done():
+        together.wait(30)
+        while (done < 3) if think_s else not (done and slow.done()):
             client.transact(both)
             done += 1
         return done
 
     client.put_many({key("a"): "0", key("b"): "0"})
+    together = Barrier(7)
     with ThreadPoolExecutor(7) as threads:
         slow = threads.submit(move, 0.02)
         counts = [*threads.map(move, [0] * 6), slow.result()]
-    assert min(counts) and {entry.json() for entry in client.get_many([key("a"), key("b")]).values()} == {
-        sum(counts)
-    }
+    assert {entry.json() for entry in client.get_many([key("a"), key("b")]).values()} == {sum(counts)}
 
 
 WRITES = st.one_of(

@@ -65,10 +65,13 @@ def test_each_result_is_as_in_a_batch(cluster, key):
 def test_a_refusal_names_each_failure_and_changes_nothing(cluster, key):
     http = cluster[0].http
     etags = [
-        http.put(f"/v1/kv/{key(name)}", content=text).headers["ETag"] for name, text in ("a1", "bx", "c1")
+        http.put(f"/v1/kv/{key(name)}?w=all", content=text).headers["ETag"]
+        for name, text in ("a1", "bx", "c1")
     ]
     with watching(cluster[2], prefix=key("")) as events:
         until(events, "ready")
+        http.put(f"/v1/kv/{key('h')}?w=all")
+        until(events, "put", key("h"))  # A new watch may first report the writes from just before it.
         refused = transact(
             cluster[1],
             op("increment", key("a")),
@@ -84,7 +87,7 @@ def test_a_refusal_names_each_failure_and_changes_nothing(cluster, key):
     assert problem(refused) == (412, "transaction_refused") and "operation 1" in refused.json()["detail"]
     assert statuses(refused) == [424, 409, 412, 424, 412, 404, 424]
     assert [http.get(f"/v1/kv/{key(name)}").headers["ETag"] for name in "abc"] == etags
-    assert http.get("/v1/keys", params={"prefix": key("")}).json()["keys"] == [*map(key, "abc"), key("last")]
+    assert http.get("/v1/keys", params={"prefix": key("")}).json()["keys"] == [*map(key, "abch"), key("last")]
 
 
 def test_msgpack_and_a_check(cluster, key):
