@@ -244,7 +244,8 @@ async def _drain(node: Node, load: Load, listener: Listener, notice_s: float) ->
     node.watches.close()
     await asyncio.gather(asyncio.sleep(notice_s), node.gossip.announce_stop())
     listener.stop_accepting()
-    for _ in range(int(FINISH_S / 0.02)):
+    deadline = time.monotonic() + FINISH_S
+    while time.monotonic() < deadline:
         await asyncio.sleep(0.02)
         if not (load.requests or listener.has_newcomers or node.proposer.is_busy):
             return
