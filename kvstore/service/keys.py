@@ -117,10 +117,13 @@ class Keys:
         self._writer.start(write)
         return write
 
-    def read_own_copy(self, grant: Grant, text: str) -> Reading:
+    async def read_own_copy(self, grant: Grant, text: str) -> Reading:
         """What this node holds, with no quorum and no repair."""
+        position = position_of(self.checked_key(grant, text, Role.READ))
+        if warming := self._records.warm([position]):  # This also waits while the database is reopened.
+            await warming
         try:
-            record = decode(self._records.get(position_of(self.checked_key(grant, text, Role.READ))))
+            record = decode(self._records.get(position))
         except CallFailed as failure:
             raise NotReady(f"this node cannot say: {failure.detail}") from failure
         return Reading(record.clock, record.visible(self._clock.now_ms()), False)

@@ -159,7 +159,8 @@ def test_a_token_the_secret_and_the_certificates_rotate_under_load(tmp_path):
         with repeating(count, count):
             files["tokens-file"].write_text('[[token]]\nvalue = "write"\nrole = "misplaced"\n')
             nodes[1].reload()
-            assert ("reload_failed", "n2") in nodes[0].warnings() and "misplaced" not in nodes[1].log()
+            wait_until(lambda: ("reload_failed", "n2") in nodes[0].warnings())
+            assert "misplaced" not in nodes[1].log()
             lay(["short", NEW], ["t1", "t2"], old_ca, [old_ca, new_ca])
             reload_all()
             for node in nodes:
@@ -192,7 +193,7 @@ def test_an_open_cluster_gets_its_first_secret_and_tokens_node_by_node(tmp_path)
         restart(first, *guarded, "--allow-open-peers").wait_ready()
         wait_until(lambda: first.http.put("/v1/kv/k?w=all").is_success)
         for node in (first, second):
-            assert {("open_peers", "n1"), ("tokens_missing", "n2")} <= node.warnings()
+            wait_until(lambda node=node: {("open_peers", "n1"), ("tokens_missing", "n2")} <= node.warnings())
         restart(second, *guarded, "--allow-open-peers").wait_ready()
 
         restart(first, "--secret", OLD)

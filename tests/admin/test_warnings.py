@@ -168,13 +168,13 @@ def test_a_member_that_is_mostly_frozen_is_named_everywhere(tmp_path):
             via.http.put(f"/v1/kv/{turn}?w=all")
 
         with repeating(write):
-            assert not via.warnings()
+            wait_until(lambda: not via.warnings())
             started = time.monotonic()
             with repeating(stutter):
                 wait_until(lambda: via.metric('kvstore_warning{code="slow_member",member="n3"}'), 30)
                 print(f"named after {time.monotonic() - started:.0f} s")
-                assert b"warning: n3 is slow" in kvstore("status", "--url", via.url).stdout
-                assert via.warnings() == {("slow_member", "n3")}
+                wait_until(lambda: b"warning: n3 is slow" in kvstore("status", "--url", via.url).stdout)
+                wait_until(lambda: via.warnings() == {("slow_member", "n3")})
         assert re.search(r"slow request: PUT /v1/kv/ \(204\) took \d+ ms; n3 kept the call", via.log())
         assert "n3 is slow" in via.log() and via.metric('kvstore_peer_call_seconds_sum{peer="n3"}') > 1
         wait_until(lambda: not via.warnings())

@@ -15,6 +15,7 @@ from tests.support.api import read_answer
 from tests.support.processes import (
     Cluster,
     connect,
+    launcher,
     peak_memory_bytes,
     request_head,
     tls_flags,
@@ -28,10 +29,6 @@ pytestmark = [
 ]
 
 LARGE = Random(1).randbytes(4 << 20)
-
-
-def launcher(preparation):
-    return [sys.executable, "-c", f"{preparation}\nfrom kvstore.cli import main\nmain()"]
 
 
 def open_connection(stack, node):

@@ -14,7 +14,6 @@ import trustme
 from tests.http.test_overload import (
     LARGE,
     answered,
-    launcher,
     open_connection,
     reads_of_copies,
     send,
@@ -24,6 +23,7 @@ from tests.support.api import read_answer
 from tests.support.processes import (
     Cluster,
     connect,
+    launcher,
     memory_bytes,
     peak_memory_bytes,
     request_head,

@@ -4,9 +4,8 @@ import gzip
 
 import pytest
 
-from tests.http.test_overload import launcher
 from tests.support.api import problem, raw, read_answer
-from tests.support.processes import Cluster, connect, request_head
+from tests.support.processes import Cluster, connect, launcher, request_head
 
 
 @pytest.fixture

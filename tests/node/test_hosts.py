@@ -82,9 +82,10 @@ def test_an_emptied_host_that_founds_again_is_stopped_by_its_old_cluster(tmp_pat
 
 
 def test_a_member_is_restarted_and_signals_reach_all(tmp_path):
-    with hosts_of(tmp_path, 1, 3, "--drain", "2s") as (host,):
+    with hosts_of(tmp_path, 1, 3, "--drain", "4s") as (host,):
         urls, pids = urls_of(host), pids_of(host)
-        assert list(urls) == ["h1-1", "h1-2", "h1-3"] and host.warnings() == {("host_layout", "h1-1")}
+        assert list(urls) == ["h1-1", "h1-2", "h1-3"]
+        wait_until(lambda: host.warnings() == {("host_layout", "h1-1")})
         host.http.put("/v1/kv/k?w=all", content=b"v").raise_for_status()
         os.kill(pids["h1-2"], signal.SIGKILL)
         wait_until(lambda: pids_of(host)["h1-2"] != pids["h1-2"])

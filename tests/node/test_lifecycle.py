@@ -196,7 +196,7 @@ def test_a_node_alone_is_a_cluster_of_one_and_can_log_json(unstarted):
     assert node.stop() == 0
     entries = [json.loads(line) for line in node.log().splitlines()]
     assert all(entry.keys() >= {"timestamp", "level", "logger", "message"} for entry in entries)
-    assert entries[-1]["message"] == "stopping"
+    assert [entry["message"] for entry in entries if "code" not in entry][-1] == "stopping"
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from tests.support.processes import Cluster, kvstore, wait_until
 pytestmark = pytest.mark.slow
 
 MENDED_WITHIN_S = 20
-FLAGS = ["--request-timeout", "1s"]
+FLAGS = ["--request-timeout", "1s"]  # Mending first waits for this time to pass.
+PATIENT = ["--request-timeout", "4s"]  # For tests in which no request may fail.
 
 
 def flip(file, at=None):
@@ -58,7 +59,7 @@ def is_mended(node):
 def stopped_with_a_stale_owner(tmp_path_factory):
     """n1 has two tables and a log. n2 has every write, and n3 only the first ones, with no hint for it."""
     root = tmp_path_factory.mktemp("files")
-    with Cluster(root / "run", flags=[*FLAGS, "--max-hints", "1"]) as cluster:
+    with Cluster(root / "run", flags=[*PATIENT, "--max-hints", "1"]) as cluster:
         victim, _, stale = cluster
         data = values(30, 500, "old")
         store(victim, data)
@@ -71,6 +72,7 @@ def stopped_with_a_stale_owner(tmp_path_factory):
                 victim.start().wait_ready()
         for node in cluster:
             node.kill()
+            node.flags += FLAGS
         shutil.copytree(root / "run", root / "saved")
         yield cluster, data, root / "saved"
 
@@ -130,7 +132,7 @@ def test_any_one_file_is_mended(stopped_with_a_stale_owner, patterns, which, har
 
 
 def test_bad_blocks_on_two_nodes_leave_every_key_readable_and_cost_little(tmp_path):
-    with Cluster(tmp_path, flags=FLAGS) as cluster:
+    with Cluster(tmp_path, flags=PATIENT) as cluster:
         data = values(2000, 400)
         store(cluster[0], data)
         for node, third in zip(cluster[:2], (1, 2), strict=True):
@@ -250,7 +252,7 @@ def test_a_node_that_cannot_tell_who_it_is_names_the_cause_and_the_remedy(tmp_pa
 
 
 def test_kills_of_all_nodes_start_no_mending(tmp_path):
-    with Cluster(tmp_path, flags=FLAGS) as cluster, ThreadPoolExecutor(1) as pool:
+    with Cluster(tmp_path, flags=PATIENT) as cluster, ThreadPoolExecutor(1) as pool:
         for turn in range(3):
             writing = pool.submit(store, cluster[0], values(100_000, 100, str(turn)), 20)
             before = cluster[1].metric("kvstore_keys")

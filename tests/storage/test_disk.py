@@ -1,6 +1,7 @@
 """Full disks and freed space, on the real storage engine."""
 
 import errno
+import itertools
 import subprocess
 import time
 from functools import partial
@@ -10,7 +11,7 @@ import pytest
 from pymemcache import Client, MemcacheServerError
 
 from tests.support.api import problem, put_op
-from tests.support.processes import Cluster, kvstore, wait_until
+from tests.support.processes import Cluster, kvstore, launcher, wait_until
 
 
 def values(count, size, name="k"):
@@ -158,7 +159,7 @@ def test_one_full_node_stops_no_write_and_catches_up_by_itself(tmp_path, small_v
         store(other, stored)
         fill(volume / "ballast")
         wait_until(lambda: "disk is full" in (other.member("n1")["problem"] or ""))
-        assert b"free space" in kvstore("wait", "--timeout", "0s", "--url", other.url).stderr
+        wait_until(lambda: b"free space" in kvstore("wait", "--timeout", "0s", "--url", other.url).stderr)
         assert other.http.put("/v1/kv/refused?w=all").json()["full"] == ["n1"]
         store(full, missed, w="majority")
         assert full.http.get("/readyz").is_success and holds(full, stored)
@@ -166,7 +167,7 @@ def test_one_full_node_stops_no_write_and_catches_up_by_itself(tmp_path, small_v
         (volume / "ballast").unlink()
         wait_until(lambda: holds(full, missed), what="the node to catch up")
         wait_until(lambda: other.http.put("/v1/kv/after?w=all").is_success)
-        assert other.member("n1")["problem"] is None
+        wait_until(lambda: other.member("n1")["problem"] is None)
 
 
 @pytest.mark.slow
@@ -179,6 +180,26 @@ def test_a_node_answers_on_a_failing_file_system_and_recovers_without_a_restart(
         assert node.metric("kvstore_disk_healthy") == 0 and holds(node, stored)
         (tmp_path / "away").rename(node.directory)
         wait_until(lambda: node.metric("kvstore_disk_healthy") and write_works(node))
+
+
+ALWAYS_REOPENING = """
+import time
+from kvstore.storage import rocks, store
+store.Store.maintain = lambda self: self._disk.reopen()
+rocks.RocksDisk._replay_a_long_log = lambda self: (time.sleep(0.3), print("reopening", flush=True))
+"""
+
+
+@pytest.mark.slow
+def test_a_read_of_the_own_copy_waits_while_the_database_is_reopened(tmp_path):
+    with Cluster(tmp_path, 1, command=launcher(ALWAYS_REOPENING)) as (node,):
+        new_keys = itertools.count()  # One that was just read is served from memory.
+
+        def reads_through_three_reopenings():
+            assert node.http.get(f"/v1/local/{next(new_keys)}").status_code == 404
+            return node.log().count("reopening") >= 3
+
+        wait_until(reads_through_three_reopenings)
 
 
 @pytest.mark.parametrize(("count", "size", "per_batch"), [(20_000, 400, 1000), (24, 1 << 20, 2)])

@@ -25,7 +25,8 @@ ENVIRONMENT |= {"PYTHONDONTWRITEBYTECODE": "", "SSL_CERT_FILE": os.devnull}
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 11
 _PORTS = range(10_000 + 2000 * _WORKER, 11_900 + 2000 * _WORKER)
 
-_ports_given = set()
+# The clusters in tests/data call their old ports at first, which would stop a lone node that had one.
+_ports_given = {10003, 10349, 10931, 26564, 27029, 27773}
 
 
 def free_port(count=1):
@@ -66,6 +67,11 @@ def kvstore(*arguments, stdin=b"", env=None, timeout_s=120):
     return subprocess.run(
         command, input=stdin, capture_output=True, env=ENVIRONMENT | (env or {}), timeout=timeout_s
     )
+
+
+def launcher(preparation):
+    """A command line that first runs this code."""
+    return [sys.executable, "-c", f"{preparation}\nfrom kvstore.cli import main\nmain()"]
 
 
 def tls_flags(directory, issuer, trusted, host="127.0.0.1"):
@@ -141,9 +147,12 @@ class NodeProcess:
         self.process.send_signal(signal.SIGSTOP)
 
     def reload(self):
-        before = self.log().count("reload")
+        def reloads():
+            return len(re.findall("reloaded|the reload changed nothing", self.log()))
+
+        before = reloads()
         self.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: self.log().count("reload") > before, what=f"{self.name} to reload")
+        wait_until(lambda: reloads() > before, what=f"{self.name} to reload")
 
     def warnings(self):
         return {(warning["code"], warning["member"]) for warning in self.status()["warning_details"]}

@@ -100,7 +100,7 @@ class KeyRoutes:
     async def get_local(self, exchange: Exchange) -> Answer:
         exchange.query()
         key = key_in_path(exchange.tail)
-        reading = self._service.read_own_copy(exchange.grant, key)
+        reading = await self._service.read_own_copy(exchange.grant, key)
         return _conditional(self._show(key.encode(), reading, {}), reading, exchange.headers)
 
     async def write(self, exchange: Exchange) -> Answer:
