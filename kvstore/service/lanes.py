@@ -15,6 +15,7 @@ BYTES_PER_OPERATION = 4 << 10
 WAITING_WORK_MAX = 32_768
 RUNNING_MIN = 2  # Requests, however large.
 STARTS_PER_TURN = 64  # For a client that has sent many requests at once.
+HURRIED_STARTS, HURRY_AFTER_S = 4, 2.5  # Shorter turns, so that a long queue goes round within its patience.
 
 STUCK_SHARE = 0.25  # Of the time-out. A request then stops counting, if others are quick.
 STUCK_S_EACH = 0.0005  # More for each operation.
@@ -149,7 +150,8 @@ class Lane:
     def _call(self, waiter: _Waiter, *, is_in_time: bool) -> None:
         self.waiting -= 1
         self._waiting_work -= waiter.work
-        self._starts_left = STARTS_PER_TURN * is_in_time
+        is_hurried = self._loop.time() - waiter.since > HURRY_AFTER_S
+        self._starts_left = (HURRIED_STARTS if is_hurried else STARTS_PER_TURN) * is_in_time
         try:
             waiter.on_turn(is_in_time)
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -155,3 +156,21 @@ async def test_a_client_with_many_requests_gets_a_few_in_each_turn(world):
     is_blocked[0] = False
     await asyncio.sleep(0.1)
     assert started == [lanes.STARTS_PER_TURN] * 2 + [256 - 2 * lanes.STARTS_PER_TURN]
+
+
+@scenario()
+async def test_turns_get_shorter_so_that_a_slow_node_refuses_none_of_a_patient_crowd(world):
+    lane, left, refused = Lane(TIMEOUT_S, 256), [100] * 150, []
+
+    def take_turn(client, is_in_time):
+        refused.extend([client] * (not is_in_time))
+        while left[client] and (ticket := lane.enter(1)):
+            left[client] -= 1
+            world.loop.call_later(1, lane.leave, ticket)
+        if left[client]:
+            lane.wait(1, partial(take_turn, client), lanes.LONG_PATIENCE_S)
+
+    for client in range(len(left)):
+        take_turn(client, True)
+    await world.until(lambda: not any(left), 100)
+    assert not refused
