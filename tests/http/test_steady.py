@@ -11,6 +11,7 @@ import msgpack
 import pytest
 import trustme
 
+from kvstore.service.load import HELD_BYTES_MAX
 from tests.http.test_overload import (
     LARGE,
     answered,
@@ -54,6 +55,20 @@ def test_memory_returns_to_rest_after_clients_hang_up_halfway(tmp_path, method):
         wait_at_rest(node)
         assert peak_memory_bytes(node) < at_rest + (256 << 20)
         wait_until(lambda: memory_bytes(node) < at_rest + (48 << 20), what="the memory to be given back")
+
+
+def test_uploads_that_all_arrive_at_once_take_little_more_than_the_room_for_bodies(tmp_path):
+    half = request_head("PUT", "/v1/kv/k", f"Content-Length: {len(LARGE)}") + LARGE[: len(LARGE) // 2]
+    with Cluster(tmp_path, 1) as (node,):
+        node.http.put("/v1/kv/k", content=LARGE).raise_for_status()
+        at_rest = memory_bytes(node)
+        node.freeze()
+        for _ in range(200):
+            with connect(node) as connection:
+                connection.send(half)
+        node.thaw()
+        wait_until(lambda: answered(node, "PUT", 400) + answered(node, "PUT", 503) == 200)
+        assert peak_memory_bytes(node) < at_rest + HELD_BYTES_MAX + 200 * (768 << 10)
 
 
 def batch_request(number):

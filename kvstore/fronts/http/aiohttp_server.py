@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 LINE_BYTES_MAX = 8190
 SLICE_BYTES = 128 << 10
+READ_AHEAD_BYTES = 32 << 10  # Of a body. Each connection may hold twice this and one read, uncounted.
 NEVER_S = 10 * 365 * 24 * 3600  # The front closes idle connections, since only it sees all their requests.
 
 
@@ -99,6 +100,7 @@ class AiohttpHandler(web.RequestHandler):
             keepalive_timeout=NEVER_S,
             max_line_size=LINE_BYTES_MAX,
             max_field_size=LINE_BYTES_MAX,
+            read_bufsize=READ_AHEAD_BYTES,
         )
         self._on_answered = on_answered
         self.prepared: Answer | None = None  # The answer to the next request, if the front already has it.
